@@ -1,0 +1,1 @@
+"""The mesh of ranks, and the one place through which they exchange bytes."""

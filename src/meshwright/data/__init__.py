@@ -1,0 +1,1 @@
+"""From files to the tokens of a step. Nothing here imports torch."""

@@ -1,0 +1,17 @@
+"""The errors that users see. Each carries the exit status of the command line."""
+
+
+class MeshwrightError(Exception):
+    """An error whose message is complete without a traceback."""
+
+    exit_status = 1
+
+
+class RunError(MeshwrightError):
+    """The run started and then failed."""
+
+
+class InputError(MeshwrightError, ValueError):
+    """A setting or a file is wrong. The message names the cause and what would work."""
+
+    exit_status = 2

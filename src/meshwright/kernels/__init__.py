@@ -1,0 +1,1 @@
+"""Arithmetic on one device, as forward and backward pairs. CPU and CUDA differ only here and in comm."""

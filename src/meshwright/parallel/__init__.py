@@ -1,0 +1,1 @@
+"""The four parallelisms, on plain tensors. None of them knows the model."""

@@ -1,0 +1,1 @@
+"""Arithmetic about a run, done without running it. Nothing here imports torch."""
