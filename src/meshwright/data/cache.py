@@ -1,0 +1,38 @@
+"""Where derived data is kept, and how the ranks of a job take turns to make it."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import xxhash
+from filelock import FileLock
+
+from meshwright.errors import InputError
+
+
+def cache_root(cache_dir: Path | None) -> Path:
+    if cache_dir is None:
+        cache_dir = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "meshwright"
+    return cache_dir.expanduser().absolute()
+
+
+def cache_key(files: Sequence[Path], recipe: str) -> str:
+    """A name that changes with `recipe` and with any file's path, size or modification time."""
+    key = xxhash.xxh3_128(recipe.encode())
+    for path in files:
+        try:
+            stat = path.stat()
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        key.update(json.dumps([str(path.resolve()), stat.st_size, stat.st_mtime_ns]).encode())
+    return key.hexdigest()
+
+
+@contextmanager
+def locked(entry: Path) -> Iterator[None]:
+    """Wait until no other process works on the cache's `entry`. A killed holder's lock is released by the system."""
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(entry.with_suffix(".lock")):
+        yield

@@ -1,0 +1,71 @@
+"""Token streams on disk: 1-D .npy files, read one after the other through memory maps."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meshwright.errors import InputError
+
+Tokens = NDArray[np.integer[Any]]
+
+# Each map holds a file descriptor, and a corpus may have more shards than a process has descriptors.
+_MAX_OPEN_MAPS = 128
+_HOW_TO_SAVE = "Save one 1-D array of integer token ids with numpy.save."
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: Path
+    tokens: int
+
+    @classmethod
+    def at(cls, path: Path) -> "Shard":
+        return cls(path.absolute(), len(_map(path)))
+
+    def map(self) -> Tokens:
+        array = _map(self.path)
+        if len(array) != self.tokens:
+            raise InputError(f"{self.path} changed while in use: it had {self.tokens} tokens and has {len(array)}.")
+        return array
+
+
+class ShardReader:
+    """Random access to the concatenation of shards."""
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self._shards = shards
+        self._starts = [0, *itertools.accumulate(shard.tokens for shard in shards)]
+        self._map = functools.lru_cache(_MAX_OPEN_MAPS)(Shard.map)
+
+    def read_into(self, out: NDArray[np.int64], start: int) -> None:
+        while len(out):
+            index = bisect.bisect_right(self._starts, start) - 1
+            part = self._map(self._shards[index])[start - self._starts[index] :][: len(out)]
+            out[: len(part)] = part
+            out, start = out[len(part) :], start + len(part)
+
+
+def _map(path: Path) -> Tokens:
+    try:
+        # Unlike numpy.load, this has no path that unpickles or unzips.
+        array = np.lib.format.open_memmap(path, mode="r")
+        extra_bytes = path.stat().st_size - array.offset - array.nbytes
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, OverflowError, SyntaxError, TokenError) as error:
+        raise InputError(f"{path} is not a complete .npy file of numbers ({error}). {_HOW_TO_SAVE}") from error
+    if array.dtype.kind not in "iu":
+        raise InputError(f"{path} holds {array.dtype} values. {_HOW_TO_SAVE}")
+    if array.ndim != 1:
+        raise InputError(f"{path} has shape {array.shape}. Flatten it with array.reshape(-1) and save it again.")
+    if extra_bytes:
+        raise InputError(f"{path} has {extra_bytes} more bytes after its array. {_HOW_TO_SAVE}")
+    return np.asarray(array)
