@@ -4,12 +4,13 @@ import codecs
 import json
 import re
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from meshwright.errors import InputError
 
-MAX_SMALL_FILE_BYTES = 64 * 2**20
+_MOST_MIB = 64
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # UTF-32 comes first: its little-endian mark begins with UTF-16's.
 _ENCODING_BY_MARK = {
@@ -27,10 +28,11 @@ def encoding_of(head: bytes) -> str:
 
 def read_text(path: Path) -> str:
     try:
+        # In pieces, because a pipe has no size to ask for.
         with path.open("rb") as file:
-            raw = file.read(MAX_SMALL_FILE_BYTES + 1)
-        if len(raw) > MAX_SMALL_FILE_BYTES:
-            raise InputError(f"{path} is larger than {MAX_SMALL_FILE_BYTES >> 20} MiB, too large for a file of its kind.")
+            raw = b"".join(islice(iter(lambda: file.read(2**20), b""), _MOST_MIB + 1))
+        if len(raw) > _MOST_MIB * 2**20:
+            raise InputError(f"{path} is larger than {_MOST_MIB} MiB, too large for a file of its kind.")
         return raw.decode(encoding_of(raw)).replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error

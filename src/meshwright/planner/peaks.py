@@ -1,0 +1,21 @@
+"""Dense bf16 peaks from NVIDIA's datasheets: half of the figures that they print "with sparsity"."""
+
+import re
+
+# The first match wins, so a variant stands before its family. None marks a variant whose peak is not listed here.
+_BF16_TFLOPS: dict[str, float | None] = {
+    r"\bMIG\b": None,
+    r"\bA(100|800)\b": 312,
+    r"\bH(100|800) PCIe\b": 756,
+    r"\bH(100|200) NVL\b": 835,
+    r"\b(H100|H800|H200|GH200)\b": 989,
+    r"\bGB200\b": 2500,
+    r"\bB200\b": 2250,
+    r"\bL40S\b": 362,
+}
+
+
+def datasheet_peak_flops(device_name: str) -> float | None:
+    """FLOP/s for the name that CUDA reports, or None for an unknown device, whose peak must then be measured."""
+    tflops = next((peak for pattern, peak in _BF16_TFLOPS.items() if re.search(pattern, device_name)), None)
+    return None if tflops is None else tflops * 1e12

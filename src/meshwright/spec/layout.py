@@ -1,0 +1,141 @@
+"""How a job is split over devices, and which rank sits where."""
+
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from meshwright.errors import InputError
+from meshwright.spec.model import ModelSpec
+from meshwright.spec.settings import AXES, LayoutSettings, PipelineSchedule, Recompute
+
+
+@dataclass(frozen=True)
+class Layout:
+    tp: int = 1
+    cp: int = 1
+    pp: int = 1
+    dp: int = 1
+    micro_batch: int = 1
+    zero: int = 1
+    sequence_parallel: bool = True
+    recompute: Recompute = "none"
+    schedule: PipelineSchedule = "1f1b"
+    virtual_stages: int = 1
+    order: tuple[str, ...] = AXES
+
+    @property
+    def devices(self) -> int:
+        return self.tp * self.cp * self.pp * self.dp
+
+    @property
+    def stages(self) -> int:
+        return self.pp * self.virtual_stages
+
+    def degree(self, axis: str) -> int:
+        return int(getattr(self, axis))
+
+    def stride(self, axis: str) -> int:
+        """How many ranks lie between two neighbours along `axis`."""
+        return math.prod(map(self.degree, self.order[: self.order.index(axis)]))
+
+    def coordinate(self, rank: int, axis: str) -> int:
+        return rank // self.stride(axis) % self.degree(axis)
+
+    def groups(self, axes: Collection[str]) -> list[list[int]]:
+        """All ranks, in ascending lists whose members differ only along `axes`."""
+        offsets = self._offsets(axis for axis in self.order if axis in axes)
+        firsts = self._offsets(axis for axis in self.order if axis not in axes)
+        return [[first + offset for offset in offsets] for first in firsts]
+
+    def _offsets(self, axes: Iterable[str]) -> list[int]:
+        offsets = [0]
+        for axis in axes:
+            stride = self.stride(axis)
+            offsets = [index * stride + offset for index in range(self.degree(axis)) for offset in offsets]
+        return offsets
+
+    def accumulation(self, global_batch: int) -> int:
+        """The micro-batches that each pipeline runs in a step."""
+        return global_batch // (self.dp * self.micro_batch)
+
+    def __str__(self) -> str:
+        parts = [f"{axis}={self.degree(axis)}" for axis in AXES]
+        parts += [f"micro_batch={self.micro_batch}", f"zero={self.zero}", f"recompute={self.recompute}"]
+        if self.stages > 1:
+            parts.append(f"schedule={self.schedule}")
+        if self.virtual_stages > 1:
+            parts.append(f"virtual_stages={self.virtual_stages}")
+        return " ".join(parts)
+
+
+def divisors(number: int) -> list[int]:
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
+
+
+def devices_named(settings: LayoutSettings) -> int:
+    """The product of the degrees that are set."""
+    return math.prod(getattr(settings, axis) or 1 for axis in AXES)
+
+
+def check_device_count(settings: LayoutSettings, devices: int) -> None:
+    named = devices_named(settings)
+    if devices % named or (settings.dp is not None and devices != named):
+        degrees = " x ".join(f"{axis}={getattr(settings, axis)}" for axis in AXES if getattr(settings, axis))
+        wanted = f"{named}" if settings.dp else f"a multiple of {named}"
+        raise InputError(
+            f"layout: {degrees} needs {wanted} ranks, and there are {devices}. "
+            f"Start {named} (--nproc {named} on one node), or choose degrees whose product is {devices}."
+        )
+
+
+def complete_layout(settings: LayoutSettings, devices: int) -> Layout:
+    """A degree left out is 1, and dp takes the remaining ranks."""
+    check_device_count(settings, devices)
+    keys = settings.model_dump(exclude_none=True)
+    keys.setdefault("dp", devices // devices_named(settings))
+    keys.setdefault("virtual_stages", 2 if settings.schedule == "interleaved" else 1)
+    keys.setdefault("schedule", "interleaved" if keys["virtual_stages"] > 1 else "1f1b")
+    return Layout(**keys)
+
+
+def check_layout(layout: Layout, model: ModelSpec, seq_len: int, global_batch: int) -> None:
+    """Refuse a layout that cannot run this model and batch."""
+    most_tp, what = min((model.heads, "heads"), (model.mlp_width, "MLP columns"), (model.vocab, "tokens"))
+    if layout.tp > most_tp:
+        raise InputError(f"layout.tp={layout.tp} exceeds the model's {most_tp} {what}. Use tp={most_tp} or less.")
+    if layout.pp > model.layers:
+        raise InputError(
+            f"layout.pp={layout.pp} exceeds the model's {model.layers} layers. Use pp={model.layers} or less."
+        )
+    blocks = model.layers + 2
+    if layout.stages > blocks:
+        most = blocks // layout.pp
+        raise InputError(
+            f"layout.pp={layout.pp} with layout.virtual_stages={layout.virtual_stages} makes {layout.stages} stages, "
+            f"and {model.layers} layers, the embedding and the output layer fill at most {blocks}. "
+            + (f"Use virtual_stages={most} or less." if most > 1 else "Use schedule=1f1b.")
+        )
+    pieces = 2 * layout.cp
+    if layout.cp > 1 and seq_len % pieces:
+        degrees = divisors(seq_len // 2) if seq_len % 2 == 0 else [1]
+        raise InputError(
+            f"layout.cp={layout.cp} needs data.seq_len to be a multiple of {pieces}, and {seq_len} is not. "
+            f"Use {_nearest('cp', degrees, layout.cp)}, or seq_len={max(1, seq_len // pieces) * pieces}."
+        )
+    per_round = layout.dp * layout.micro_batch
+    if global_batch % per_round:
+        if global_batch % layout.dp:
+            other = _nearest("dp", divisors(global_batch), layout.dp)
+        else:
+            other = _nearest("micro_batch", divisors(global_batch // layout.dp), layout.micro_batch)
+        raise InputError(
+            f"layout.dp={layout.dp} with layout.micro_batch={layout.micro_batch} needs train.global_batch to be a "
+            f"multiple of {per_round}, and {global_batch} is not. "
+            f"Use {other}, or global_batch={math.ceil(global_batch / per_round) * per_round}."
+        )
+
+
+def _nearest(key: str, valid: list[int], wanted: int) -> str:
+    neighbours = [v for v in valid if v < wanted][-1:] + [v for v in valid if v > wanted][:1]
+    return " or ".join(f"{key}={value}" for value in neighbours)

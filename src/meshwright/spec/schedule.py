@@ -1,0 +1,115 @@
+"""Pipeline schedules as tables: for each rank, its actions in order. Stage s runs on rank s % pp."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from meshwright.spec.partition import even_share
+from meshwright.spec.settings import PipelineSchedule
+
+
+class Pass(NamedTuple):
+    """One micro-batch going through one stage."""
+
+    stage: int
+    micro_batch: int
+    backward: bool
+
+    def source(self, stages: int) -> "Pass | None":
+        """The pass whose result this one starts from."""
+        if not self.backward:
+            return Pass(self.stage - 1, self.micro_batch, False) if self.stage else None
+        if self.stage == stages - 1:
+            return Pass(self.stage, self.micro_batch, False)
+        return Pass(self.stage + 1, self.micro_batch, True)
+
+    def __str__(self) -> str:
+        return f"{'backward' if self.backward else 'forward'} of micro-batch {self.micro_batch} in stage {self.stage}"
+
+
+class Action(NamedTuple):
+    """Compute a pass, or send or receive its result."""
+
+    kind: Literal["compute", "send", "receive"]
+    subject: Pass
+    peer: int | None = None
+
+
+Table = tuple[tuple[Action, ...], ...]
+
+
+class ScheduleError(ValueError):
+    """A table that would deadlock or compute the wrong thing."""
+
+
+def pass_order(schedule: PipelineSchedule, pp: int, virtual_stages: int, micro_batches: int, rank: int) -> list[Pass]:
+    """All three schedules run some forward passes, then alternate, then drain. They differ in how many come first."""
+    # Micro-batches go through a rank's stages in rounds of at least pp, which keeps the ring of ranks full.
+    round_count = max(1, micro_batches // pp)
+    rounds = [even_share(micro_batches, round_count, index) for index in range(round_count)]
+    stages = range(rank, pp * virtual_stages, pp)
+    forwards = [Pass(stage, batch, False) for batches in rounds for stage in stages for batch in batches]
+    backwards = [Pass(stage, batch, True) for batches in rounds for stage in reversed(stages) for batch in batches]
+    ahead = forwards_ahead(schedule, pp, virtual_stages, micro_batches, rank)
+    alternating = [p for pair in zip(forwards[ahead:], backwards, strict=False) for p in pair]
+    return forwards[:ahead] + alternating + backwards[len(backwards) - ahead :]
+
+
+def forwards_ahead(schedule: PipelineSchedule, pp: int, virtual_stages: int, micro_batches: int, rank: int) -> int:
+    """The forward passes that `rank` runs before it begins to alternate."""
+    total = micro_batches * virtual_stages
+    largest_round = -(-micro_batches // max(1, micro_batches // pp))
+    ahead = {
+        "gpipe": total,
+        "1f1b": pp - 1 - rank,
+        "interleaved": 2 * (pp - 1 - rank) + (virtual_stages - 1) * largest_round,
+    }[schedule]
+    return min(ahead, total)
+
+
+def simulate(
+    orders: Sequence[Sequence[Pass]], stages: int, duration: Callable[[Pass], float]
+) -> Iterator[tuple[Pass, float, float]]:
+    """Every pass with its start and end, when each runs as soon as its rank and its source allow."""
+    ends: dict[Pass | None, float] = {None: 0.0}
+    done, clocks = [0] * len(orders), [0.0] * len(orders)
+    waiting_for: dict[Pass | None, int] = {}
+    runnable = list(range(len(orders)))
+    while runnable:
+        rank = runnable.pop()
+        while done[rank] < len(orders[rank]):
+            current = orders[rank][done[rank]]
+            source = current.source(stages)
+            if source not in ends:
+                waiting_for[source] = rank
+                break
+            start = max(clocks[rank], ends[source])
+            clocks[rank] = ends[current] = start + duration(current)
+            done[rank] += 1
+            if current in waiting_for:
+                runnable.append(waiting_for.pop(current))
+            yield current, start, clocks[rank]
+    for source, rank in waiting_for.items():
+        raise ScheduleError(f"Deadlock: rank {rank} waits for the {source}, which never runs.")
+
+
+@lru_cache(maxsize=16)
+def build_table(schedule: PipelineSchedule, pp: int, virtual_stages: int, micro_batches: int) -> Table:
+    """The passes of every rank, with their transfers.
+
+    Each transfer takes its place on both of its ranks from one simulated clock. All ranks thus follow one global
+    order, and no cycle of waits can form, even where sends block.
+    """
+    stages = pp * virtual_stages
+    orders = [pass_order(schedule, pp, virtual_stages, micro_batches, rank) for rank in range(pp)]
+    ends = {p: end for p, _, end in simulate(orders, stages, lambda p: 2 if p.backward else 1)}
+    timed = [(end, 0, p, p.stage % pp, Action("compute", p)) for p, end in ends.items()]
+    for consumer in ends:
+        source = consumer.source(stages)
+        if source is not None and (sender := source.stage % pp) != (receiver := consumer.stage % pp):
+            timed.append((ends[source], 1, source, sender, Action("send", source, receiver)))
+            timed.append((ends[source], 1, source, receiver, Action("receive", source, sender)))
+    rows: list[list[Action]] = [[] for _ in range(pp)]
+    for *_, rank, action in sorted(timed):
+        rows[rank].append(action)
+    return tuple(map(tuple, rows))

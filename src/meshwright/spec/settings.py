@@ -1,0 +1,150 @@
+"""Every setting of a run. None means "left out": it is filled in when the run is resolved."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from meshwright.errors import InputError
+from meshwright.spec.overrides import apply_override, flatten, read_toml
+from meshwright.spec.values import AnyCase, Commas, Count, Fraction, Real, Text, Whole
+
+AXES = ("tp", "cp", "pp", "dp")
+Precision = Literal["fp32", "bf16"]
+Recompute = Literal["none", "selective", "full"]
+PipelineSchedule = Literal["gpipe", "1f1b", "interleaved"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class ModelSettings(Section):
+    source: Text | None = None
+    init: Annotated[Literal["pretrained", "random"], AnyCase] | None = None
+    dropout: Fraction = 0.0
+    ignore_keys: Annotated[tuple[str, ...], Commas] = ()
+
+
+class DataSettings(Section):
+    train: Text | None = None
+    tokenizer: Text | None = None
+    seq_len: Count | None = None
+    cache_dir: Text | None = None
+
+
+class TrainSettings(Section):
+    steps: Count = 100
+    global_batch: Count = 8
+    seed: Whole = 0
+    precision: Annotated[Precision, AnyCase] | None = None
+
+
+class OptimizerSettings(Section):
+    lr: Real = 3e-4
+    betas: Annotated[tuple[Fraction, Fraction], Commas] = (0.9, 0.95)
+    eps: Annotated[Real, Field(gt=0)] = 1e-8
+    weight_decay: Real = 0.1
+    clip: Real = 1.0
+    schedule: Annotated[Literal["constant", "cosine", "wsd"], AnyCase] = "cosine"
+    warmup_steps: Whole = 0
+    decay_steps: Count | None = None
+    final_lr_fraction: Annotated[Real, Field(le=1)] | None = None
+
+    @model_validator(mode="after")
+    def _refuse_what_the_schedule_would_ignore(self) -> Self:
+        if self.decay_steps is not None and self.schedule != "wsd":
+            raise ValueError(f"decay_steps belongs to schedule=wsd, and the schedule is {self.schedule}")
+        if self.final_lr_fraction is not None and self.schedule == "constant":
+            raise ValueError("final_lr_fraction belongs to schedule=cosine or wsd, and the schedule is constant")
+        return self
+
+
+class LayoutSettings(Section):
+    tp: Count | None = None
+    cp: Count | None = None
+    pp: Count | None = None
+    dp: Count | None = None
+    micro_batch: Count | None = None
+    zero: Annotated[Whole, Field(le=3)] | None = None
+    sequence_parallel: bool = True
+    recompute: Annotated[Recompute, AnyCase] | None = None
+    schedule: Annotated[PipelineSchedule, AnyCase] | None = None
+    virtual_stages: Count | None = None
+    order: Annotated[tuple[str, ...], Commas, AnyCase] | None = None
+
+    @field_validator("order")
+    @classmethod
+    def _name_each_axis_once(cls, order: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if order is not None and sorted(order) != sorted(AXES):
+            raise ValueError(f"it must name each axis once, nearest first, such as {','.join(AXES)}")
+        return order
+
+    @model_validator(mode="after")
+    def _match_schedule_and_virtual_stages(self) -> Self:
+        if self.schedule and self.virtual_stages and (self.schedule == "interleaved") != (self.virtual_stages > 1):
+            raise ValueError(
+                f"schedule={self.schedule} cannot run virtual_stages={self.virtual_stages}. "
+                "The interleaved schedule takes 2 or more, and the others take 1"
+            )
+        return self
+
+
+class RunSettings(Section):
+    dir: Text | None = None
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+
+
+class RunConfig(Section):
+    """The settings of a run, by section: `RunConfig(model={"source": "tiny"}, data={"train": "corpus"})`."""
+
+    version: Literal[1] = 1
+    model: ModelSettings = ModelSettings()
+    data: DataSettings = DataSettings()
+    train: TrainSettings = TrainSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    layout: LayoutSettings = LayoutSettings()
+    run: RunSettings = RunSettings()
+
+    def __init__(self, /, **sections: Any) -> None:
+        try:
+            super().__init__(**sections)
+        except ValidationError as error:
+            raise InputError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str] | None = None, *overrides: str) -> Self:
+        """The settings in a TOML file, if one is given, changed by `key=value` overrides."""
+        sections = {} if path is None else read_toml(Path(path))
+        for override in overrides:
+            apply_override(sections, override)
+        return cls(**sections)
+
+    def replace(self, **sections: Mapping[str, Any]) -> Self:
+        """A copy with some keys changed: `config.replace(layout={"tp": 2})`."""
+        current = self.model_dump()
+        return type(self)(**current | {name: {**current.get(name, {}), **keys} for name, keys in sections.items()})
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.model_dump(exclude_none=True))
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    key, value = ".".join(part for part in problem["loc"] if isinstance(part, str)), problem["input"]
+    known = list(flatten(RunConfig().model_dump()))
+    if problem["type"] == "extra_forbidden":
+        key = next(iter(flatten({key: value})), key)
+        same_name = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
+        nearest = same_name or difflib.get_close_matches(key, known, n=1, cutoff=0)
+        return f"{key} is not a setting. Did you mean {' or '.join(nearest)}?"
+    if key == "version":
+        return f"These settings have version={value!r}, and this Meshwright reads version 1. Upgrade Meshwright."
+    if problem["type"] == "model_type":
+        return f"{key} is a section, not a setting. Its keys are {', '.join(k for k in known if k.startswith(key))}."
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    reason = reason.replace("Field required", "it has too few values")
+    return f"{key}={value!r}: {reason}." if key in known else f"{key}: {reason}."

@@ -1,0 +1,46 @@
+"""What `model.source` names: a preset, a config.json, a folder or a hub repository."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from meshwright.errors import InputError
+from meshwright.spec.files import is_hub_name, locate_folder, read_json_object
+from meshwright.spec.hf_config import parse_config
+from meshwright.spec.model import ModelSpec
+from meshwright.spec.presets import PRESETS
+from meshwright.spec.settings import ModelSettings
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    spec: ModelSpec
+    config: dict[str, Any]
+    folder: Path | None
+    """Where weights and a tokenizer may lie. A preset and a lone config file have none."""
+
+
+def open_model_source(settings: ModelSettings, download: Sequence[str] = ()) -> ModelSource:
+    """From the hub, config.json is fetched along with the files that match `download`."""
+    source = settings.source
+    if source is None:
+        raise InputError("model.source is not set. Give a hub name, a folder, a config.json, or a preset such as tiny.")
+    folder, path = None, Path(source).expanduser()
+    if source in PRESETS:
+        if path.is_file() or (path / "config.json").exists():
+            raise InputError(
+                f"model.source={source} names both a preset and a path here. "
+                f"Write ./{source} for the path, or run from another folder for the preset."
+            )
+        config, origin = PRESETS[source], source
+    elif path.is_file():
+        config, origin = read_json_object(path), source
+    elif path.is_dir() or (is_hub_name(source) and path.suffix != ".json"):
+        folder = locate_folder(source, ["config.json", "generation_config.json", *download])
+        config, origin = read_json_object(folder / "config.json"), f"{source}/config.json"
+    else:
+        raise InputError(
+            f"model.source={source} is not a file, a folder, a hub name or a preset ({', '.join(PRESETS)})."
+        )
+    return ModelSource(parse_config(config, origin, settings.ignore_keys), config, folder)
