@@ -1,0 +1,150 @@
+"""Collectives and transfers within one group of ranks. In a group of one they do nothing."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from meshwright.comm.ledger import Ledger, Operation, Traffic
+from meshwright.errors import RunError
+
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_MOST_STAGED = 2
+
+
+class ExchangeError(RunError):
+    """An exchange failed. Usually that is the echo of another rank's failure, and not the cause."""
+
+
+@contextmanager
+def _exchanging(traffic: Traffic | None) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise ExchangeError(f"The {traffic} failed: {error}") from error
+
+
+class Pending:
+    """A tensor on its way. It keeps the buffers of its exchange alive until it is waited for."""
+
+    def __init__(
+        self,
+        result: Tensor,
+        works: Sequence[Any] = (),
+        traffic: Traffic | None = None,
+        source: Tensor | None = None,
+        finish: Callable[[], object] | None = None,
+    ) -> None:
+        self._result, self._works, self._traffic, self._source, self._finish = result, works, traffic, source, finish
+
+    def wait(self) -> Tensor:
+        """On CUDA it is the current stream that waits, not the host."""
+        if self._works:
+            with _exchanging(self._traffic):
+                for work in self._works:
+                    work.wait()
+            if self._finish:
+                self._finish()
+            self._works, self._source, self._finish = (), None, None
+        return self._result
+
+
+class Group:
+    def __init__(
+        self, name: str, ranks: Sequence[int], rank: int, handle: dist.ProcessGroup | None, ledger: Ledger
+    ) -> None:
+        self.name, self.ranks, self.ledger = name, ranks, ledger
+        self.size, self.index = len(ranks), ranks.index(rank)
+        self._handle = handle
+        self._is_gloo = self.size > 1 and dist.get_backend(handle) == "gloo"
+        self._staged: deque[Callable[[], Tensor]] = deque()
+
+    def all_reduce(self, tensor: Tensor, purpose: str) -> Pending:
+        """Sum in place."""
+        if self.size == 1:
+            return Pending(tensor)
+        with self._entering("all_reduce", purpose, tensor) as traffic:
+            return Pending(tensor, [dist.all_reduce(tensor, group=self._handle, async_op=True)], traffic)
+
+    def reduce_to_first(self, tensor: Tensor, purpose: str) -> Pending:
+        """Sum into the tensor of the group's first rank."""
+        if self.size == 1:
+            return Pending(tensor)
+        with self._entering("reduce", purpose, tensor) as traffic:
+            return Pending(tensor, [dist.reduce(tensor, self.ranks[0], group=self._handle, async_op=True)], traffic)
+
+    def all_gather(self, part: Tensor, purpose: str, out: Tensor | None = None) -> Pending:
+        """The ranks' parts, joined along dim 0. `part` may be this rank's own slice of `out`."""
+        if self.size == 1:
+            return Pending(part if out is None else out.copy_(part))
+        if out is None:
+            out = part.new_empty(self.size * len(part), *part.shape[1:])
+        with self._entering("all_gather", purpose, out, part) as traffic:
+            return Pending(out, [_all_gather(out, part, group=self._handle, async_op=True)], traffic, part)
+
+    def reduce_scatter(self, whole: Tensor, purpose: str, out: Tensor | None = None) -> Pending:
+        """This rank's slice, along dim 0, of the sum. `out` may be that same slice of `whole`."""
+        if self.size == 1:
+            return Pending(whole if out is None else out.copy_(whole))
+        if out is None:
+            out = whole.new_empty(len(whole) // self.size, *whole.shape[1:])
+        with self._entering("reduce_scatter", purpose, whole, out) as traffic:
+            if self._is_gloo:
+                return self._scatter_then_sum(whole, out, traffic)
+            return Pending(out, [_reduce_scatter(out, whole, group=self._handle, async_op=True)], traffic, whole)
+
+    def send(self, tensor: Tensor, peer: int, purpose: str) -> Pending:
+        with self._entering("send", purpose, tensor) as traffic:
+            return Pending(tensor, [dist.isend(tensor, self.ranks[peer], self._handle)], traffic)
+
+    def receive(self, out: Tensor, peer: int, purpose: str) -> Pending:
+        with _exchanging(traffic := Traffic(self.name, "send", purpose)):
+            return Pending(out, [dist.irecv(out, self.ranks[peer], self._handle)], traffic)
+
+    def shift(self, tensor: Tensor, purpose: str) -> Pending:
+        """One hop round the ring: `tensor` goes to the next rank, and the previous rank's arrives."""
+        if self.size == 1:
+            return Pending(tensor)
+        out = torch.empty_like(tensor)
+        with self._entering("send", purpose, tensor) as traffic:
+            # Posted one after the other, a ring of sends deadlocks NCCL.
+            works = dist.batch_isend_irecv(
+                [
+                    dist.P2POp(dist.isend, tensor, self.ranks[(self.index + 1) % self.size], self._handle),
+                    dist.P2POp(dist.irecv, out, self.ranks[self.index - 1], self._handle),
+                ]
+            )
+            return Pending(out, works, traffic, tensor)
+
+    def _scatter_then_sum(self, whole: Tensor, out: Tensor, traffic: Traffic) -> Pending:
+        """gloo's own reduce-scatter is an all-reduce underneath, which moves twice the bytes."""
+        # Each of these holds a buffer as large as `whole`, so only a few may be under way.
+        if len(self._staged) == _MOST_STAGED:
+            self._staged[0]()
+        parts = whole.new_empty(self.size, *out.shape)
+        work = dist.all_to_all_single(parts.view_as(whole), whole, group=self._handle, async_op=True)
+
+        def finish() -> None:
+            torch.sum(parts, dim=0, out=out)
+            self._staged.remove(pending.wait)
+
+        pending = Pending(out, [work], traffic, whole, finish)
+        self._staged.append(pending.wait)
+        return pending
+
+    @contextmanager
+    def _entering(self, operation: Operation, purpose: str, counted: Tensor, *others: Tensor) -> Iterator[Traffic]:
+        traffic = Traffic(self.name, operation, purpose)
+        if not all(tensor.is_contiguous() for tensor in (counted, *others)):
+            raise ValueError(f"The {traffic} got a strided view, which gloo would corrupt without a word.")
+        self.ledger.record(traffic, counted.numel() * counted.element_size())
+        with _exchanging(traffic):
+            yield traffic

@@ -1,0 +1,82 @@
+"""One rank's view of a layout: its device and the groups that it belongs to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from meshwright.comm.group import Group
+from meshwright.comm.ledger import Ledger
+from meshwright.spec.layout import Layout
+from meshwright.spec.model import ModelSpec
+from meshwright.spec.partition import head_share
+
+
+@dataclass(frozen=True)
+class Mesh:
+    layout: Layout
+    device: torch.device
+    ledger: Ledger
+    world: Group
+    tp: Group
+    cp: Group
+    pp: Group
+    data: Group
+    """dp x cp: the ranks with the same weights and different tokens, over which ZeRO cuts."""
+    kv: Group
+    """The tensor ranks that hold copies of the same KV head."""
+    tied: Group
+    """The first and the last pipeline rank, where both hold the embedding."""
+
+    @property
+    def rank(self) -> int:
+        return self.world.index
+
+    @property
+    def dp_index(self) -> int:
+        return self.layout.coordinate(self.rank, "dp")
+
+    def copies(self, name: str) -> Group:
+        return {"tp": self.tp, "kv": self.kv, "tied": self.tied}[name]
+
+
+def join_world(store: dist.Store, rank: int, world_size: int, device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=world_size)
+
+
+def leave_world() -> None:
+    dist.destroy_process_group()
+
+
+def build_mesh(layout: Layout, model: ModelSpec, device: torch.device) -> Mesh:
+    """Every rank of the world must call this at the same point."""
+    rank, ledger = dist.get_rank(), Ledger()
+    if dist.get_world_size() != layout.devices:
+        raise ValueError(f"The layout {layout} does not describe {dist.get_world_size()} ranks.")
+
+    def join(name: str, groups: Sequence[list[int]]) -> Group:
+        mine = Group(name, [rank], rank, None, ledger)
+        for ranks in groups:
+            if len(ranks) > 1:
+                handle = dist.new_group(ranks, group_desc=name)
+                if rank in ranks:
+                    mine = Group(name, ranks, rank, handle, ledger)
+        return mine
+
+    tensor_groups, pipelines = layout.groups(["tp"]), layout.groups(["pp"])
+    kv_holders = dict.fromkeys(head_share(model, layout.tp, index).kv_holders for index in range(layout.tp))
+    return Mesh(
+        layout,
+        device,
+        ledger,
+        world=Group("world", range(layout.devices), rank, None, ledger),
+        tp=join("tp", tensor_groups),
+        cp=join("cp", layout.groups(["cp"])),
+        pp=join("pp", pipelines),
+        data=join("data", layout.groups(["dp", "cp"])),
+        kv=join("kv", [[ranks[index] for index in holders] for ranks in tensor_groups for holders in kv_holders]),
+        tied=join("tied", [sorted({ranks[0], ranks[-1]}) for ranks in pipelines if model.tied]),
+    )

@@ -1,0 +1,77 @@
+"""What the device is, how fast it is, and how much of its memory is in use."""
+
+import os
+import resource
+import sys
+import time
+from typing import Literal
+
+import torch
+
+from meshwright.errors import InputError
+from meshwright.spec.settings import Precision
+
+DeviceType = Literal["cpu", "cuda"]
+DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_MATMUL_TRIALS = 12
+
+
+def choose_device_type(wanted: Literal["auto", "cpu", "cuda"]) -> DeviceType:
+    if wanted == "auto":
+        return "cuda" if gpu_count() else "cpu"
+    if wanted == "cuda" and not gpu_count():
+        raise InputError(f"run.device=cuda, but torch {torch.__version__} sees no GPU here. Use run.device=cpu.")
+    return wanted
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count()
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def claim_device(device_type: DeviceType, local_rank: int, local_ranks: int) -> torch.device:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, core_count() // local_ranks))
+    if device_type == "cpu":
+        return torch.device("cpu")
+    # A scheduler may show each rank its own GPU alone.
+    return torch.device("cuda", local_rank if gpu_count() > 1 else 0)
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy that the host does not wait for."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    """Since the start: the allocator's peak on a GPU, and the process's resident peak on CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def measure_matmul_flops(device: torch.device, dtype: torch.dtype, local_ranks: int) -> float:
+    """This rank's best rate in a square product, in FLOP/s. CPU ranks that outnumber the cores share theirs."""
+    size = 8192 if device.type == "cuda" else 384
+    matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(dtype)
+    out, fastest_s = torch.empty_like(matrix), float("inf")
+    for _ in range(_MATMUL_TRIALS):
+        synchronize(device)
+        start = time.perf_counter()
+        torch.mm(matrix, matrix.t(), out=out)
+        synchronize(device)
+        fastest_s = min(fastest_s, time.perf_counter() - start)
+    share = 1.0 if device.type == "cuda" else min(1.0, core_count() / (local_ranks * torch.get_num_threads()))
+    return share * 2 * size**3 / fastest_s

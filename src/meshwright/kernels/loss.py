@@ -1,0 +1,27 @@
+"""Cross-entropy over one slice of the vocabulary. `labels` count from the slice's start, and may lie outside it."""
+
+import torch
+from torch import Tensor
+
+from meshwright.kernels.fusion import fused
+
+
+def loss_chunk_tokens(device: torch.device) -> int:
+    """How many tokens' logits exist at once. Unfused, the CPU holds several fp32 copies of them."""
+    return 8192 if device.type == "cuda" else 512
+
+
+@fused
+def logit_summary(logits: Tensor, labels: Tensor) -> Tensor:
+    """[2, tokens]: the log-sum-exp over this slice, and the label's logit, or zero where another slice has it."""
+    inside = labels.clamp(0, logits.shape[1] - 1)
+    picked = logits.gather(1, inside[:, None]).squeeze(1).float()
+    return torch.stack([logits.float().logsumexp(1), torch.where(inside == labels, picked, 0.0)])
+
+
+@fused
+def logits_to_gradient(logits: Tensor, labels: Tensor, lse: Tensor, token_weights: Tensor) -> None:
+    """Overwrite the logits with the gradient of the weighted loss. `lse` is over the whole vocabulary."""
+    probabilities = (logits - lse[:, None]).exp()
+    is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
+    logits.copy_(torch.where(is_label, probabilities - 1, probabilities) * token_weights[:, None])

@@ -1,0 +1,93 @@
+"""What stands between a branch's two matrices: attention, or the gated activation. Neither involves the tensor group.
+
+With `lean` set, a mixer keeps only what matrix products and attention made, and redoes the pointwise work.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from meshwright.comm.group import Group
+from meshwright.kernels.rope import HeadNorms, to_heads, to_heads_backward
+from meshwright.kernels.swiglu import swiglu, swiglu_backward
+from meshwright.model.positions import Positions
+from meshwright.parallel.block import MicroBatch
+from meshwright.parallel.context import ring_attention, ring_attention_backward
+from meshwright.parallel.weight import Weight
+
+
+class Mixer(Protocol):
+    def forward(self, projected: Tensor, batch: MicroBatch) -> tuple[Tensor, Any]: ...
+
+    def output(self, saved: Any) -> Tensor:
+        """What `forward` returned."""
+
+    def backward(self, dy: Tensor, saved: Any, batch: MicroBatch) -> Tensor: ...
+
+
+class _GateSaved(NamedTuple):
+    gate_up: Tensor
+    out: Tensor | None
+
+
+@dataclass(frozen=True)
+class Gate:
+    lean: bool
+
+    def forward(self, projected: Tensor, batch: MicroBatch) -> tuple[Tensor, _GateSaved]:
+        out = swiglu(projected)
+        return out, _GateSaved(projected, None if self.lean else out)
+
+    def output(self, saved: _GateSaved) -> Tensor:
+        return swiglu(saved.gate_up) if saved.out is None else saved.out
+
+    def backward(self, dy: Tensor, saved: _GateSaved, batch: MicroBatch) -> Tensor:
+        return swiglu_backward(dy, saved.gate_up)
+
+
+class _AttentionSaved(NamedTuple):
+    qkv: Tensor | None
+    """Only QK norm needs it. A rotation can be undone without its input."""
+    heads: tuple[Tensor, Tensor] | None
+    out: Tensor
+    lse: Tensor
+
+
+@dataclass(frozen=True)
+class Attention:
+    ring: Group
+    positions: Positions
+    kv_heads: int
+    norm_weights: tuple[Weight, ...]
+    """For q and k, or none."""
+    norm_eps: float
+    lean: bool
+
+    def forward(self, projected: Tensor, batch: MicroBatch) -> tuple[Tensor, _AttentionSaved]:
+        heads = self._to_heads(projected, batch)
+        out, lse = ring_attention(self.ring, *heads)
+        qkv = projected if self.norm_weights else None
+        saved = _AttentionSaved(qkv, None if self.lean and qkv is not None else heads, out.contiguous(), lse)
+        return self.output(saved), saved
+
+    def output(self, saved: _AttentionSaved) -> Tensor:
+        return saved.out.flatten(2).flatten(0, 1)
+
+    def backward(self, dy: Tensor, saved: _AttentionSaved, batch: MicroBatch) -> Tensor:
+        q, kv = self._to_heads(saved.qkv, batch) if saved.heads is None else saved.heads
+        dq, dk, dv = ring_attention_backward(self.ring, dy.view_as(q), q, kv, saved.out, saved.lse)
+        dqkv, norm_grads = to_heads_backward(dq, dk, dv, self.positions.rotation(batch), self._norms(), saved.qkv)
+        for weight, grad in zip(self.norm_weights, norm_grads, strict=True):
+            weight.add_grad(grad)
+        return dqkv
+
+    def _to_heads(self, qkv: Tensor | None, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        assert qkv is not None
+        return to_heads(qkv, self.kv_heads, self.positions.rotation(batch), self._norms())
+
+    def _norms(self) -> HeadNorms | None:
+        if not self.norm_weights:
+            return None
+        q_weight, k_weight = self.norm_weights
+        return HeadNorms(q_weight.value, k_weight.value, self.norm_eps)

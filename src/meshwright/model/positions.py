@@ -1,0 +1,37 @@
+"""What follows from where a rank's tokens stand in the global batch: their rotations and their dropout."""
+
+import torch
+
+from meshwright.comm.mesh import Mesh
+from meshwright.kernels.device import to_device
+from meshwright.kernels.dropout import Dropout, token_keys
+from meshwright.kernels.rope import Rotation, rotation_table
+from meshwright.parallel.block import MicroBatch
+from meshwright.parallel.tensor import TensorParallel
+from meshwright.spec.model import ModelSpec
+from meshwright.spec.partition import zigzag_positions
+
+
+class Positions:
+    def __init__(self, model: ModelSpec, mesh: Mesh, tensor: TensorParallel, dropout: float, seed: int) -> None:
+        self._model, self._mesh, self._tensor, self._dropout, self._seed = model, mesh, tensor, dropout, seed
+        self._tables: dict[int, tuple[torch.Tensor, Rotation]] = {}
+
+    def rotation(self, batch: MicroBatch) -> Rotation:
+        return self._for_length(batch.seq_len)[1]
+
+    def dropout(self, batch: MicroBatch, site: str) -> Dropout | None:
+        if not self._dropout:
+            return None
+        positions = self._for_length(batch.seq_len)[0]
+        samples = torch.arange(batch.rows.start, batch.rows.stop, device=positions.device)
+        keys = token_keys(self._seed, batch.step, site, samples[:, None], positions)
+        return Dropout(self._dropout, self._tensor.own_rows(keys.flatten()))
+
+    def _for_length(self, seq_len: int) -> tuple[torch.Tensor, Rotation]:
+        if seq_len not in self._tables:
+            ring, device = self._mesh.cp, self._mesh.device
+            positions = torch.tensor(zigzag_positions(seq_len, ring.size, ring.index))
+            rotation = rotation_table(self._model.rope, self._model.head_dim, positions, device)
+            self._tables[seq_len] = to_device(positions, device), rotation
+        return self._tables[seq_len]

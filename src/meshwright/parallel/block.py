@@ -1,0 +1,39 @@
+"""What the pipeline asks of a model: a chain of blocks, each with a forward and a backward function."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """This rank's positions of some sequences, flattened to [sequences * positions]."""
+
+    tokens: Tensor
+    labels: Tensor
+    seq_len: int
+    """Before context parallelism splits it."""
+    rows: range
+    """Where its sequences stand in the global batch."""
+    step: int
+
+
+class Block(Protocol):
+    def forward(self, x: Tensor, batch: MicroBatch) -> tuple[Tensor, Any]:
+        """The output, and whatever `backward` will need. The first block's `x` is the tokens."""
+
+    def backward(self, dy: Tensor, saved: Any, batch: MicroBatch) -> Tensor:
+        """Add to the parameters' gradients, and return the gradient of the input."""
+
+
+class Chain(Protocol):
+    """The blocks of one rank, by their number in the whole model."""
+
+    def block(self, index: int) -> Block: ...
+
+    def loss_and_gradient(self, x: Tensor, batch: MicroBatch, scale: float) -> tuple[Tensor, Tensor]:
+        """The last block, forward and backward at once: the summed loss, and the gradient of `scale` times it."""
+
+    def empty_boundary(self, batch: MicroBatch) -> Tensor:
+        """Room for what passes between two blocks."""

@@ -1,0 +1,96 @@
+"""Pipeline parallelism: one executor for every table. Without a pipeline, the table has one stage."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.comm.group import Pending
+from meshwright.comm.mesh import Mesh
+from meshwright.parallel.block import Chain, MicroBatch
+from meshwright.parallel.zero import ShardedParameters, Visit
+from meshwright.spec.schedule import Action, Pass, build_table
+from meshwright.spec.schedule_check import validate_table
+
+_MOST_SENDS_IN_FLIGHT = 2
+
+
+class Pipeline:
+    def __init__(self, mesh: Mesh, chain: Chain, stages: Sequence[range], parameters: ShardedParameters) -> None:
+        self._mesh, self._chain, self._stages, self._parameters = mesh, chain, stages, parameters
+        self._loss_block = stages[-1][-1]
+        self._programs: dict[int, tuple[Sequence[Action], list[Visit]]] = {}
+
+    def run(self, micro_batches: Sequence[MicroBatch], loss_scale: float) -> Tensor:
+        """Forward and backward over all micro-batches. Returns the summed loss on the last stage, else zero."""
+        actions, visits = self._program(len(micro_batches))
+        self._parameters.begin_step(visits)
+        link = self._mesh.pp
+        losses = [torch.zeros((), dtype=torch.float64, device=self._mesh.device)]
+        results: dict[Pass, Pending] = {}
+        saved: dict[tuple[int, int], list[Any]] = {}
+        sends: deque[Pending] = deque()
+
+        def take(current: Pass) -> Tensor:
+            source = current.source(len(self._stages))
+            return results.pop(source).wait() if source else micro_batches[current.micro_batch].tokens
+
+        for kind, subject, peer in actions:
+            stage, index, backward = subject
+            batch, purpose = micro_batches[index], "gradients" if backward else "activations"
+            if peer is not None and kind == "receive":
+                results[subject] = link.receive(self._chain.empty_boundary(batch), peer, purpose)
+            elif peer is not None:
+                if len(sends) == _MOST_SENDS_IN_FLIGHT:
+                    sends.popleft().wait()
+                sends.append(link.send(results.pop(subject).wait(), peer, purpose))
+            elif not backward:
+                saved[stage, index] = []
+                results[subject] = Pending(self._forward(subject, take(subject), saved[stage, index], batch))
+            else:
+                kept = saved.pop((stage, index))
+                results[subject] = Pending(self._backward(subject, take(subject), kept, batch, loss_scale, losses))
+                if stage == 0:
+                    del results[subject]
+        for send in sends:
+            send.wait()
+        return torch.stack(losses).sum()
+
+    def _forward(self, current: Pass, x: Tensor, saved: list[Any], batch: MicroBatch) -> Tensor:
+        for visit in self._visits(current):
+            with self._parameters.visit(visit):
+                x, kept = self._chain.block(visit.block).forward(x, batch)
+                saved.append(kept)
+        return x
+
+    def _backward(
+        self, current: Pass, flow: Tensor, saved: list[Any], batch: MicroBatch, loss_scale: float, losses: list[Tensor]
+    ) -> Tensor:
+        """`flow` is the gradient of the stage's output. On the last stage it begins as the loss block's input."""
+        for visit in self._visits(current):
+            with self._parameters.visit(visit):
+                if visit.block == self._loss_block:
+                    loss, flow = self._chain.loss_and_gradient(flow, batch, loss_scale)
+                    losses.append(loss)
+                else:
+                    flow = self._chain.block(visit.block).backward(flow, saved.pop(), batch)
+        return flow
+
+    def _visits(self, current: Pass) -> Iterator[Visit]:
+        """The loss block does all of its work in the backward pass, so that no logits wait in between."""
+        blocks = self._stages[current.stage]
+        if current.backward:
+            return (Visit(block, True) for block in reversed(blocks))
+        return (Visit(block, False) for block in blocks if block != self._loss_block)
+
+    def _program(self, micro_batches: int) -> tuple[Sequence[Action], list[Visit]]:
+        if micro_batches not in self._programs:
+            layout = self._mesh.layout
+            table = build_table(layout.schedule, layout.pp, layout.virtual_stages, micro_batches)
+            validate_table(table, layout.stages, micro_batches)
+            actions = table[self._mesh.pp.index]
+            visits = [visit for kind, subject, _ in actions if kind == "compute" for visit in self._visits(subject)]
+            self._programs[micro_batches] = actions, visits
+        return self._programs[micro_batches]

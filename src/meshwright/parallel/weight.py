@@ -1,0 +1,62 @@
+"""A block's handle on its parameters, wherever ZeRO keeps them at the moment."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshwright.kernels.linear import accumulate_weight_grad
+from meshwright.parallel.bucket import Bucket
+
+
+class Segment(NamedTuple):
+    bucket: Bucket
+    offset: int
+    shape: tuple[int, ...]
+
+    @property
+    def stop(self) -> int:
+        return self.offset + torch.Size(self.shape).numel()
+
+    def view(self, flat: Tensor | None) -> Tensor:
+        assert flat is not None, "a block may touch its parameters only while it is visited"
+        return flat[self.offset : self.stop].view(self.shape)
+
+
+class Weight:
+    """One or more parameters, stacked along dim 0. Neighbours in a bucket are stacked without a copy."""
+
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self._segments = [segments[0]]
+        for segment in segments[1:]:
+            last = self._segments[-1]
+            if segment.bucket is last.bucket and segment.offset == last.stop:
+                self._segments[-1] = last._replace(shape=(last.shape[0] + segment.shape[0], *last.shape[1:]))
+            else:
+                self._segments.append(segment)
+
+    @property
+    def value(self) -> Tensor:
+        views = [segment.view(segment.bucket.weights) for segment in self._segments]
+        return views[0] if len(views) == 1 else torch.cat(views)
+
+    @property
+    def grad(self) -> Tensor:
+        ((_, grad),) = self._grads()
+        return grad
+
+    def add_grad(self, update: Tensor, scale: float = 1.0) -> None:
+        for rows, grad in self._grads():
+            grad.add_(update[rows], alpha=scale)
+
+    def add_linear_grad(self, dy: Tensor, x: Tensor) -> None:
+        """For y = x @ value.T."""
+        for rows, grad in self._grads():
+            accumulate_weight_grad(grad, dy[:, rows], x)
+
+    def _grads(self) -> Iterator[tuple[slice, Tensor]]:
+        row = 0
+        for segment in self._segments:
+            yield slice(row, row + segment.shape[0]), segment.view(segment.bucket.grad)
+            row += segment.shape[0]

@@ -1,0 +1,105 @@
+"""Data parallelism with ZeRO: when each bucket is gathered, reduced and let go during a step."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshwright.comm.mesh import Mesh
+from meshwright.parallel.bucket import Bucket, Reader
+from meshwright.parallel.weight import Segment, Weight
+from meshwright.spec.buckets import BucketPlan
+
+# As in torch.nn.utils.clip_grad_norm_.
+_CLIP_EPS = 1e-6
+
+
+class Visit(NamedTuple):
+    """One block running forward or backward on one micro-batch."""
+
+    block: int
+    backward: bool
+
+
+class ShardedParameters:
+    def __init__(self, plans: Sequence[BucketPlan], mesh: Mesh, dtype: torch.dtype) -> None:
+        self._mesh = mesh
+        self.buckets = [Bucket(plan, mesh, dtype) for plan in plans]
+        self._buckets_of: dict[int, list[Bucket]] = defaultdict(list)
+        self._segments: dict[str, Segment] = {}
+        for bucket in self.buckets:
+            for block in bucket.plan.blocks:
+                self._buckets_of[block].append(bucket)
+            for shard, offset in zip(bucket.plan.shards, bucket.plan.offsets, strict=False):
+                self._segments[shard.name] = Segment(bucket, offset, shard.box.shape[: len(shard.shape)])
+        self._visits: Sequence[Visit] = ()
+        self._position = 0
+        self._last_backward: dict[Bucket, int] = {}
+        self._reducing: list[Bucket] = []
+
+    def weight(self, *names: str) -> Weight:
+        return Weight([self._segments[name] for name in names])
+
+    def load(self, read: Reader) -> None:
+        for bucket in self.buckets:
+            bucket.fill(bucket.master, read)
+            bucket.publish_master()
+
+    def begin_step(self, visits: Sequence[Visit]) -> None:
+        """Knowing the step's visits in advance tells what to prefetch, and when a gradient is complete."""
+        self._visits, self._position = visits, 0
+        last_visit = {visit.block: position for position, visit in enumerate(visits) if visit.backward}
+        for bucket in self.buckets:
+            self._last_backward[bucket] = max(last_visit.get(block, -1) for block in bucket.plan.blocks)
+            bucket.zero_grad()
+            if bucket.plan.zero < 3:
+                bucket.fetch_weights()
+
+    @contextmanager
+    def visit(self, visit: Visit) -> Iterator[None]:
+        position = self._position
+        assert visit == self._visits[position], "the step strayed from the visits that it announced"
+        buckets = self._buckets_of[visit.block]
+        upcoming = self._buckets_of[self._visits[position + 1].block] if position + 1 < len(self._visits) else []
+        for bucket in buckets + upcoming:
+            bucket.fetch_weights()
+        for bucket in buckets:
+            bucket.fetch_weights().wait()
+            if visit.backward:
+                bucket.open_grad()
+        yield
+        if visit.backward:
+            self._start_reductions(buckets)
+        for bucket in buckets:
+            if bucket not in upcoming:
+                bucket.release_weights()
+        self._position += 1
+
+    def _start_reductions(self, buckets: list[Bucket]) -> None:
+        # The previous block's whole gradient has had this block's backward pass to travel. Now its memory goes.
+        for bucket in self._reducing:
+            bucket.finish_reduction()
+        self._reducing = [bucket for bucket in buckets if bucket.plan.zero >= 2]
+        for bucket in buckets:
+            if bucket.plan.zero >= 2 or self._last_backward[bucket] == self._position:
+                bucket.start_reduction()
+
+    def finish_reduction(self) -> None:
+        for bucket in self.buckets:
+            bucket.finish_reduction()
+        # All ranks take the groups in one order, so that none waits for another in a circle.
+        for bucket in sorted(self.buckets, key=lambda bucket: bucket.plan.copies or ""):
+            bucket.sum_over_copies()
+
+    def clip(self, max_norm: float) -> Tensor:
+        """Scale the whole model's gradient down to `max_norm`, unless that is 0. Returns the norm before."""
+        squares = torch.stack([bucket.unique_grad_squares() for bucket in self.buckets]).sum()
+        norm = self._mesh.world.all_reduce(squares, "norm").wait().sqrt()
+        if max_norm:
+            factor = (max_norm / (norm + _CLIP_EPS)).clamp(max=1).float()
+            for bucket in self.buckets:
+                bucket.owned_grad.mul_(factor)
+        return norm
