@@ -15,3 +15,7 @@ class InputError(MeshwrightError, ValueError):
     """A setting or a file is wrong. The message names the cause and what would work."""
 
     exit_status = 2
+
+
+class ReportedElsewhere(RunError):
+    """This rank failed because another did, and that one tells the user why."""

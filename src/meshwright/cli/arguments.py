@@ -1,0 +1,28 @@
+"""The arguments that several commands share."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from meshwright.errors import InputError
+from meshwright.spec.settings import RunConfig
+
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[RUN.toml] [KEY=VALUE]...", help="A settings file, overrides such as layout.tp=2, or both."
+    ),
+]
+Nproc = Annotated[
+    int | None,
+    typer.Option(help="Ranks on this machine. By default one for each GPU; on CPU, the product of the degrees set."),
+]
+
+
+def load_settings(words: list[str] | None) -> RunConfig:
+    words = words or []
+    files = [word for word in words if "=" not in word or os.path.isfile(word)]  # noqa: PTH113
+    if len(files) > 1:
+        raise InputError(f"Expected one settings file and key=value words without spaces, and got {', '.join(files)}.")
+    return RunConfig.load(files[0] if files else None, *(word for word in words if word not in files))

@@ -1,0 +1,1 @@
+"""Starting the ranks, and telling the user once why they stopped."""

@@ -1,1 +1,0 @@
-"""One step, the loop over steps, and the launcher."""

@@ -1,0 +1,101 @@
+"""From settings to a job: whatever was left out is filled in, and bad input is refused, before any rank starts."""
+
+import functools
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from meshwright.data.corpus import Corpus, open_corpus
+from meshwright.data.tokenizer import TOKENIZER_FILES, Tokenizer, has_tokenizer, load_tokenizer
+from meshwright.errors import InputError
+from meshwright.kernels.device import DeviceType
+from meshwright.model.pretrained import WEIGHT_FILES, PretrainedWeights, has_weights, open_pretrained
+from meshwright.spec.files import is_hub_name
+from meshwright.spec.layout import Layout, check_layout, complete_layout
+from meshwright.spec.presets import PRESETS
+from meshwright.spec.settings import ModelSettings, RunConfig
+from meshwright.spec.source import ModelSource, open_model_source
+
+_DEFAULT_SEQ_LEN = 2048
+
+
+@dataclass(frozen=True)
+class Job:
+    config: RunConfig
+    """Resolved: as it is written to run.toml."""
+    source: ModelSource
+    layout: Layout
+    seq_len: int
+    corpus: Corpus
+    tokenizer: Tokenizer | None
+    pretrained: PretrainedWeights | None
+    device_type: DeviceType
+
+
+def run_dir_of(config: RunConfig) -> Path:
+    name = Path(config.model.source or "").name.removesuffix(".json")
+    return Path(config.run.dir or f"runs/{name}").expanduser().absolute()
+
+
+def resolve_job(config: RunConfig, devices: int, device_type: DeviceType) -> Job:
+    """The cheap checks come first, so that a wrong layout is refused before a download or a tokenization."""
+    source = open_model_source(config.model, TOKENIZER_FILES)
+    if config.data.train is None:
+        raise InputError("data.train is not set. Give a text file, a folder of them, or a .npy of token ids.")
+    model, global_batch = source.spec, config.train.global_batch
+    seq_len = config.data.seq_len or min(_DEFAULT_SEQ_LEN, model.max_positions)
+    if model.sliding_window is not None and seq_len > model.sliding_window:
+        raise InputError(
+            f"{config.model.source} has sliding_window={model.sliding_window}, which is not implemented and would "
+            f"take effect at data.seq_len={seq_len}. Use data.seq_len={model.sliding_window} or less."
+        )
+    layout = complete_layout(config.layout, devices)
+    check_layout(layout, model, seq_len, global_batch)
+    corpus, tokenizer, tokenizer_name = _open_data(config, config.data.train, source)
+    corpus.check_fits(model.vocab, seq_len, global_batch)
+    pretrained = _open_weights(config.model, source)
+    resolved = config.replace(
+        model={"source": _anchored(config.model.source), "init": "pretrained" if pretrained else "random"},
+        data={"train": _absolute(config.data.train), "seq_len": seq_len, "tokenizer": _anchored(tokenizer_name)},
+        train={"precision": config.train.precision or ("bf16" if device_type == "cuda" else "fp32")},
+        layout=asdict(layout),
+        run={"dir": run_dir_of(config), "device": device_type},
+    )
+    return Job(resolved, source, layout, seq_len, corpus, tokenizer, pretrained, device_type)
+
+
+def _open_data(config: RunConfig, data: str, source: ModelSource) -> tuple[Corpus, Tokenizer | None, str | None]:
+    """Token ids that come without a tokenizer, for a model that has none, are not taken to be bytes."""
+    has_own = source.folder is not None and has_tokenizer(source.folder)
+    name = config.data.tokenizer or (config.model.source if has_own else None)
+    load = functools.cache(lambda: load_tokenizer(name or "bytes"))
+    corpus = open_corpus(data, load, Path(config.data.cache_dir).expanduser() if config.data.cache_dir else None)
+    if name is None and corpus.tokenizer_fingerprint != load().fingerprint:
+        return corpus, None, None
+    if corpus.tokenizer_fingerprint not in (None, load().fingerprint):
+        raise InputError(f"{data} was prepared with another tokenizer than {name}. Set data.tokenizer to that one.")
+    return corpus, load(), name or "bytes"
+
+
+def _open_weights(settings: ModelSettings, source: ModelSource) -> PretrainedWeights | None:
+    if settings.init == "random":
+        return None
+    if source.folder is None:
+        if settings.init == "pretrained":
+            raise InputError(
+                f"model.init=pretrained, but {settings.source} has no weights. "
+                "Give a folder or a hub name as model.source, or set model.init=random."
+            )
+        return None
+    # A hub repository may hold weights in a format that is never downloaded. That must not pass for having none.
+    if settings.init is None and not is_hub_name(settings.source or "") and not has_weights(source.folder):
+        return None
+    return open_pretrained(open_model_source(settings, WEIGHT_FILES).folder or source.folder, source.spec)
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _anchored(name: str | None) -> str | None:
+    """A path made absolute, so that run.toml works from any folder. Presets, `bytes` and hub names stay."""
+    return name if name is None or name in (*PRESETS, "bytes") or is_hub_name(name) else _absolute(name)

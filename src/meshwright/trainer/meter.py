@@ -1,0 +1,53 @@
+"""The line of metrics.jsonl for a step, from what every rank saw of it."""
+
+import time
+from typing import Any
+
+import torch
+
+from meshwright.comm.mesh import Mesh
+from meshwright.kernels.device import device_name, measure_matmul_flops, peak_memory_bytes, to_device
+from meshwright.planner.flops import flops_per_token
+from meshwright.planner.peaks import datasheet_peak_flops
+from meshwright.spec.model import ModelSpec
+from meshwright.trainer.batch import Batch
+from meshwright.trainer.step import StepResult
+
+
+class Meter:
+    def __init__(self, mesh: Mesh, model: ModelSpec, seq_len: int, dtype: torch.dtype, local_ranks: int) -> None:
+        self._mesh, self._model, self._seq_len = mesh, model, seq_len
+        name = device_name(mesh.device)
+        listed = datasheet_peak_flops(name) if dtype == torch.bfloat16 else None
+        own_peak = torch.tensor(listed or measure_matmul_flops(mesh.device, dtype, local_ranks), dtype=torch.float64)
+        self._peak_flops = mesh.world.all_reduce(to_device(own_peak, mesh.device), "metrics").wait().item()
+        method = "the datasheet's dense bf16 peak" if listed else "measured with a matrix product"
+        self.peak_note = f"MFU is against {self._peak_flops / 1e12:,.3f} TFLOP/s over all ranks ({name}, {method})."
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        self._step_began = time.perf_counter()
+
+    def measure(self, batch: Batch, result: StepResult, digest: int) -> dict[str, Any]:
+        """All ranks call this. It is the one place in a step where the host waits for the device."""
+        mesh = self._mesh
+        speaks_for_data = mesh.tp.index == mesh.cp.index == mesh.pp.index == 0
+        signed_digest = (digest + 2**63) % 2**64 - 2**63
+        own = torch.tensor([[signed_digest * speaks_for_data, peak_memory_bytes(mesh.device)]])
+        digests, memories = mesh.world.all_gather(to_device(own, mesh.device), "metrics").wait().t().tolist()
+        began = self._step_began
+        self.restart_clock()
+        step_time_s = self._step_began - began
+        tokens_per_s = batch.global_tokens / step_time_s
+        return {
+            "step": batch.step,
+            "loss": result.loss.item(),
+            "grad_norm": result.grad_norm.item(),
+            "lr": result.lr,
+            "step_time_s": step_time_s,
+            "tokens_per_s": tokens_per_s,
+            "mfu": tokens_per_s * flops_per_token(self._model, self._seq_len) / self._peak_flops,
+            "mfu_causal": tokens_per_s * flops_per_token(self._model, self._seq_len, causal=True) / self._peak_flops,
+            "peak_memory_bytes": max(memories),
+            "batch_digest": f"{sum(digests) % 2**64:016x}",
+        }

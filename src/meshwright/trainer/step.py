@@ -1,0 +1,62 @@
+"""One training step on one rank. It knows every parallelism, so that the loop need know none."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from meshwright.comm.mesh import Mesh
+from meshwright.kernels.device import DTYPES
+from meshwright.model.decoder import Decoder
+from meshwright.parallel.pipeline import Pipeline
+from meshwright.parallel.zero import ShardedParameters
+from meshwright.spec.buckets import plan_buckets
+from meshwright.spec.learning_rate import learning_rate
+from meshwright.spec.model import ModelSpec
+from meshwright.spec.partition import stage_blocks
+from meshwright.spec.settings import RunConfig
+from meshwright.spec.shard import Box, Shard
+from meshwright.trainer.batch import Batch
+from meshwright.trainer.optimizer import AdamW
+
+
+class StepResult(NamedTuple):
+    """The tensors are still on the device, and equal on all ranks."""
+
+    loss: Tensor
+    grad_norm: Tensor
+    lr: float
+
+
+class Trainer:
+    def __init__(self, config: RunConfig, model: ModelSpec, mesh: Mesh) -> None:
+        """`config` must be resolved. The weights are zero until `parameters.load` is called."""
+        assert config.data.seq_len is not None
+        assert config.train.precision is not None
+        self._config, self._mesh, self.dtype = config, mesh, DTYPES[config.train.precision]
+        layout, seq_len = mesh.layout, config.data.seq_len
+        buckets = plan_buckets(model, layout, seq_len, mesh.tp.index, mesh.pp.index)
+        self.parameters = ShardedParameters(buckets, mesh, self.dtype)
+        decoder = Decoder(model, mesh, self.parameters, self.dtype, config.model.dropout, config.train.seed)
+        self.pipeline = Pipeline(mesh, decoder, stage_blocks(model, seq_len, layout.stages), self.parameters)
+        self.optimizer = AdamW(self.parameters.buckets, config.optimizer)
+
+    def step(self, batch: Batch) -> StepResult:
+        loss_sum = self.pipeline.run(batch.micro_batches, loss_scale=1 / batch.global_tokens)
+        self.parameters.finish_reduction()
+        # A norm taken before the reduction differs between ranks, and the replicas drift apart.
+        grad_norm = self.parameters.clip(self._config.optimizer.clip)
+        lr = learning_rate(self._config.optimizer, batch.step, self._config.train.steps)
+        self.optimizer.update(batch.step, lr)
+        # The ranks of a tensor group all hold the same sum, so one speaks for them.
+        loss_sum = self._mesh.world.all_reduce(loss_sum * (self._mesh.tp.index == 0), "loss").wait()
+        return StepResult(loss_sum / batch.global_tokens, grad_norm, lr)
+
+    def state(self) -> dict[str, list[Tensor]]:
+        """Everything that an update changes, as one fp32 buffer for each bucket."""
+        masters = [bucket.master for bucket in self.parameters.buckets]
+        return {"weight": masters, "exp_avg": self.optimizer.exp_avg, "exp_avg_sq": self.optimizer.exp_avg_sq}
+
+    def unique_pieces(self, buffers: Sequence[Tensor]) -> Iterator[tuple[Shard, Box, Tensor]]:
+        for bucket, buffer in zip(self.parameters.buckets, buffers, strict=True):
+            yield from bucket.unique_pieces(buffer)

@@ -1,0 +1,31 @@
+import functools
+import os
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_token_cache(tmp_path_factory):
+    """Tokens are cached under XDG_CACHE_HOME. Hub downloads stay where they were, so that they are fetched once."""
+    usual = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{usual}/huggingface"))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def pool():
+    from tests.support.pool import RankPool
+
+    ranks = RankPool()
+    yield ranks
+    ranks.close()
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """From a name in `oracle.MODELS`, and changes to its config, to a folder that transformers saved."""
+    from tests.support.oracle import save_random_model
+
+    return functools.cache(lambda name, **changes: save_random_model(name, tmp_path_factory.mktemp(name), **changes))

@@ -1,0 +1,144 @@
+"""Running a few steps on a layout, and putting what all ranks hold side by side with the oracle."""
+
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+from meshwright.comm.mesh import build_mesh
+from meshwright.model.pretrained import open_pretrained
+from meshwright.model.random_init import RandomWeights
+from meshwright.spec.layout import Layout, check_layout
+from meshwright.spec.partition import even_share
+from meshwright.spec.settings import RunConfig
+from meshwright.spec.shard import whole_box
+from meshwright.spec.source import open_model_source
+from meshwright.trainer.batch import Batch, cut_micro_batches
+from meshwright.trainer.step import Trainer
+from tests.support.oracle import train_reference
+
+# With the usual eps, Adam turns the rounding of a gradient near zero into a step of full size.
+OPTIMIZER = {"lr": 3e-3, "betas": (0.9, 0.95), "eps": 1e-3, "weight_decay": 0.1}
+
+
+def random_steps(count=2, batch=12, seq_len=24, vocab=101):
+    """For each step, a list of (tokens, labels)."""
+    ids = torch.randint(vocab, (count, batch, seq_len + 1), generator=torch.Generator().manual_seed(1))
+    return [[(step[:, :-1].clone(), step[:, 1:].clone())] for step in ids]
+
+
+@dataclass
+class Case:
+    source: object
+    layout: Layout
+    steps: list = field(default_factory=random_steps)
+    clip: float = 0.0
+    precision: str = "fp32"
+    dropout: float = 0.0
+    init: str = "pretrained"
+    seed: int = 0
+
+    def config(self):
+        return RunConfig(
+            model={"source": self.source, "dropout": self.dropout},
+            data={"seq_len": self.steps[0][0][0].shape[1]},
+            train={"precision": self.precision, "seed": self.seed},
+            optimizer=OPTIMIZER | {"clip": self.clip, "schedule": "constant"},
+        )
+
+    def build(self, device):
+        config = self.config()
+        source = open_model_source(config.model)
+        for tokens, _ in self.steps[0]:
+            check_layout(self.layout, source.spec, tokens.shape[1], len(tokens))
+        mesh = build_mesh(self.layout, source.spec, device)
+        trainer = Trainer(config, source.spec, mesh)
+        random = self.init == "random"
+        trainer.parameters.load(
+            RandomWeights(source.spec, self.seed) if random else open_pretrained(source.folder, source.spec)
+        )
+        return mesh, trainer
+
+    def batch(self, mesh, step):
+        micro_batches, parts = [], self.steps[step - 1]
+        for tokens, labels in parts:
+            rows = even_share(len(tokens), self.layout.dp, mesh.dp_index)
+            micro_batches += cut_micro_batches(mesh, tokens[rows], labels[rows], rows, step)
+        return Batch(step, micro_batches, sum(int((labels != -100).sum()) for _, labels in parts))
+
+    def expected(self):
+        settings = {key: value for key, value in OPTIMIZER.items() if key != "lr"}
+        return train_reference(self.source, self.steps, [OPTIMIZER["lr"]] * len(self.steps), self.clip, **settings)
+
+
+def held_pieces(trainer, buffers):
+    """All that this rank holds of `buffers`, replicas included."""
+    return [
+        (shard.name, shard.shape, box, buffer[offset : offset + box.size].to("cpu", copy=True))
+        for bucket, buffer in zip(trainer.parameters.buckets, buffers, strict=True)
+        for shard, box, offset in bucket.plan.pieces(bucket.span)
+    ]
+
+
+def merge_pieces(pieces_by_rank):
+    """Whole tensors by name. Every element must be held somewhere, and all replicas must be equal bit for bit."""
+    tensors, shapes = {}, {}
+    for rank, pieces in enumerate(pieces_by_rank):
+        for name, shape, box, values in pieces:
+            assert not values.isnan().any(), f"{name} has NaN on rank {rank}"
+            shapes[name], whole = shape, whole_box(shape)
+            target = tensors.setdefault(name, torch.full(whole.shape, torch.nan))[box.within(whole)]
+            values, known = values.view(box.shape), ~target.isnan()
+            assert torch.equal(target[known], values[known]), f"rank {rank}'s replica of {name} differs"
+            target.copy_(values)
+    assert [name for name, tensor in tensors.items() if tensor.isnan().any()] == []
+    return {name: tensor.view(shapes[name]) for name, tensor in tensors.items()}
+
+
+def _train_on_rank(device, case):
+    mesh, trainer = case.build(device)
+    pieces, scalars = {"initial": held_pieces(trainer, trainer.state()["weight"])}, []
+    for step in range(1, len(case.steps) + 1):
+        mesh.ledger.clear()
+        result = trainer.step(case.batch(mesh, step))
+        scalars.append((result.loss.item(), result.grad_norm.item()))
+        if step == 1:
+            pieces["grad"] = held_pieces(trainer, [bucket.owned_grad for bucket in trainer.parameters.buckets])
+    pieces |= {kind: held_pieces(trainer, buffers) for kind, buffers in trainer.state().items()}
+    return scalars, pieces, mesh.ledger
+
+
+@dataclass
+class Observed:
+    losses: list
+    grad_norms: list
+    tensors: dict
+    """By kind: initial, grad (of the first step, after any clipping), weight, exp_avg and exp_avg_sq."""
+    ledgers: list
+    """Each rank's, of the last step."""
+
+
+def observe(pool, case):
+    scalars, pieces, ledgers = zip(*pool.run(case.layout.devices, _train_on_rank, case), strict=True)
+    assert all(own == scalars[0] for own in scalars), "the ranks disagree on the loss or the norm"
+    losses, grad_norms = map(list, zip(*scalars[0], strict=True))
+    tensors = {kind: merge_pieces([own[kind] for own in pieces]) for kind in pieces[0]}
+    return Observed(losses, grad_norms, tensors, list(ledgers))
+
+
+def relative_errors(actual, expected):
+    assert actual.keys() == expected.keys()
+    return {name: ((actual[name] - expected[name]).norm() / expected[name].norm()).item() for name in expected}
+
+
+def assert_close_by_norm(actual, expected, tolerance=1e-5):
+    assert {name: error for name, error in relative_errors(actual, expected).items() if not error <= tolerance} == {}
+
+
+def assert_matches_oracle(pool, case, tolerance=1e-5):
+    observed, expected = observe(pool, case), case.expected()
+    assert observed.losses == pytest.approx(expected.losses, rel=tolerance)
+    assert observed.grad_norms == pytest.approx(expected.grad_norms, rel=tolerance)
+    assert_close_by_norm(observed.tensors["grad"], expected.grads, tolerance)
+    assert_close_by_norm(observed.tensors["weight"], expected.weights, tolerance)
+    return observed

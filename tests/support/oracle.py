@@ -1,0 +1,101 @@
+"""The independent oracle: transformers and stock AdamW in one process. It uses nothing of Meshwright."""
+
+from dataclasses import dataclass
+
+import torch
+
+# Nothing divides evenly: 3 KV groups, an MLP width and a vocabulary that are prime, and an odd number of layers.
+_SIZES = {
+    "hidden_size": 24,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "head_dim": 8,
+    "intermediate_size": 37,
+    "vocab_size": 101,
+    "initializer_range": 0.1,
+    "max_position_embeddings": 256,
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500_000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+MODELS = {
+    "llama": ("llama", {}),
+    "llama2": ("llama", {"num_key_value_heads": 6, "pad_token_id": 0, "rms_norm_eps": 1e-2}),
+    "llama3-tied": ("llama", {"tie_word_embeddings": True, "rope_parameters": _LLAMA3_ROPE}),
+    "llama-biases": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+    ),
+    "mistral": ("mistral", {"num_attention_heads": 12, "num_key_value_heads": 4, "vocab_size": 257}),
+    "qwen2-tied": ("qwen2", {"num_key_value_heads": 2, "tie_word_embeddings": True, "vocab_size": 257}),
+    "qwen3": ("qwen3", {"num_attention_heads": 5, "num_key_value_heads": 1}),
+}
+
+
+def save_random_model(name, folder, **changes):
+    import transformers
+
+    family, keys = MODELS[name]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **_SIZES | keys | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        # Ones and zeros would hide a norm weight or a bias that is misplaced or left out.
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return folder
+
+
+def load_model(folder):
+    import transformers
+
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def summed_loss(model, tokens, labels):
+    return torch.nn.functional.cross_entropy(model(tokens).logits.flatten(0, 1), labels.flatten(), reduction="sum")
+
+
+@dataclass
+class Expected:
+    losses: list
+    grad_norms: list
+    grads: dict
+    """Of the first step, after any clipping."""
+    weights: dict
+
+
+def train_reference(folder, steps, lrs, clip, betas, eps, weight_decay):
+    """`steps` holds, for each step, a list of (tokens, labels)."""
+    model = load_model(folder)
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": weight_decay},
+        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=betas, eps=eps, foreach=False)
+    expected = Expected([], [], {}, {})
+    for parts, lr in zip(steps, lrs, strict=True):
+        optimizer.zero_grad()
+        counted = sum((labels != -100).sum() for _, labels in parts)
+        loss = sum(summed_loss(model, *part) for part in parts) / counted
+        loss.backward()
+        expected.losses.append(loss.item())
+        expected.grad_norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), clip or torch.inf).item())
+        expected.grads = expected.grads or {name: p.grad.clone() for name, p in model.named_parameters()}
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        optimizer.step()
+    expected.weights = {name: p.detach() for name, p in model.named_parameters()}
+    return expected

@@ -1,0 +1,84 @@
+"""Real ranks, started once and reused by many tests."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+from meshwright.comm.mesh import join_world, leave_world
+from meshwright.launch.forkserver import end_with_parent, without_main_module
+from meshwright.launch.rendezvous import loopback_interface
+
+
+class RankPool:
+    """On CUDA the ranks share the first card, which NCCL accepts when each claims to be another host."""
+
+    def __init__(self, device="cpu", timeout_s=120):
+        self.device, self.timeout_s = device, timeout_s
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(["pytest", "meshwright.launch.start"])
+        self._workers = []
+
+    def run(self, size, function, *args):
+        """What `function(device, *args)` returns on each rank of a new world. It must be a module's own function."""
+        while len(self._workers) < size:
+            ours, theirs = self._context.Pipe()
+            process = self._context.Process(target=_serve, args=(theirs, len(self._workers), self.device), daemon=True)
+            with without_main_module():
+                process.start()
+            theirs.close()
+            self._workers.append((process, ours))
+        pipes = [pipe for _, pipe in self._workers[:size]]
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                for pipe in pipes:
+                    pipe.send_bytes(pickle.dumps((f"{folder}/store", size, function, args)))
+                return self._collect(pipes)
+            except BaseException:
+                self.close()
+                raise
+
+    def _collect(self, pipes):
+        results, deadline = {}, time.monotonic() + self.timeout_s
+        while waiting := [pipe for pipe in pipes if pipe not in results]:
+            ready = wait(waiting, max(0, deadline - time.monotonic()))
+            assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} did not finish in {self.timeout_s} s"
+            for pipe in ready:
+                failed, results[pipe] = pickle.loads(pipe.recv_bytes())
+                assert not failed, f"rank {pipes.index(pipe)} failed:\n{results[pipe]}"
+        return [results[pipe] for pipe in pipes]
+
+    def close(self):
+        for process, pipe in self._workers:
+            process.kill()
+            process.join()
+            pipe.close()
+        self._workers = []
+
+
+def _serve(pipe, rank, device_type):
+    end_with_parent()
+    torch.set_num_threads(1)
+    interface = loopback_interface()
+    os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+    os.environ.update(NCCL_IB_DISABLE="1", NCCL_HOSTID=f"test-rank-{rank}")
+    device = torch.device("cuda", 0) if device_type == "cuda" else torch.device("cpu")
+    while True:
+        try:
+            path, size, function, args = pickle.loads(pipe.recv_bytes())
+            if device_type == "cuda":
+                torch.compiler.reset()
+            join_world(dist.FileStore(path, size), rank, size, device)
+            result = function(device, *args)
+            dist.barrier()
+            leave_world()
+            # Plain pickle: torch would send tensors through shared memory, with a descriptor for each.
+            pipe.send_bytes(pickle.dumps((False, result)))
+        except BaseException:
+            pipe.send_bytes(pickle.dumps((True, traceback.format_exc())))
