@@ -28,6 +28,8 @@ class PretrainedWeights:
     """By tensor name."""
 
     def __call__(self, name: str, box: Box) -> Tensor:
+        if name == EMBEDDING and name not in self.files:
+            name = OUTPUT
         # Opened for each read, so that the pages of earlier reads leave this process.
         with safe_open(self.files[name], framework="pt") as file:
             stored = file.get_slice(name)
@@ -53,17 +55,22 @@ def open_pretrained(folder: Path, model: ModelSpec) -> PretrainedWeights:
                 continue
             if name in files:
                 raise InputError(f"{name} is in both {files[name]} and {path}. Keep one of them.")
+            if name in allowed and dtype not in _FLOAT_TYPES:
+                raise InputError(
+                    f"{path}: {name} is stored as {dtype}. Quantized weights are not implemented: use the model's "
+                    "fp32, bf16 or fp16 files."
+                )
             if shape != allowed.get(name, shape):
                 raise InputError(f"{path}: {name} has shape {list(shape)}, and config.json says {list(allowed[name])}.")
-            if name in allowed and dtype not in _FLOAT_TYPES:
-                raise InputError(f"{path}: {name} is stored as {dtype}. Quantized weights are not implemented.")
             files[name] = path
-    if missing := [name for name in expected if name not in files]:
+    # A tied matrix is stored under either of its names: safetensors' own save_model keeps the output layer's.
+    present = {*files, EMBEDDING} if model.tied and OUTPUT in files else files
+    if missing := [name for name in expected if name not in present]:
         raise InputError(f"{folder} lacks {_some(missing)}. Complete the files, or set model.init=random.")
     if extra := [name for name in files if name not in allowed]:
         raise InputError(f"{folder} holds {_some(extra)}, for which config.json has no place. Correct one of the two.")
     weights = PretrainedWeights(files)
-    if model.tied and OUTPUT in files:
+    if model.tied and OUTPUT in files and EMBEDDING in files:
         bands = whole_box(expected[EMBEDDING]).bands(_COMPARE_ELEMENTS)
         if not all(torch.equal(weights(OUTPUT, band), weights(EMBEDDING, band)) for band in bands):
             raise InputError(f"{folder}: {OUTPUT} differs from {EMBEDDING}. Set tie_word_embeddings to false.")

@@ -4,10 +4,11 @@ import re
 
 # The first match wins, so a variant stands before its family. None marks a variant whose peak is not listed here.
 _BF16_TFLOPS: dict[str, float | None] = {
-    r"\bMIG\b": None,
+    r"\bMIG\b|-\d+[CQ]\b": None,  # A slice of a card, or a virtual GPU.
     r"\bA(100|800)\b": 312,
     r"\bH(100|800) PCIe\b": 756,
     r"\bH(100|200) NVL\b": 835,
+    r"\bH\d00 (PCIe|NVL)\b": None,
     r"\b(H100|H800|H200|GH200)\b": 989,
     r"\bGB200\b": 2500,
     r"\bB200\b": 2250,

@@ -1,6 +1,6 @@
 """From a Hugging Face config.json, as transformers 4 or 5 spells it, to a ModelSpec."""
 
-import math
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -22,8 +22,21 @@ _INERT_KEYS = frozenset(
     transformers_version transformers.js_config torch_dtype dtype use_cache pretraining_tp is_llama_config bos_token_id
     eos_token_id gradient_checkpointing return_dict output_attentions output_hidden_states id2label label2id
     chunk_size_feed_forward unsloth_version unsloth_fixed max_length max_sequence_length do_sample temperature top_k
-    top_p num_beams repetition_penalty is_decoder _from_model_config
+    top_p num_beams repetition_penalty is_decoder _from_model_config torchscript use_bfloat16 tf_legacy_loss
+    min_length early_stopping num_beam_groups diversity_penalty typical_p length_penalty no_repeat_ngram_size
+    encoder_no_repeat_ngram_size num_return_sequences output_scores return_dict_in_generate remove_invalid_values
+    tokenizer_class
     """.split()  # noqa: SIM905
+)
+# Features that do nothing while they are off. An unknown key gets no such credit: it could be use_rope=false.
+_OFF_SWITCHES = (
+    "add_cross_attention",
+    "is_encoder_decoder",
+    "pruned_heads",
+    "rope_interleaved",
+    "tie_encoder_decoder",
+    "use_mrope",
+    "use_sliding_window",
 )
 _LARGEST_SIZE = 2**31 - 1
 _MOST_LAYERS = 10_000
@@ -40,15 +53,15 @@ class _Keys:
         value = self.left.pop(key, None)
         return default if value is None else value
 
-    def size(self, key: str, default: int | None = None, most: int = _LARGEST_SIZE) -> int:
+    def size(self, key: str, default: int | None = None, least: int = 1, most: int = _LARGEST_SIZE) -> int:
         value = self.take(key, default)
-        if type(value) is not int or not 0 < value <= most:
-            raise self._wrong(key, value, f"a whole number from 1 to {most}")
+        if type(value) is not int or not least <= value <= most:
+            raise self._wrong(key, value, f"a whole number from {least} to {most}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.take(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if type(value) not in (int, float) or not 0 < value <= sys.float_info.max:
             raise self._wrong(key, value, "a positive number")
         return float(value)
 
@@ -69,10 +82,13 @@ class _Keys:
         if value not in implemented:
             choices = " or ".join(map(repr, implemented))
             raise InputError(f"{self.origin}: {key}={value!r} is not implemented. Meshwright trains {key}={choices}.")
-        return value
+        return implemented[implemented.index(value)]
+
+    def untaken(self) -> list[str]:
+        return [key for key, value in self.left.items() if value is not None]
 
     def refuse_the_rest(self) -> None:
-        if unknown := [key for key, value in self.left.items() if value is not None and value is not False]:
+        if unknown := [key for key in self.untaken() if self.left[key] or key not in _OFF_SWITCHES]:
             raise InputError(
                 f"{self.origin}: {', '.join(unknown)} is not implemented. If it has no effect on the model's "
                 f"arithmetic, set model.ignore_keys={','.join(unknown)}."
@@ -94,6 +110,7 @@ def parse_config(config: Mapping[str, Any], origin: str, ignore_keys: Collection
     keys.require("architectures", [f"{family.capitalize()}ForCausalLM"])
     keys.require("hidden_act", "silu", "swish")
     keys.require("attention_dropout", 0.0)
+    keys.require("is_causal", True)
 
     hidden, heads = keys.size("hidden_size"), keys.size("num_attention_heads")
     layers, vocab = keys.size("num_hidden_layers", most=_MOST_LAYERS), keys.size("vocab_size")
@@ -152,8 +169,8 @@ def _take_rope(keys: _Keys, max_positions: int) -> Rope:
             result = Rope(theta, rope.number("factor"), low, high, original)
         case _:
             result = Rope(theta)
-    if rope.left:
-        raise InputError(f"{rope.origin}: {', '.join(rope.left)} is not implemented for this rope_type.")
+    if unknown := rope.untaken():
+        raise InputError(f"{rope.origin}: {', '.join(unknown)} is not implemented for this rope_type.")
     return result
 
 
@@ -161,12 +178,16 @@ def _take_sliding_window(keys: _Keys, family: str, layers: int) -> int | None:
     layer_types = keys.take("layer_types", [])
     if not isinstance(layer_types, list) or any(t not in ("full_attention", "sliding_attention") for t in layer_types):
         raise InputError(f"{keys.origin}: layer_types={layer_types!r} is not implemented. Use full_attention.")
+    # transformers would refuse the trained model's folder, and only after the run.
+    if layer_types and len(layer_types) != layers:
+        raise InputError(
+            f"{keys.origin}: layer_types has {len(layer_types)} entries for num_hidden_layers={layers}. "
+            "Give one for each layer, or remove the key."
+        )
     slides = True
     if family.startswith("qwen"):
-        first_sliding_layer = keys.take("max_window_layers", 28)
-        any_layer = (
-            "sliding_attention" in layer_types if layer_types else first_sliding_layer not in range(layers, 2**31)
-        )
+        first_sliding_layer = keys.size("max_window_layers", 28, least=0)
+        any_layer = "sliding_attention" in layer_types if layer_types else first_sliding_layer < layers
         slides = keys.flag("use_sliding_window") and any_layer
     if slides and keys.left.get("sliding_window") is not None:
         return keys.size("sliding_window")

@@ -114,7 +114,7 @@ def check_layout(layout: Layout, model: ModelSpec, seq_len: int, global_batch: i
         raise InputError(
             f"layout.pp={layout.pp} with layout.virtual_stages={layout.virtual_stages} makes {layout.stages} stages, "
             f"and {model.layers} layers, the embedding and the output layer fill at most {blocks}. "
-            + (f"Use virtual_stages={most} or less." if most > 1 else "Use schedule=1f1b.")
+            + (f"Use virtual_stages={most}." if most > 1 else "Use schedule=1f1b with virtual_stages=1.")
         )
     pieces = 2 * layout.cp
     if layout.cp > 1 and seq_len % pieces:
@@ -125,10 +125,12 @@ def check_layout(layout: Layout, model: ModelSpec, seq_len: int, global_batch: i
         )
     per_round = layout.dp * layout.micro_batch
     if global_batch % per_round:
-        if global_batch % layout.dp:
-            other = _nearest("dp", divisors(global_batch), layout.dp)
-        else:
+        if global_batch % layout.dp == 0:
             other = _nearest("micro_batch", divisors(global_batch // layout.dp), layout.micro_batch)
+        elif global_batch % layout.micro_batch == 0:
+            other = _nearest("dp", divisors(global_batch // layout.micro_batch), layout.dp)
+        else:
+            other = f"dp={max(d for d in divisors(global_batch) if d < layout.dp)} with micro_batch=1"
         raise InputError(
             f"layout.dp={layout.dp} with layout.micro_batch={layout.micro_batch} needs train.global_batch to be a "
             f"multiple of {per_round}, and {global_batch} is not. "

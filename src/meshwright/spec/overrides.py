@@ -1,5 +1,6 @@
 """Nested tables of settings: from a TOML file, and from dotted `key=value` words."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +17,10 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from error
+        # Escaped, because the usual culprits look right: a no-break space, or curly quotes.
+        place = re.search(r"at line (\d+)", str(error))
+        line = " The line reads " + ascii(text.split("\n")[int(place[1]) - 1][:120]) + "." if place else ""
+        raise InputError(f"{path} is not valid TOML: {error}.{line}") from error
 
 
 def apply_override(tables: dict[str, Any], override: str) -> None:

@@ -29,6 +29,8 @@ def validate_table(table: Table, stages: int, micro_batches: int) -> None:
         rank = runnable.pop()
         while action := next_action(rank):
             kind, subject, peer = action
+            if (kind == "compute") != (peer is None) or peer == rank or not 0 <= (peer or 0) < ranks:
+                raise ScheduleError(f"Rank {rank} cannot {kind} the {subject} with peer={peer}.")
             if peer is None:
                 if subject in computed or subject.stage % ranks != rank:
                     raise ScheduleError(f"Rank {rank} computes the {subject}, which is done or is not its own.")

@@ -26,21 +26,28 @@ def open_model_source(settings: ModelSettings, download: Sequence[str] = ()) -> 
     source = settings.source
     if source is None:
         raise InputError("model.source is not set. Give a hub name, a folder, a config.json, or a preset such as tiny.")
-    folder, path = None, Path(source).expanduser()
+    try:
+        config, origin, folder = _find_config(source, download)
+    except (OSError, RuntimeError) as error:  # RuntimeError is pathlib's word for an unknown ~user.
+        raise InputError(f"Cannot open model.source={source}: {error}") from error
+    return ModelSource(parse_config(config, origin, settings.ignore_keys), config, folder)
+
+
+def _find_config(source: str, download: Sequence[str]) -> tuple[dict[str, Any], str, Path | None]:
+    """The config, its name in errors, and its folder."""
+    path = Path(source).expanduser()
     if source in PRESETS:
         if path.is_file() or (path / "config.json").exists():
             raise InputError(
                 f"model.source={source} names both a preset and a path here. "
                 f"Write ./{source} for the path, or run from another folder for the preset."
             )
-        config, origin = PRESETS[source], source
-    elif path.is_file():
-        config, origin = read_json_object(path), source
-    elif path.is_dir() or (is_hub_name(source) and path.suffix != ".json"):
+        return PRESETS[source], source, None
+    if path.is_file():
+        if path.suffix in (".safetensors", ".bin", ".gguf", ".pt", ".pth"):
+            raise InputError(f"model.source={source} is a file of weights. Give the folder that holds config.json.")
+        return read_json_object(path), source, None
+    if path.is_dir() or (is_hub_name(source) and path.suffix != ".json"):
         folder = locate_folder(source, ["config.json", "generation_config.json", *download])
-        config, origin = read_json_object(folder / "config.json"), f"{source}/config.json"
-    else:
-        raise InputError(
-            f"model.source={source} is not a file, a folder, a hub name or a preset ({', '.join(PRESETS)})."
-        )
-    return ModelSource(parse_config(config, origin, settings.ignore_keys), config, folder)
+        return read_json_object(folder / "config.json"), f"{source}/config.json", folder
+    raise InputError(f"model.source={source} is not a file, a folder, a hub name or a preset ({', '.join(PRESETS)}).")
