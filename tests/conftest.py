@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+pytest.register_assert_rewrite("tests.support")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_token_cache(tmp_path_factory):

@@ -1,0 +1,84 @@
+"""Ranks start locally, under torchrun and as srun would start them, and a failure is told once."""
+
+import ipaddress
+import signal
+
+import pytest
+
+from tests.support.program import MESHWRIGHT, Program, free_port, read_lines, run, save_tokens, torchrun
+
+
+@pytest.fixture
+def words(tmp_path):
+    data = save_tokens(tmp_path / "tokens.npy", 4000)
+    return ["train", "model.source=tiny", f"data.train={data}", "data.seq_len=16", f"run.dir={tmp_path / 'run'}"]
+
+
+def test_two_torchrun_nodes_and_srun_tasks_equal_a_local_launch(tmp_path, words):
+    def losses(name):
+        return [line["loss"] for line in read_lines(tmp_path / name / "metrics.jsonl")]
+
+    words += ["train.steps=3", "layout.tp=2"]
+    run(*MESHWRIGHT, *words, "--nproc=2")
+    assert len(losses("run")) == 3
+
+    port = free_port()
+    node = [[*torchrun(port, 2, n, 2), "-m", "meshwright", *words, f"run.dir={tmp_path / 'nodes'}"] for n in (0, 1)]
+    with Program(*node[0]) as first, Program(*node[1]) as second:
+        assert (first.finish().stdout + second.finish().stdout).count("Trained to step 3") == 1
+    assert losses("nodes") == pytest.approx(losses("run"), rel=1e-6)
+
+    step = {"SLURM_STEP_NUM_TASKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    task = [step | {"SLURM_PROCID": n, "SLURM_LOCALID": n, "GLOO_SOCKET_IFNAME": "lo"} for n in "01"]
+    command = [*MESHWRIGHT, *words, f"run.dir={tmp_path / 'tasks'}"]
+    with Program(*command, env=task[0]) as first, Program(*command, env=task[1]) as second:
+        first.finish()
+        second.finish()
+    assert losses("tasks") == losses("run")
+
+
+def test_bad_input_under_torchrun_is_told_once(words):
+    program = run(*torchrun(free_port(), 1, 0, 3), "-m", "meshwright", *words, "layout.tp=2", status=1)
+    assert program.stderr.count("needs a multiple of 2 ranks, and there are 3") == 1
+
+
+def test_a_local_job_listens_on_loopback_only_and_dies_with_its_launcher(tmp_path, words):
+    with Program(*MESHWRIGHT, *words, "train.steps=100000", "layout.tp=2", "layout.dp=2") as program:
+        program.wait_until(lambda: read_lines(tmp_path / "run/metrics.jsonl"))
+        sockets = [c for process in program.processes() for c in process.net_connections() if c.status == "LISTEN"]
+        assert len(sockets) > 4
+        assert [c.laddr for c in sockets if not ipaddress.ip_address(c.laddr.ip).is_loopback] == []
+        program.process.kill()
+        program.finish(-signal.SIGKILL)
+
+
+def test_a_killed_rank_is_named(tmp_path, words):
+    with Program(*MESHWRIGHT, *words, "train.steps=100000", "layout.dp=4") as program:
+        program.wait_until(lambda: read_lines(tmp_path / "run/metrics.jsonl"))
+        program.ranks()[2].kill()
+        assert "Rank 2 was killed by signal 9" in program.finish(1).stderr
+    assert "Traceback" not in program.stderr
+    assert "Rank 2 was killed" in read_lines(tmp_path / "run/events.jsonl")[-1]["message"]
+
+
+@pytest.mark.parametrize("launcher", ["local", "torchrun"])
+def test_an_error_on_one_rank_is_shown_once(tmp_path, words, launcher):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import meshwright.trainer.step as module\n"
+        "step = module.Trainer.step\n"
+        "def failing(self, batch):\n"
+        "    if batch.step == 2 and self._mesh.rank == 3:\n"
+        "        raise ZeroDivisionError('planted ' + 'fault')\n"
+        "    return step(self, batch)\n"
+        "module.Trainer.step = failing\n"
+    )
+    start = MESHWRIGHT if launcher == "local" else [*torchrun(free_port(), 1, 0, 4), "-m", "meshwright"]
+    stderr = run(*start, *words, "layout.tp=2", "layout.dp=2", env={"PYTHONPATH": str(tmp_path)}, status=1).stderr
+    assert (stderr.count("planted fault"), stderr.count("Rank 3 failed"), stderr.count("error: ")) == (1, 1, 1)
+    assert not (tmp_path / "run/model").exists()
+
+
+def test_a_run_that_diverges_stops_and_leaves_no_model(tmp_path, words):
+    stderr = run(*MESHWRIGHT, *words, "optimizer.lr=1e30", "layout.dp=2", status=1).stderr
+    assert stderr.count("Lower optimizer.lr") == 1
+    assert not (tmp_path / "run/model").exists()

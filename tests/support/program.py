@@ -1,0 +1,105 @@
+"""Running the program as a user would, with a time limit, and checking that it leaves no process behind."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from contextlib import suppress
+
+import numpy as np
+import psutil
+
+MESHWRIGHT = (sys.executable, "-m", "meshwright")
+_TAG = "MESHWRIGHT_TEST_PROGRAM"
+
+
+class Program:
+    """A command in the background. Its descendants are known by a tag in their environment, even as orphans."""
+
+    def __init__(self, *words, env=None, cwd=None):
+        self._tag = uuid.uuid4().hex
+        self._out, self._err = (tempfile.TemporaryFile("a+") for _ in range(2))  # noqa: SIM115
+        self.process = subprocess.Popen(
+            list(map(str, words)),
+            stdin=subprocess.DEVNULL,
+            stdout=self._out,
+            stderr=self._err,
+            env={**os.environ, "CUDA_VISIBLE_DEVICES": "", **(env or {}), _TAG: self._tag},
+            cwd=cwd,
+            start_new_session=True,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+        self._out.close()
+        self._err.close()
+
+    def processes(self):
+        tagged = (p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(_TAG) == self._tag)
+        return sorted(tagged, key=lambda process: process.pid)
+
+    def ranks(self):
+        """The youngest generation of processes, in the order of their start."""
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        depth = {process: len(process.parents()) for process in family}
+        return sorted((p for p in family if depth[p] == max(depth.values())), key=lambda process: process.pid)
+
+    def wait_until(self, condition, timeout_s=90):
+        deadline = time.monotonic() + timeout_s
+        while not condition():
+            assert self.process.poll() is None or condition(), f"the program ended early:\n{self._read(self._err)}"
+            assert time.monotonic() < deadline, f"timed out:\n{self._read(self._err)}"
+            time.sleep(0.02)
+
+    def finish(self, status=0, timeout_s=180):
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(timeout_s)
+        self.stdout, self.stderr = self._read(self._out), self._read(self._err)
+        assert status in (self.process.returncode, None), f"status {self.process.returncode}:\n{self.stderr}"
+        deadline = time.monotonic() + 10
+        while self.processes() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert self.processes() == []
+        return self
+
+    @staticmethod
+    def _read(file):
+        file.seek(0)
+        return file.read()
+
+
+def run(*words, status=0, **keys):
+    with Program(*words, **keys) as program:
+        return program.finish(status)
+
+
+def torchrun(port, nodes, node_rank, nproc, *options):
+    """The words before a script or `-m meshwright`, for one node of a job on loopback."""
+    where = ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    sizes = [f"--nnodes={nodes}", f"--node-rank={node_rank}", f"--nproc-per-node={nproc}"]
+    return ["env", "GLOO_SOCKET_IFNAME=lo", sys.executable, "-m", "torch.distributed.run", *where, *sizes, *options]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def read_lines(path):
+    """The complete lines of a JSON Lines file that may be growing."""
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def save_tokens(path, count, vocab=101):
+    np.save(path, np.random.default_rng(0).integers(vocab, size=count, dtype=np.uint16))
+    return path
