@@ -8,11 +8,13 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from meshwright.kernels.fusion import fused
 
 Kernel = Literal["cpu", "cudnn", "efficient"]
 _aten = torch.ops.aten
+_HEAD_ALIGNMENT = 8
 _EFFICIENT_LSE_ALIGNMENT = 32
 
 
@@ -20,7 +22,7 @@ def choose_kernel(q: Tensor, k: Tensor, causal: bool) -> Kernel:
     """cuDNN wherever torch admits it. It takes no fp32, and is not deterministic. Heads come before positions here."""
     if not q.is_cuda:
         return "cpu"
-    # torch applies the backward kernel's limits only to inputs that ask for a gradient.
+    # Ask as a training step would, so that any limit of the backward kernel counts too.
     q, k = q.detach().requires_grad_(), k.detach().requires_grad_()
     with torch.enable_grad():
         request = torch.backends.cuda.SDPAParams(q, k, k, None, 0.0, causal, True)
@@ -28,8 +30,17 @@ def choose_kernel(q: Tensor, k: Tensor, causal: bool) -> Kernel:
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
-    # The CPU kernel reads a strided last dim as garbage, and cuDNN wants one layout for an output and its gradient.
-    return [tensor.contiguous().transpose(1, 2) for tensor in tensors]
+    """In the one layout that every kernel takes."""
+    # The CUDA kernels exist only for aligned heads, and channels of zeros change no product.
+    if missing := -tensors[0].shape[-1] % _HEAD_ALIGNMENT:
+        tensors = tuple(pad(tensor, (0, missing)) for tensor in tensors)
+    # The CPU kernel reads a strided last dim as garbage. cuDNN's plans are cached by the strides of q, k and v alone,
+    # so the others' must follow from their shapes, even along a dim of size 1, which `contiguous` leaves as it is.
+    return [tensor.contiguous().view(-1).view(tensor.shape).transpose(1, 2) for tensor in tensors]
+
+
+def _positions_first(x: Tensor, head_dim: int) -> Tensor:
+    return x.transpose(1, 2)[..., :head_dim]
 
 
 def _one_per_query_head(x: Tensor, heads: int) -> Tensor:
@@ -38,22 +49,27 @@ def _one_per_query_head(x: Tensor, heads: int) -> Tensor:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp. A causal block must be square."""
+    _, positions, heads, head_dim = q.shape
+    scale = head_dim**-0.5
     q, k, v = _heads_first(q, k, v)
     match choose_kernel(q, k, causal):
         case "cpu":
-            out, lse = _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal)
+            out, lse = _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, scale=scale)
         case "cudnn":
-            out, lse, *_ = _aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal)
+            out, lse, *_ = _aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, scale=scale)
         case "efficient":
-            k, v = _one_per_query_head(k, q.shape[1]), _one_per_query_head(v, q.shape[1])
-            out, lse, *_ = _aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, causal)
-    return out.transpose(1, 2), lse.flatten(2)[:, :, : q.shape[2]].transpose(1, 2)
+            k, v = _one_per_query_head(k, heads), _one_per_query_head(v, heads)
+            out, lse, *_ = _aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, causal, scale=scale)
+    return _positions_first(out, head_dim), lse.flatten(2)[:, :, :positions].transpose(1, 2)
 
 
 def attend_backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """This block's part of dq, dk and dv, given the output and log-sum-exp over all blocks."""
+    batch, positions, heads, head_dim = q.shape
+    _, key_positions, kv_heads, _ = k.shape
+    scale = head_dim**-0.5
     dout, q, k, v, out = _heads_first(dout, q, k, v, out)
     lse = lse.transpose(1, 2)
     # The CUDA kernels ask for a random seed and offset even without dropout.
@@ -61,22 +77,23 @@ def attend_backward(
     match choose_kernel(q, k, causal):
         case "cpu":
             dq, dk, dv = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                dout, q, k, v, out, lse, 0.0, causal
+                dout, q, k, v, out, lse, 0.0, causal, scale=scale
             )
         case "cudnn":
-            lse, lengths = lse.contiguous().unsqueeze(-1), (q.shape[2], k.shape[2])
+            # Always a copy: a slice that is contiguous already may lack the 16-byte alignment that cuDNN asks for.
+            lse = lse.new_empty(batch, heads, positions, 1).copy_(lse[..., None])
+            lengths = positions, key_positions
             dq, dk, dv = _aten._scaled_dot_product_cudnn_attention_backward(
-                dout, q, k, v, out, lse, unused, unused, None, None, None, *lengths, 0.0, causal
+                dout, q, k, v, out, lse, unused, unused, None, None, None, *lengths, 0.0, causal, scale=scale
             )
         case "efficient":
-            heads, kv_heads = q.shape[1], k.shape[1]
             k, v = _one_per_query_head(k, heads), _one_per_query_head(v, heads)
-            lse = torch.nn.functional.pad(lse, (0, -q.shape[2] % _EFFICIENT_LSE_ALIGNMENT), value=torch.inf)
+            lse = pad(lse, (0, -positions % _EFFICIENT_LSE_ALIGNMENT), value=torch.inf).contiguous()
             dq, dk, dv, _ = _aten._scaled_dot_product_efficient_attention_backward(
-                dout, q, k, v, None, out, lse.contiguous(), unused, unused, 0.0, [True, True, True, False], causal
+                dout, q, k, v, None, out, lse, unused, unused, 0.0, [True, True, True, False], causal, scale=scale
             )
             dk, dv = (grad.unflatten(1, (kv_heads, -1)).sum(2) for grad in (dk, dv))
-    return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
+    return _positions_first(dq, head_dim), _positions_first(dk, head_dim), _positions_first(dv, head_dim)
 
 
 @fused

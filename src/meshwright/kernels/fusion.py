@@ -9,6 +9,8 @@ from torch import Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
+# Every shape is a graph of its own. One run needs a few, but a process may hold many, and torch fails at the ninth.
+_MOST_GRAPHS = 256
 
 
 def compiles_on(device: torch.device) -> bool:
@@ -20,6 +22,8 @@ def fused(function: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate
 
     @functools.cache
     def compiled() -> Callable[Concatenate[Tensor, P], R]:
+        config = torch._dynamo.config
+        config.recompile_limit = max(config.recompile_limit, _MOST_GRAPHS)
         return torch.compile(function, fullgraph=True, dynamic=False)
 
     @functools.wraps(function)

@@ -1,0 +1,54 @@
+"""The fused functions compile on CUDA only. Here they are traced as they would be, short of generating code."""
+
+import functools
+import importlib
+import pkgutil
+
+import pytest
+import torch
+
+from meshwright import kernels
+from meshwright.kernels import fusion
+from tests.kernels.calls import assert_near, fused_calls, outcome
+
+CALLS = fused_calls(torch.bfloat16)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The graphs that have been traced."""
+    traced, backend = [], torch._dynamo.lookup_backend("aot_eager")
+
+    def record(graph, inputs):
+        traced.append(graph)
+        return backend(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=record))
+    monkeypatch.setattr(fusion, "compiles_on", lambda device: True)
+    yield traced
+    torch.compiler.reset()
+
+
+def test_every_fused_function_has_a_call():
+    modules = [importlib.import_module(f"{kernels.__name__}.{m.name}") for m in pkgutil.iter_modules(kernels.__path__)]
+    members = [member for module in modules for member in vars(module).values()]
+    dispatch = fusion.fused(abs).__code__
+    assert {f for f in members if getattr(f, "__code__", None) is dispatch} == {f for f, _ in CALLS.values()}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_one_graph_that_equals_eager(name, graphs, monkeypatch):
+    function, arguments = CALLS[name]
+    # Wrapped afresh, so that the function that the model uses does not keep this test's backend.
+    compiled = fusion.fused(function.__wrapped__)
+    outcome(compiled, arguments)
+    actual = outcome(compiled, arguments)
+    monkeypatch.undo()
+    assert len(graphs) == 1
+    assert_near(actual, outcome(function, arguments), 0)
+
+
+def test_more_shapes_than_torch_allows_by_default(graphs):
+    double = fusion.fused(lambda x: 2 * x)
+    assert [double(torch.ones(size)).sum() for size in range(1, 11)] == list(range(2, 22, 2))
+    assert len(graphs) == 10
