@@ -1,0 +1,96 @@
+"""The CUDA kernels, compiled as in training, against the CPU's and against fp64."""
+
+import pytest
+import torch
+
+from meshwright.kernels.attention import choose_kernel
+from meshwright.kernels.dropout import Dropout, token_keys
+from meshwright.kernels.linear import accumulate_weight_grad
+from meshwright.kernels.loss import logit_summary, logits_to_gradient, loss_chunk_tokens
+from meshwright.kernels.norm import sum_of_squares
+from meshwright.kernels.residual import add_branch_backward
+from tests.kernels.attention_cases import (
+    SHAPES,
+    assert_merged_blocks_are_right,
+    assert_whole_block_is_right,
+    attention_inputs,
+)
+from tests.kernels.calls import assert_near, fused_calls, normal, outcome
+
+pytestmark = pytest.mark.gpu
+each_precision = pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 1e-2)])
+ATTENTION_SHAPES = SHAPES | {"head-64": (2, 1024, 8, 2, 64), "head-128": (1, 1024, 4, 1, 128)}
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def kernel_for(device, dtype):
+    _, q, k, _ = (x.to(device).transpose(1, 2) for x in attention_inputs(ATTENTION_SHAPES["head-64"], dtype))
+    return choose_kernel(q, k, causal=True)
+
+
+@each_precision
+@pytest.mark.parametrize("name", fused_calls(torch.float32))
+def test_fused_functions(device, name, dtype, tolerance):
+    function, arguments = fused_calls(dtype)[name]
+    assert_near(outcome(function, arguments, device), outcome(function, arguments), tolerance)
+
+
+def test_dropout_masks_equal_the_cpu_s(device):
+    keys = token_keys(7, 3, "mlp", torch.arange(4)[:, None], torch.arange(512)).flatten()
+    arguments = torch.ones(2048, 1000), Dropout(0.1, keys)
+    actual, expected = (outcome(add_branch_backward, arguments, where)[0].cpu() == 0 for where in (device, "cpu"))
+    assert torch.equal(actual, expected)
+
+
+@each_precision
+@pytest.mark.parametrize("shape", ATTENTION_SHAPES.values(), ids=ATTENTION_SHAPES)
+def test_attention(device, shape, dtype, tolerance):
+    inputs = attention_inputs(shape, dtype)
+    assert_whole_block_is_right(inputs, True, tolerance, device)
+    assert_merged_blocks_are_right(inputs, tolerance, device)
+    dout, q, k, v = inputs
+    assert_whole_block_is_right((dout[:, ::2], q[:, ::2], k, v), False, tolerance, device)
+    assert_whole_block_is_right((dout, q, k[:, ::2], v[:, ::2]), False, tolerance, device)
+
+
+@pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_cudnn_is_chosen_for_bf16(device, grad_mode):
+    with grad_mode():
+        assert (kernel_for(device, torch.bfloat16), kernel_for(device, torch.float32)) == ("cudnn", "efficient")
+
+
+def test_deterministic_mode_leaves_cudnn_out(device, deterministic):
+    assert kernel_for(device, torch.bfloat16) == "efficient"
+    assert_whole_block_is_right(attention_inputs(ATTENTION_SHAPES["head-64"], torch.bfloat16), True, 1e-2, device)
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(3, 40)], ids=["aligned", "unaligned"])
+def test_1024_weight_gradients_add_up_in_fp32(device, rows):
+    dy, x = normal((256, 64), (256, 128), dtype=torch.bfloat16)
+    expected = 1024 * dy[:, rows].double().t() @ x.double()
+    grad, dy, x = torch.zeros(expected.shape, device=device), dy.to(device), x.to(device)
+    for _ in range(1024):
+        accumulate_weight_grad(grad, dy[:, rows], x)
+    assert_near(grad, expected, 1e-4)
+
+
+def test_sum_of_squares_keeps_its_digits(device):
+    flat = 1 + normal(2**26)[0]
+    assert sum_of_squares(flat.to(device)).item() == pytest.approx(flat.double().square().sum().item(), rel=2e-6)
+
+
+def test_the_loss_makes_no_copy_of_the_logits(device):
+    tokens = loss_chunk_tokens(torch.device(device))
+    logits = torch.zeros(tokens, 32_000, dtype=torch.bfloat16, device=device)
+    labels, weights = torch.arange(tokens, device=device), torch.ones(tokens, device=device)
+    # The first round compiles, and the tuner copies what a kernel overwrites.
+    for _ in range(2):
+        torch.cuda.reset_peak_memory_stats()
+        logits_to_gradient(logits, labels, logit_summary(logits, labels)[0], weights)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < logits.nbytes / 10

@@ -1,0 +1,73 @@
+"""The four axes on real NCCL ranks that share one card. It shows results, stream order and deadlocks, not speed."""
+
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+from meshwright.kernels import attention
+from meshwright.spec.layout import Layout
+from tests.support.cases import Case, assert_close_by_norm, assert_matches_oracle, observe, random_steps
+from tests.support.pool import RankPool
+
+# Every rank compiles its kernels.
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1200)]
+# Wider than on CPU: the fp32 attention kernel builds each product from three in TF32.
+FP32_TOLERANCE = 5e-5
+
+
+@pytest.fixture(scope="module")
+def ranks(device):
+    with pytest.MonkeyPatch.context() as patch:
+        # Else each of 16 ranks starts a compiler process for every core.
+        patch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
+        pool = RankPool(device, timeout_s=900)
+        yield pool
+        pool.close()
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        ("qwen3", Layout(micro_batch=2)),
+        ("llama-biases", Layout(tp=2, sequence_parallel=False)),
+        ("llama", Layout(tp=4, recompute="full")),
+        ("llama", Layout(cp=2, micro_batch=2)),
+        ("qwen3", Layout(cp=3, recompute="selective")),
+        ("llama", Layout(pp=2, schedule="gpipe")),
+        ("llama3-tied", Layout(pp=3)),
+        ("llama", Layout(pp=2, schedule="interleaved", virtual_stages=3)),
+        *[("llama3-tied", Layout(dp=2, zero=zero)) for zero in range(4)],
+        *[("llama3-tied", Layout(pp=2, dp=2, zero=zero)) for zero in range(4)],
+        ("qwen2-tied", Layout(tp=2, cp=2, pp=2, dp=2, zero=3)),
+    ],
+    ids=str,
+)
+def test_fp32_equals_the_oracle(ranks, model_folder, model, layout):
+    assert_matches_oracle(ranks, Case(model_folder(model), layout, random_steps(batch=8), clip=0.5), FP32_TOLERANCE)
+
+
+def test_dropout_is_the_same_on_another_layout(ranks, model_folder):
+    one, split = (
+        observe(ranks, Case(model_folder("llama"), layout, random_steps(batch=4), dropout=0.2))
+        for layout in (Layout(), Layout(tp=2, cp=2))
+    )
+    assert_close_by_norm(split.tensors["grad"], one.tensors["grad"], FP32_TOLERANCE)
+
+
+def _what_a_step_uses(device, case):
+    mesh, trainer = case.build(device)
+    with mock.patch.object(attention, "choose_kernel", wraps=attention.choose_kernel) as asked:
+        trainer.step(case.batch(mesh, 1)).loss.item()
+    return dist.get_backend(), {attention.choose_kernel(*call.args) for call in asked.call_args_list}
+
+
+@pytest.mark.parametrize("layout", [Layout(micro_batch=2), Layout(cp=2), Layout(tp=2, cp=2, pp=2, zero=2)], ids=str)
+def test_bf16_runs_on_cudnn_and_stays_near_the_oracle(ranks, model_folder, layout):
+    source = model_folder("llama", hidden_size=192, head_dim=64, intermediate_size=256, initializer_range=0.03)
+    case = Case(source, layout, random_steps(batch=4, seq_len=256), precision="bf16")
+    observed, expected = observe(ranks, case), case.expected()
+    assert observed.losses == pytest.approx(expected.losses, rel=2e-3)
+    assert observed.grad_norms == pytest.approx(expected.grad_norms, rel=2e-2)
+    assert_close_by_norm(observed.tensors["grad"], expected.grads, 5e-2)
+    assert ranks.run(layout.devices, _what_a_step_uses, case) == [("nccl", {"cudnn"})] * layout.devices
