@@ -3,8 +3,8 @@
 The names in `__all__` are the public interface. Everything else is private.
 """
 
-from meshwright.api import TrainResult, train
+from meshwright.api import ExportResult, TrainResult, export, train
 from meshwright.errors import InputError, RunError
 from meshwright.spec.settings import RunConfig
 
-__all__ = ["InputError", "RunConfig", "RunError", "TrainResult", "train"]
+__all__ = ["ExportResult", "InputError", "RunConfig", "RunError", "TrainResult", "export", "train"]

@@ -1,5 +1,7 @@
 """The errors that users see. Each carries the exit status of the command line."""
 
+CHECK_FAILED = 3
+
 
 class MeshwrightError(Exception):
     """An error whose message is complete without a traceback."""

@@ -17,7 +17,7 @@ from tests.support.program import save_tokens
 def refusal(tmp_path, monkeypatch, capsys):
     """The message of a run that must be refused. The folder around it must be left as it was."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("meshwright.launch.start.run_locally", lambda *_: pytest.fail("the ranks were started"))
+    monkeypatch.setattr("meshwright.launch.local.run_locally", lambda *_: pytest.fail("the ranks were started"))
     save_tokens(tmp_path / "tokens.npy", 1000)
 
     def contents():
@@ -58,6 +58,11 @@ def refusal(tmp_path, monkeypatch, capsys):
         ("data.train=nowhere", "nowhere"),
         ("data.seq_len=512", "too little data"),
         ("run.dir=tokens.npy", "Not a directory"),
+        ("run.dir=~nobody-here/run", "names no user's home"),
+        (f"data.tokenizer={'x' * 300}", "too long"),
+        ("checkpoint.every=soon", "auto, never, a number of steps, or a duration"),
+        ("checkpoint.mtbf=3", "with its unit"),
+        ("checkpoint.every=5 checkpoint.mtbf=3h", "no effect"),
         ("run.dir=.", "tokens.npy"),
     ],
 )

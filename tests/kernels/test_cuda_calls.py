@@ -21,7 +21,7 @@ aten = torch.ops.aten
 each_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 
 
-@pytest.fixture(params=["cudnn", "efficient"])
+@pytest.fixture(params=["cudnn", "flash", "efficient"])
 def kernel(request, monkeypatch):
     monkeypatch.setattr(attention, "choose_kernel", lambda *_: request.param)
     return request.param
@@ -36,7 +36,7 @@ class StandIn(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         name = operator.__name__.removeprefix("_scaled_dot_product_").removesuffix(".default")
-        if not name.startswith(("cudnn", "efficient")):
+        if not name.startswith(("cudnn", "flash", "efficient")):
             return operator(*args, **kwargs or {})
         self.answered.add(name)
         names = (argument.name.rstrip("_") for argument in operator._schema.arguments)
@@ -44,11 +44,12 @@ class StandIn(TorchDispatchMode):
         q, k, v, causal = given["query"], given["key"], given["value"], given.get("is_causal", False)
         is_cudnn, (batch, heads, positions, head_dim) = name.startswith("cudnn"), q.shape
         assert head_dim % 8 == 0
-        assert is_cudnn or k.shape[1] == heads
+        is_efficient = name.startswith("efficient")
+        assert not is_efficient or k.shape[1] == heads
         for x in (q, k, v, given.get("out", q), given.get("grad_out", q)):
             assert x.stride() == (x[0].numel(), head_dim, x.shape[1] * head_dim, 1)
         # The efficient kernel rounds the positions up to a multiple of 32.
-        lse_shape = (batch, heads, positions, 1) if is_cudnn else (batch, heads, positions + -positions % 32)
+        lse_shape = (batch, heads, positions, 1) if is_cudnn else (batch, heads, positions + -positions % 32 * is_efficient)
         stored = given.get("logsumexp", torch.full(lse_shape, torch.inf))
         assert (stored.shape, stored.stride(), stored.data_ptr() % 16) == (
             lse_shape,
@@ -57,16 +58,16 @@ class StandIn(TorchDispatchMode):
         )
         lse = stored.flatten(2)[:, :, :positions]
         if "grad_out" in given:
-            assert not is_cudnn or (given["max_q"], given["max_k"]) == (positions, k.shape[2])
+            assert is_efficient or (given["max_q"], given["max_k"]) == (positions, k.shape[2])
             results = aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 given["grad_out"], q, k, v, given["out"], lse, 0.0, causal, **kwargs
             )
-            return results if is_cudnn else (*results, None)
-        assert given["compute_log_sumexp"]
+            return (*results, None) if is_efficient else results
+        assert given.get("compute_log_sumexp", True)
         out, lse[...] = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, **kwargs)
         return (
             (out, stored, None, None, positions, k.shape[2], None, None, None)
-            if is_cudnn
+            if not is_efficient
             else (out, stored, None, None)
         )
 
@@ -102,6 +103,14 @@ def test_torch_is_asked_about_cudnn_as_for_training(monkeypatch, admitted, expec
         assert attention.choose_kernel(torch.zeros(1, 4, 4, 8), torch.zeros(1, 2, 4, 8), causal=True) == expected
 
 
+def test_a_deterministic_run_takes_flash_attention(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    for kernel in ("cudnn", "flash"):
+        monkeypatch.setattr(torch.backends.cuda, f"can_use_{kernel}_attention", lambda _: True)
+    assert attention.choose_kernel(torch.zeros(1, 4, 4, 8), torch.zeros(1, 2, 4, 8), causal=True) == "flash"
+
+
 def test_the_weight_gradient_is_one_product_into_fp32(monkeypatch):
     grad, dy, x = torch.zeros(4, 6), torch.ones(8, 4).bfloat16(), torch.ones(8, 6).bfloat16()
     calls = []
@@ -124,6 +133,6 @@ def test_the_server_that_forks_the_ranks_never_touches_cuda():
     program = (
         "import os, torch\n"
         "torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = lambda: os._exit(3)\n"
-        "import meshwright.launch.start"
+        "import meshwright.launch.local"
     )
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

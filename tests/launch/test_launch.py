@@ -53,7 +53,7 @@ def test_a_local_job_listens_on_loopback_only_and_dies_with_its_launcher(tmp_pat
 
 
 def test_a_killed_rank_is_named(tmp_path, words):
-    with Program(*MESHWRIGHT, *words, "train.steps=100000", "layout.dp=4") as program:
+    with Program(*MESHWRIGHT, *words, "train.steps=100000", "layout.dp=4", "run.max_restarts=0") as program:
         program.wait_until(lambda: read_lines(tmp_path / "run/metrics.jsonl"))
         program.ranks()[2].kill()
         assert "Rank 2 was killed by signal 9" in program.finish(1).stderr
@@ -74,7 +74,9 @@ def test_an_error_on_one_rank_is_shown_once(tmp_path, words, launcher):
     )
     start = MESHWRIGHT if launcher == "local" else [*torchrun(free_port(), 1, 0, 4), "-m", "meshwright"]
     stderr = run(*start, *words, "layout.tp=2", "layout.dp=2", env={"PYTHONPATH": str(tmp_path)}, status=1).stderr
-    assert (stderr.count("planted fault"), stderr.count("Rank 3 failed"), stderr.count("error: ")) == (1, 1, 1)
+    assert (stderr.count("planted fault"), stderr.count("error: Rank 3 failed"), stderr.count("error: ")) == (1, 1, 1)
+    # It could have been bad luck the first time. The same traceback again ends the run.
+    assert stderr.count("Restarting") == (launcher == "local")
     assert not (tmp_path / "run/model").exists()
 
 

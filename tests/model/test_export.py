@@ -31,7 +31,7 @@ def test_transformers_loads_what_is_written(model_folder, tmp_path, monkeypatch,
         return weights(*request)
 
     export.write_weights(tmp_path, source.spec, read, dtype)
-    export.write_config(tmp_path, source.config, dtype)
+    export.write_description(tmp_path, source.config, None, None, dtype)
 
     expected = {key: tensor.to(dtype).float() for key, tensor in load_model(source.folder).state_dict().items()}
     torch.testing.assert_close(load_model(tmp_path).state_dict(), expected, rtol=0, atol=0)
@@ -53,5 +53,5 @@ def test_transformers_loads_what_is_written(model_folder, tmp_path, monkeypatch,
 
 @pytest.mark.parametrize(("stored", "key"), [({}, "torch_dtype"), ({"dtype": "float16"}, "dtype")])
 def test_the_config_is_kept_and_names_the_written_type(tmp_path, stored, key):
-    export.write_config(tmp_path, {"remarks": "kept"} | stored, torch.bfloat16)
+    export.write_description(tmp_path, {"remarks": "kept"} | stored, None, None, torch.bfloat16)
     assert json.loads((tmp_path / "config.json").read_text()) == {"remarks": "kept", key: "bfloat16"}

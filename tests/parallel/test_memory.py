@@ -46,6 +46,11 @@ def test_each_zero_stage_shards_what_it_promises(measure):
     assert max(added for _, added in results) < 6 * 4 * PARAMETERS / LAYERS
 
 
+def test_no_whole_gradient_waits_through_the_next_forward_pass(measure):
+    one, two = (measure(batch=batch, dp=2, zero=2)[1] for batch in (2, 4))
+    assert two - one < 4 * 64 * HIDDEN / 2  # Half of the embedding's gradient, which is the last to be reduced.
+
+
 def test_zero_shards_over_context_ranks_too(measure):
     resident, _ = measure(seq_len=4, batch=2, dp=2, cp=2, zero=3)
     assert resident / PARAMETERS == pytest.approx(16 / 4, rel=0.02)

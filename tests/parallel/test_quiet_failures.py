@@ -50,14 +50,15 @@ def _clip_factor_with_a_loud_stage(device, case):
     value = 100.0 if mesh.pp.index == 0 else 1.0
     for bucket in trainer.parameters.buckets:
         bucket.owned_grad.fill_(value)
-    norm = trainer.parameters.clip(1.0).item()
-    return [bucket.owned_grad[0].item() / value * norm for bucket in trainer.parameters.buckets]
+    squares = sum(bucket.plan.size for bucket in trainer.parameters.buckets) * value**2
+    trainer.parameters.clip(1.0)
+    return squares, [bucket.owned_grad[0].item() / value for bucket in trainer.parameters.buckets]
 
 
 @pytest.mark.parametrize("layout", [Layout(pp=2), Layout(pp=2, schedule="interleaved", virtual_stages=2)], ids=str)
 def test_all_stages_clip_by_one_factor(pool, model_folder, layout):
-    first, second = pool.run(2, _clip_factor_with_a_loud_stage, Case(model_folder("llama"), layout))
-    assert first + second == pytest.approx([1.0] * len(first + second), rel=1e-6)
+    (loud, first), (quiet, second) = pool.run(2, _clip_factor_with_a_loud_stage, Case(model_folder("llama"), layout))
+    assert first + second == pytest.approx([(loud + quiet) ** -0.5] * len(first + second), rel=1e-6)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

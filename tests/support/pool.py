@@ -22,7 +22,7 @@ class RankPool:
     def __init__(self, device="cpu", timeout_s=120):
         self.device, self.timeout_s = device, timeout_s
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["pytest", "meshwright.launch.start"])
+        self._context.set_forkserver_preload(["pytest", "meshwright.launch.local"])
         self._workers = []
 
     def run(self, size, function, *args):

@@ -14,6 +14,7 @@ Settings = Annotated[
         metavar="[RUN.toml] [KEY=VALUE]...", help="A settings file, overrides such as layout.tp=2, or both."
     ),
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Nproc = Annotated[
     int | None,
     typer.Option(help="Ranks on this machine. By default one for each GPU; on CPU, the product of the degrees set."),

@@ -9,14 +9,18 @@ from typing import Annotated
 
 import typer
 
+from meshwright.cli.export import export
+from meshwright.cli.inspect import inspect
 from meshwright.cli.train import train
 from meshwright.errors import InputError, MeshwrightError, ReportedElsewhere
 from meshwright.launch.seat import Seat, seat_from_environment
+from meshwright.notices import tell
 
 _TIME_TO_REPORT_S = 3.0
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(train)
+for command in (train, export, inspect):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -44,7 +48,7 @@ def main() -> None:
             # The launcher ends all ranks when one exits, so leave time for the one that speaks.
             time.sleep(_TIME_TO_REPORT_S)
         else:
-            print(f"error: {error}", file=sys.stderr, flush=True)
+            tell(f"error: {error}")
         if seat:
             # An orderly exit would wait for collectives that will never finish.
             os._exit(error.exit_status)

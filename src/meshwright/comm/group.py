@@ -2,8 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -22,14 +22,21 @@ class ExchangeError(RunError):
     """An exchange failed. Usually that is the echo of another rank's failure, and not the cause."""
 
 
-@contextmanager
-def _exchanging(traffic: Traffic | None) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise ExchangeError(f"The {traffic} failed: {error}") from error
+class _Exchange(NamedTuple):
+    ledger: Ledger
+    channel: str
+    traffic: Traffic
+
+    @contextmanager
+    def in_transport(self) -> Iterator[Self]:
+        outer, self.ledger.waiting_on = self.ledger.waiting_on, self.channel
+        try:
+            yield self
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise ExchangeError(f"The {self.traffic} failed: {error}") from error
+        self.ledger.waiting_on = outer
 
 
 class Pending:
@@ -39,21 +46,21 @@ class Pending:
         self,
         result: Tensor,
         works: Sequence[Any] = (),
-        traffic: Traffic | None = None,
+        exchange: _Exchange | None = None,
         source: Tensor | None = None,
         finish: Callable[[], object] | None = None,
     ) -> None:
-        self._result, self._works, self._traffic, self._source, self._finish = result, works, traffic, source, finish
+        self._result, self._works, self._exchange, self._source, self._finish = result, works, exchange, source, finish
 
     def wait(self) -> Tensor:
         """On CUDA it is the current stream that waits, not the host."""
-        if self._works:
-            with _exchanging(self._traffic):
+        if self._exchange:
+            with self._exchange.in_transport():
                 for work in self._works:
                     work.wait()
             if self._finish:
                 self._finish()
-            self._works, self._source, self._finish = (), None, None
+            self._works, self._exchange, self._source, self._finish = (), None, None, None
         return self._result
 
 
@@ -63,7 +70,8 @@ class Group:
     ) -> None:
         self.name, self.ranks, self.ledger = name, ranks, ledger
         self.size, self.index = len(ranks), ranks.index(rank)
-        self._handle = handle
+        self._handle, self._channel = handle, f"{name} {ranks[0]}"
+        ledger.entered[self._channel] = (0, None)
         self._is_gloo = self.size > 1 and dist.get_backend(handle) == "gloo"
         self._staged: deque[Callable[[], Tensor]] = deque()
 
@@ -71,15 +79,15 @@ class Group:
         """Sum in place."""
         if self.size == 1:
             return Pending(tensor)
-        with self._entering("all_reduce", purpose, tensor) as traffic:
-            return Pending(tensor, [dist.all_reduce(tensor, group=self._handle, async_op=True)], traffic)
+        with self._entering("all_reduce", purpose, tensor) as exchange:
+            return Pending(tensor, [dist.all_reduce(tensor, group=self._handle, async_op=True)], exchange)
 
     def reduce_to_first(self, tensor: Tensor, purpose: str) -> Pending:
         """Sum into the tensor of the group's first rank."""
         if self.size == 1:
             return Pending(tensor)
-        with self._entering("reduce", purpose, tensor) as traffic:
-            return Pending(tensor, [dist.reduce(tensor, self.ranks[0], group=self._handle, async_op=True)], traffic)
+        with self._entering("reduce", purpose, tensor) as exchange:
+            return Pending(tensor, [dist.reduce(tensor, self.ranks[0], group=self._handle, async_op=True)], exchange)
 
     def all_gather(self, part: Tensor, purpose: str, out: Tensor | None = None) -> Pending:
         """The ranks' parts, joined along dim 0. `part` may be this rank's own slice of `out`."""
@@ -87,8 +95,8 @@ class Group:
             return Pending(part if out is None else out.copy_(part))
         if out is None:
             out = part.new_empty(self.size * len(part), *part.shape[1:])
-        with self._entering("all_gather", purpose, out, part) as traffic:
-            return Pending(out, [_all_gather(out, part, group=self._handle, async_op=True)], traffic, part)
+        with self._entering("all_gather", purpose, out, part) as exchange:
+            return Pending(out, [_all_gather(out, part, group=self._handle, async_op=True)], exchange, part)
 
     def reduce_scatter(self, whole: Tensor, purpose: str, out: Tensor | None = None) -> Pending:
         """This rank's slice, along dim 0, of the sum. `out` may be that same slice of `whole`."""
@@ -96,25 +104,25 @@ class Group:
             return Pending(whole if out is None else out.copy_(whole))
         if out is None:
             out = whole.new_empty(len(whole) // self.size, *whole.shape[1:])
-        with self._entering("reduce_scatter", purpose, whole, out) as traffic:
+        with self._entering("reduce_scatter", purpose, whole, out) as exchange:
             if self._is_gloo:
-                return self._scatter_then_sum(whole, out, traffic)
-            return Pending(out, [_reduce_scatter(out, whole, group=self._handle, async_op=True)], traffic, whole)
+                return self._scatter_then_sum(whole, out, exchange)
+            return Pending(out, [_reduce_scatter(out, whole, group=self._handle, async_op=True)], exchange, whole)
 
     def send(self, tensor: Tensor, peer: int, purpose: str) -> Pending:
-        with self._entering("send", purpose, tensor) as traffic:
-            return Pending(tensor, [dist.isend(tensor, self.ranks[peer], self._handle)], traffic)
+        with self._entering("send", purpose, tensor, peer=peer) as exchange:
+            return Pending(tensor, [dist.isend(tensor, self.ranks[peer], self._handle)], exchange)
 
     def receive(self, out: Tensor, peer: int, purpose: str) -> Pending:
-        with _exchanging(traffic := Traffic(self.name, "send", purpose)):
-            return Pending(out, [dist.irecv(out, self.ranks[peer], self._handle)], traffic)
+        with self._entering("receive", purpose, out, peer=peer) as exchange:
+            return Pending(out, [dist.irecv(out, self.ranks[peer], self._handle)], exchange)
 
     def shift(self, tensor: Tensor, purpose: str) -> Pending:
         """One hop round the ring: `tensor` goes to the next rank, and the previous rank's arrives."""
         if self.size == 1:
             return Pending(tensor)
         out = torch.empty_like(tensor)
-        with self._entering("send", purpose, tensor) as traffic:
+        with self._entering("send", purpose, tensor) as exchange:
             # Posted one after the other, a ring of sends deadlocks NCCL.
             works = dist.batch_isend_irecv(
                 [
@@ -122,9 +130,9 @@ class Group:
                     dist.P2POp(dist.irecv, out, self.ranks[self.index - 1], self._handle),
                 ]
             )
-            return Pending(out, works, traffic, tensor)
+            return Pending(out, works, exchange, tensor)
 
-    def _scatter_then_sum(self, whole: Tensor, out: Tensor, traffic: Traffic) -> Pending:
+    def _scatter_then_sum(self, whole: Tensor, out: Tensor, exchange: _Exchange) -> Pending:
         """gloo's own reduce-scatter is an all-reduce underneath, which moves twice the bytes."""
         # Each of these holds a buffer as large as `whole`, so only a few may be under way.
         if len(self._staged) == _MOST_STAGED:
@@ -136,15 +144,18 @@ class Group:
             torch.sum(parts, dim=0, out=out)
             self._staged.remove(pending.wait)
 
-        pending = Pending(out, [work], traffic, whole, finish)
+        pending = Pending(out, [work], exchange, whole, finish)
         self._staged.append(pending.wait)
         return pending
 
-    @contextmanager
-    def _entering(self, operation: Operation, purpose: str, counted: Tensor, *others: Tensor) -> Iterator[Traffic]:
+    def _entering(
+        self, operation: Operation, purpose: str, counted: Tensor, *others: Tensor, peer: int | None = None
+    ) -> AbstractContextManager[_Exchange]:
         traffic = Traffic(self.name, operation, purpose)
         if not all(tensor.is_contiguous() for tensor in (counted, *others)):
             raise ValueError(f"The {traffic} got a strided view, which gloo would corrupt without a word.")
-        self.ledger.record(traffic, counted.numel() * counted.element_size())
-        with _exchanging(traffic):
-            yield traffic
+        channel = self._channel if peer is None else f"{self._channel} {sorted((self.index, peer))}"
+        self.ledger.enter(channel, traffic)
+        if operation != "receive":
+            self.ledger.record(traffic, counted.numel() * counted.element_size())
+        return _Exchange(self.ledger, channel, traffic).in_transport()

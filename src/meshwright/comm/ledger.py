@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Literal, NamedTuple
 
-Operation = Literal["all_reduce", "reduce_scatter", "all_gather", "reduce", "send"]
+Operation = Literal["all_reduce", "reduce_scatter", "all_gather", "reduce", "send", "receive"]
 
 
 class Traffic(NamedTuple):
@@ -21,6 +21,14 @@ class Ledger:
     def __init__(self) -> None:
         self.calls: Counter[Traffic] = Counter()
         self.bytes: Counter[Traffic] = Counter()
+        # For the watchdog. A channel is a group, or a pair for transfers: its members enter the same exchanges in turn.
+        self.exchanges = 0
+        self.entered: dict[str, tuple[int, Traffic | None]] = {}
+        self.waiting_on: str | None = None
+
+    def enter(self, channel: str, traffic: Traffic) -> None:
+        self.exchanges += 1
+        self.entered[channel] = (self.entered.get(channel, (0, None))[0] + 1, traffic)
 
     def record(self, traffic: Traffic, size_bytes: int) -> None:
         self.calls[traffic] += 1

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from meshwright.comm.group import Group
 from meshwright.comm.ledger import Ledger
+from meshwright.comm.store import TRANSPORT_TIMEOUT
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.partition import head_share
@@ -37,6 +38,10 @@ class Mesh:
     def dp_index(self) -> int:
         return self.layout.coordinate(self.rank, "dp")
 
+    def barrier(self) -> None:
+        """The host waits too."""
+        self.world.all_reduce(torch.zeros(1, device=self.device), "barrier").wait().item()
+
     def copies(self, name: str) -> Group:
         return {"tp": self.tp, "kv": self.kv, "tied": self.tied}[name]
 
@@ -44,16 +49,17 @@ class Mesh:
 def join_world(store: dist.Store, rank: int, world_size: int, device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=world_size)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=TRANSPORT_TIMEOUT)
 
 
 def leave_world() -> None:
     dist.destroy_process_group()
 
 
-def build_mesh(layout: Layout, model: ModelSpec, device: torch.device) -> Mesh:
+def build_mesh(layout: Layout, model: ModelSpec, device: torch.device, ledger: Ledger | None = None) -> Mesh:
     """Every rank of the world must call this at the same point."""
-    rank, ledger = dist.get_rank(), Ledger()
+    rank, ledger = dist.get_rank(), ledger or Ledger()
     if dist.get_world_size() != layout.devices:
         raise ValueError(f"The layout {layout} does not describe {dist.get_world_size()} ranks.")
 
@@ -61,7 +67,7 @@ def build_mesh(layout: Layout, model: ModelSpec, device: torch.device) -> Mesh:
         mine = Group(name, [rank], rank, None, ledger)
         for ranks in groups:
             if len(ranks) > 1:
-                handle = dist.new_group(ranks, group_desc=name)
+                handle = dist.new_group(ranks, TRANSPORT_TIMEOUT, group_desc=name)
                 if rank in ranks:
                     mine = Group(name, ranks, rank, handle, ledger)
         return mine

@@ -12,21 +12,23 @@ from torch.nn.functional import pad
 
 from meshwright.kernels.fusion import fused
 
-Kernel = Literal["cpu", "cudnn", "efficient"]
+Kernel = Literal["cpu", "cudnn", "flash", "efficient"]
 _aten = torch.ops.aten
 _HEAD_ALIGNMENT = 8
 _EFFICIENT_LSE_ALIGNMENT = 32
 
 
 def choose_kernel(q: Tensor, k: Tensor, causal: bool) -> Kernel:
-    """cuDNN wherever torch admits it. It takes no fp32, and is not deterministic. Heads come before positions here."""
+    """The fastest that will do: cuDNN cannot repeat itself, and only the last takes fp32. Heads come first here."""
     if not q.is_cuda:
         return "cpu"
     # Ask as a training step would, so that any limit of the backward kernel counts too.
     q, k = q.detach().requires_grad_(), k.detach().requires_grad_()
     with torch.enable_grad():
         request = torch.backends.cuda.SDPAParams(q, k, k, None, 0.0, causal, True)
-        return "cudnn" if torch.backends.cuda.can_use_cudnn_attention(request) else "efficient"
+        if not torch.are_deterministic_algorithms_enabled() and torch.backends.cuda.can_use_cudnn_attention(request):
+            return "cudnn"
+        return "flash" if torch.backends.cuda.can_use_flash_attention(request) else "efficient"
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
@@ -57,6 +59,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tenso
             out, lse = _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, scale=scale)
         case "cudnn":
             out, lse, *_ = _aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, scale=scale)
+        case "flash":
+            out, lse, *_ = _aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)
         case "efficient":
             k, v = _one_per_query_head(k, heads), _one_per_query_head(v, heads)
             out, lse, *_ = _aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, causal, scale=scale)
@@ -85,6 +89,12 @@ def attend_backward(
             lengths = positions, key_positions
             dq, dk, dv = _aten._scaled_dot_product_cudnn_attention_backward(
                 dout, q, k, v, out, lse, unused, unused, None, None, None, *lengths, 0.0, causal, scale=scale
+            )
+        case "flash":
+            state, lengths = unused.new_empty(2, dtype=torch.uint64), (positions, key_positions)
+            lse = lse.new_empty(batch, heads, positions).copy_(lse)
+            dq, dk, dv = _aten._scaled_dot_product_flash_attention_backward(
+                dout, q, k, v, out, lse, None, None, *lengths, 0.0, causal, state, unused, scale=scale
             )
         case "efficient":
             k, v = _one_per_query_head(k, heads), _one_per_query_head(v, heads)

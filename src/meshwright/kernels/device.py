@@ -24,6 +24,25 @@ def choose_device_type(wanted: Literal["auto", "cpu", "cuda"]) -> DeviceType:
     return wanted
 
 
+def choose_precision(wanted: Precision | None, device_type: DeviceType) -> Precision:
+    if device_type == "cpu":
+        return wanted or "fp32"
+    has_bf16 = torch.cuda.get_device_capability(0) >= (8, 0)
+    if wanted == "bf16" and not has_bf16:
+        raise InputError(f"{torch.cuda.get_device_name(0)} has no bf16 arithmetic. Use train.precision=fp32.")
+    return wanted or ("bf16" if has_bf16 else "fp32")
+
+
+def make_deterministic(device_type: DeviceType) -> None:
+    """Before the device's first use. The CPU kernels repeat as they are."""
+    if device_type == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        # Else the compiler picks among kernels by timing them, and a reduction's order of additions goes with the pick.
+        os.environ["TORCHINDUCTOR_DETERMINISTIC"] = "1"
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
 def gpu_count() -> int:
     return torch.cuda.device_count()
 
@@ -73,5 +92,8 @@ def measure_matmul_flops(device: torch.device, dtype: torch.dtype, local_ranks: 
         torch.mm(matrix, matrix.t(), out=out)
         synchronize(device)
         fastest_s = min(fastest_s, time.perf_counter() - start)
+    if device.type == "cuda":
+        del matrix, out
+        torch.cuda.reset_peak_memory_stats(device)
     share = 1.0 if device.type == "cuda" else min(1.0, core_count() / (local_ranks * torch.get_num_threads()))
     return share * 2 * size**3 / fastest_s

@@ -2,7 +2,10 @@
 
 import os
 import signal
+import sys
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.context import ForkServerContext
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -10,87 +13,144 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.elastic.agent.server import RunResult, SimpleElasticAgent, WorkerGroup, WorkerSpec, WorkerState
 
+from meshwright.comm.store import TRANSPORT_TIMEOUT
+from meshwright.errors import RunError
 from meshwright.launch.failure import Failure, post_failure, posted_failure
 from meshwright.launch.forkserver import end_with_parent, without_main_module
 from meshwright.launch.rendezvous import LOOPBACK, LoopbackRendezvous, loopback_interface
 from meshwright.launch.seat import Seat
+from meshwright.launch.signals import on_stop_signals
+from meshwright.notices import tell
+from meshwright.watch.heartbeat import Stillness, read_heartbeat, silence_limit_s
 
-RankMain = Callable[[Seat, dist.Store], None]
+RankMain = Callable[[Seat, dist.Store, Callable[[Failure], None]], None]
 _POLL_S = 0.05
 
 
-def run_locally(context: ForkServerContext, rank_main: RankMain, nproc: int) -> None:
-    """Run `rank_main` on `nproc` ranks. If any fails, all are ended and the cause is raised."""
-    agent = _Agent(context, rank_main, nproc)
-    agent.run()
-    if agent.failure:
-        raise agent.failure.as_error()
+def run_locally(
+    context: ForkServerContext,
+    rank_main: RankMain,
+    nproc: int,
+    hang_timeout_s: float,
+    on_failure: Callable[[Failure], Failure | None],
+) -> None:
+    """Run `rank_main` on `nproc` ranks. `on_failure` returns the failure to raise, or None for another attempt."""
+    agent = _Agent(context, rank_main, nproc, hang_timeout_s, on_failure)
+    with on_stop_signals(agent.request_stop):
+        agent.run()
 
 
 class _Agent(SimpleElasticAgent):
     """Unlike the stock agent, it shows one cause and not every rank's, and it wastes no time on a stuck rank."""
 
-    def __init__(self, context: ForkServerContext, rank_main: RankMain, nproc: int) -> None:
-        spec = WorkerSpec(
-            "rank", nproc, LoopbackRendezvous(), entrypoint=_rank_process, max_restarts=0, monitor_interval=_POLL_S
+    def __init__(
+        self,
+        context: ForkServerContext,
+        rank_main: RankMain,
+        nproc: int,
+        hang_timeout_s: float,
+        on_failure: Callable[[Failure], Failure | None],
+    ) -> None:
+        # The limit on restarts is `on_failure`'s.
+        super().__init__(
+            WorkerSpec(
+                "rank", nproc, LoopbackRendezvous(), None, _rank_process, (), sys.maxsize, monitor_interval=_POLL_S
+            )
         )
-        super().__init__(spec)
         self._context, self._rank_main = context, rank_main
+        self._hang_timeout_s, self._on_failure = hang_timeout_s, on_failure
         self._processes: list[BaseProcess] = []
-        self.failure: Failure | None = None
+        self._silence = Stillness(_POLL_S)
+        self._stop_signals: list[int] = []
+        self._told_to_stop = False
+
+    def request_stop(self, number: int) -> None:
+        if number == signal.SIGINT and number in self._stop_signals:
+            raise RunError("Interrupted twice: stopped without waiting for a save.")
+        self._stop_signals.append(number)
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         size = len(worker_group.workers)
         for rank in range(size):
             arguments = (self._rank_main, Seat(rank, size, rank, size), worker_group.master_port)
             process = self._context.Process(target=_rank_process, args=arguments, name=f"rank {rank}")
-            with without_main_module():
+            # A rank that is killed before it has read its job shows up at the first look, like any other.
+            with without_main_module(), suppress(BrokenPipeError):
                 process.start()
             self._processes.append(process)
+        self._silence = Stillness(_POLL_S)
         return {rank: process.pid for rank, process in enumerate(self._processes)}
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        statuses = [process.exitcode for process in self._processes]
-        if any(statuses):
-            self.failure = self._diagnose(worker_group)
-            return RunResult(WorkerState.FAILED)
-        if None in statuses:
-            return RunResult(WorkerState.HEALTHY)
-        return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(range(len(statuses))))
-
-    def _diagnose(self, worker_group: WorkerGroup) -> Failure:
         assert worker_group.store is not None
-        if cause := posted_failure(worker_group.store, echo=False):
-            return cause
+        statuses = self._statuses()
+        if all(status == 0 for status in statuses):
+            return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(range(len(statuses))))
+        failure = self._diagnose(worker_group.store) if any(statuses) else self._notice_silence(worker_group.store)
+        if failure is None:
+            self._pass_on_stop_request()
+            return RunResult(WorkerState.HEALTHY)
+        self._shutdown()
+        if final := self._on_failure(failure) or (failure if self._stop_signals else None):
+            raise final.as_error()
+        return RunResult(WorkerState.FAILED)
+
+    def _statuses(self) -> list[int | None]:
+        return [-signal.SIGKILL if process.pid is None else process.exitcode for process in self._processes]
+
+    def _pass_on_stop_request(self) -> None:
+        if self._stop_signals and not self._told_to_stop:
+            self._told_to_stop = True
+            tell("Stopping after this step. Press Ctrl-C again to stop at once, unsaved.")
+            for process in self._processes:
+                process.terminate()
+
+    def _notice_silence(self, store: dist.Store) -> Failure | None:
+        """The ranks watch each other. This is for when none is left to: all are frozen, or there is only one."""
+        rank = next((rank for rank, status in enumerate(self._statuses()) if status is None), 0)
+        beat = read_heartbeat(store, rank)
+        silent_s = self._silence.observe((rank, beat and beat.number))
+        if silent_s < 1.5 * silence_limit_s(self._hang_timeout_s, len(self._processes), beat):
+            return None
+        return Failure(f"Rank {rank} has given no sign of life for {silent_s:.0f} s.", "hang")
+
+    def _diagnose(self, store: dist.Store) -> Failure:
         # A killed rank's neighbours can notice, and exit, a moment before its own status arrives.
-        for process in self._processes:
-            process.join(_POLL_S / len(self._processes))
-        status, rank = min((p.exitcode, rank) for rank, p in enumerate(self._processes) if p.exitcode)
-        if status < 0:
-            hint = " The kernel does that when memory runs out." if -status == signal.SIGKILL else ""
-            return Failure(f"Rank {rank} was killed by signal {-status} ({signal.strsignal(-status)}).{hint}")
-        return posted_failure(worker_group.store, echo=True) or Failure(f"Rank {rank} exited with status {status}.")
+        time.sleep(_POLL_S)
+        status, rank = min((status, rank) for rank, status in enumerate(self._statuses()) if status)
+        posted = posted_failure(store)
+        if posted and (status > 0 or posted.kind not in ("echo", "crash")):
+            return posted
+        if status > 0:
+            return Failure(f"Rank {rank} exited with status {status}.", "kill")
+        hint = " (the kernel also sends that when memory runs out)" if -status == signal.SIGKILL else ""
+        return Failure(f"Rank {rank} was killed by signal {-status}, {signal.strsignal(-status)}{hint}.", "kill")
 
     def _stop_workers(self, worker_group: WorkerGroup) -> None:
         self._shutdown()
 
     def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, timeout: int = 0) -> None:
         # With one rank gone the others have nothing to save, and a stopped process ignores anything gentler.
-        for process in self._processes:
+        started = [process for process in self._processes if process.pid is not None]
+        for process in started:
             process.kill()
-        for process in self._processes:
+        for process in started:
             process.join()
+            process.close()
         self._processes = []
 
 
 def _rank_process(rank_main: RankMain, seat: Seat, port: int) -> None:
     end_with_parent()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback_interface()
-    store = dist.TCPStore(LOOPBACK, port)
-    try:
-        rank_main(seat, store)
-    except Exception as error:
-        post_failure(store, error, seat.rank)
+    store = dist.TCPStore(LOOPBACK, port, timeout=TRANSPORT_TIMEOUT)
+
+    def give_up(failure: Failure) -> None:
+        post_failure(store, failure, seat.rank)
         # An orderly exit would wait for collectives that will never finish.
         os._exit(1)
+
+    try:
+        rank_main(seat, store, give_up)
+    except Exception as error:
+        give_up(Failure.of(error, seat.rank))

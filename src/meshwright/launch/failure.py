@@ -1,47 +1,71 @@
-"""Why a job failed. When one rank fails all do, so the ranks agree through the store on the one cause to show."""
+"""Why an attempt failed. When one rank fails all do, so the ranks agree through the store on the one cause to show."""
 
+import errno
 import json
 import traceback
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from meshwright.comm.group import ExchangeError
 from meshwright.errors import InputError, MeshwrightError, RunError
 
 _CAUSE, _ECHO = "failure/cause", "failure/echo"
+_LASTING_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.EFBIG)
+_LESS_MEMORY = "Lower layout.micro_batch, raise layout.zero, set layout.recompute=full, or split over more devices."
 
 
 class Failure(NamedTuple):
     message: str
-    is_bad_input: bool = False
+    """Its first line stands alone. A traceback may follow."""
+    kind: Literal["bad input", "lasting", "crash", "echo", "kill", "hang"]
+    frozen_processes: tuple[tuple[str, int, int], ...] = ()
+
+    @property
+    def would_recur(self) -> bool:
+        return self.kind in ("bad input", "lasting")
+
+    @property
+    def event_kind(self) -> str:
+        return "hang" if self.kind == "hang" else "failure"
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "Failure":
         if isinstance(error, InputError):
-            return cls(str(error), is_bad_input=True)
+            return cls(str(error), "bad input")
+        if isinstance(error, ExchangeError | dist.DistNetworkError):
+            return cls(f"Rank {rank} lost contact with another. {error}", "echo")
         if isinstance(error, MeshwrightError):
-            return cls(f"Rank {rank} failed: {error}")
+            return cls(f"Rank {rank} failed: {error}", "lasting")
+        # torch's CPU allocator raises a plain RuntimeError.
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            return cls(f"Rank {rank} ran out of memory. {_LESS_MEMORY}\n{error}", "lasting")
+        if isinstance(error, OSError) and error.errno in _LASTING_ERRNOS:
+            return cls(f"Rank {rank} failed: {error}. Mend the storage and run the same command again.", "lasting")
         trace = "".join(traceback.format_exception(error)).rstrip()
-        return cls(f"Rank {rank} failed:\n{trace}")
+        return cls(f"Rank {rank} failed with {type(error).__name__}.\n{trace}", "crash")
+
+    @classmethod
+    def from_json(cls, text: bytes) -> "Failure":
+        message, kind, processes, *_ = json.loads(text)
+        return cls(message, kind, tuple(map(tuple, processes)))
 
     def as_error(self) -> MeshwrightError:
-        return InputError(self.message) if self.is_bad_input else RunError(self.message)
+        return InputError(self.message) if self.kind == "bad input" else RunError(self.message)
 
 
-def post_failure(store: dist.Store, error: BaseException, rank: int) -> bool:
+def post_failure(store: dist.Store, failure: Failure, rank: int) -> bool:
     """Returns whether this is the failure to show: the first one, where a cause goes before any echo of it."""
-    is_echo = isinstance(error, ExchangeError)
-    mine = json.dumps([rank, Failure.of(error, rank)])
+    is_echo, mine = failure.kind == "echo", json.dumps([*failure, rank])
     with suppress(dist.DistError):
         if is_echo and store.check([_CAUSE]):
             return False
-        return store.compare_set(_ECHO if is_echo else _CAUSE, "", mine).decode() == mine
+        return bool(store.compare_set(_ECHO if is_echo else _CAUSE, "", mine) == mine.encode())
     # The store has gone with its host, which has told the cause unless this is it.
     return not is_echo
 
 
-def posted_failure(store: dist.Store, *, echo: bool) -> Failure | None:
-    key = _ECHO if echo else _CAUSE
-    return Failure(*json.loads(store.get(key))[1]) if store.check([key]) else None
+def posted_failure(store: dist.Store) -> Failure | None:
+    return next((Failure.from_json(store.get(key)) for key in (_CAUSE, _ECHO) if store.check([key])), None)

@@ -7,9 +7,11 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing import forkserver
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.context import ForkServerContext
 from types import ModuleType
+
+from meshwright.launch.signals import stop_signals_blocked
 
 
 @contextmanager
@@ -18,8 +20,11 @@ def rank_server(*preload: str) -> Iterator[ForkServerContext]:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(list(preload))
     is_ours = forkserver._forkserver._forkserver_pid is None  # type: ignore[attr-defined]
-    with without_main_module():
-        forkserver.ensure_running()
+    # Stop signals often go to a whole process group. The helpers must outlive them, and a rank must not see one before
+    # it can handle it. Starting the first helper lifts the block, so each gets its own.
+    for helper in (resource_tracker, forkserver):
+        with without_main_module(), stop_signals_blocked():
+            helper.ensure_running()
     try:
         yield context
     finally:

@@ -2,13 +2,14 @@
 
 import json
 import math
-import os
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from meshwright.errors import RunError
 from meshwright.model.pretrained import INDEX_FILE, SINGLE_FILE
 from meshwright.parallel.bucket import Reader
 from meshwright.spec.model import ModelSpec
@@ -34,17 +35,28 @@ def write_weights(folder: Path, model: ModelSpec, read: Reader, dtype: torch.dty
         with (folder / file_name).open("wb") as file:
             file.write(safetensors_header(shapes, dtype.itemsize))
             for name, band in export_order(shapes):
-                file.write(read(name, band).to("cpu", dtype).contiguous().flatten().view(torch.uint8).numpy().data)
-            file.flush()
-            os.fsync(file.fileno())
+                values = read(name, band).to("cpu", dtype).contiguous().flatten()
+                if not values.isfinite().all():
+                    raise RunError(f"{name} is not finite, so no model is written. Lower optimizer.lr.")
+                file.write(values.view(torch.uint8).numpy().data)
     if len(files) > 1:
         total = sum(math.prod(shape) for shapes in groups for shape in shapes.values()) * dtype.itemsize
         weight_map = {name: file_name for file_name, shapes in files.items() for name in shapes}
         _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def write_config(folder: Path, config: Mapping[str, Any], dtype: torch.dtype) -> None:
-    """The source's own config, so that nothing in it can be lost in translation."""
+def write_description(
+    folder: Path,
+    config: Mapping[str, Any],
+    generation_config: Mapping[str, Any] | None,
+    tokenizer: Path | None,
+    dtype: torch.dtype,
+) -> None:
+    """`config` is the source's own, so that nothing is lost in translation. It comes last: without it nothing loads."""
+    if tokenizer:
+        shutil.copytree(tokenizer, folder, dirs_exist_ok=True)
+    if generation_config:
+        _write_json(folder / "generation_config.json", generation_config)
     spellings = [key for key in ("dtype", "torch_dtype") if key in config] or ["torch_dtype"]
     _write_json(folder / "config.json", {**config, **dict.fromkeys(spellings, str(dtype).removeprefix("torch."))})
 

@@ -1,7 +1,5 @@
 """Random initial weights as a function of the seed, the parameter's name and the position in it."""
 
-from itertools import product
-
 import numpy as np
 import torch
 import xxhash
@@ -26,14 +24,13 @@ class RandomWeights:
         if len(shape) == 1:
             return torch.full(box.shape, 0.0 if name.endswith(".bias") else 1.0)
         values = np.empty(box.shape, dtype=np.float32)
-        for row, column in product(_tile_starts(box.rows, _TILE_ROWS), _tile_starts(box.columns, _TILE_COLUMNS)):
+        for shared in box.tiles(_TILE_ROWS, _TILE_COLUMNS):
+            row, column = (
+                shared.rows.start // _TILE_ROWS * _TILE_ROWS,
+                shared.columns.start // _TILE_COLUMNS * _TILE_COLUMNS,
+            )
             tile = Box(range(row, row + _TILE_ROWS), range(column, column + _TILE_COLUMNS)).overlap(whole_box(shape))
             # numpy, because torch's CPU generator keeps 32 bits of a seed, and a large model's tiles would repeat.
             generator = np.random.default_rng(xxhash.xxh3_128_intdigest(f"{self._seed}/{name}/{row}/{column}".encode()))
-            shared = tile.overlap(box)
             values[shared.within(box)] = generator.standard_normal(tile.shape, dtype=np.float32)[shared.within(tile)]
         return torch.from_numpy(values) * self._std
-
-
-def _tile_starts(span: range, size: int) -> range:
-    return range(span.start - span.start % size, span.stop, size)

@@ -43,17 +43,13 @@ class Bucket:
         self._gather: Pending | None = None
         self._reduction: Pending | None = None
 
-    @property
-    def is_first_copy(self) -> bool:
-        return self._copies is None or self._copies.index == 0
-
     def own_part(self, owned: Tensor) -> Tensor:
         """Of a buffer shaped like `master`, the part that no other rank of dp x cp answers for."""
         return owned if self.plan.zero else owned[self._part]
 
     def unique_pieces(self, owned: Tensor) -> Iterator[tuple[Shard, Box, Tensor]]:
         """The boxes in a buffer shaped like `master` that this rank answers for. All ranks' cover the model once."""
-        if self.is_first_copy:
+        if self.plan.is_first_copy:
             part = self.own_part(owned)
             for shard, box, offset in self.plan.pieces(self._part):
                 yield shard, box, part[offset : offset + box.size].view(box.shape)
@@ -118,7 +114,7 @@ class Bucket:
                 self._data.all_gather(part, "gradients", self.owned_grad).wait()
 
     def unique_grad_squares(self) -> Tensor:
-        return sum_of_squares(self.own_part(self.owned_grad)) * self.is_first_copy
+        return sum_of_squares(self.own_part(self.owned_grad)) * self.plan.is_first_copy
 
     def _zeros(self, size: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(size, dtype=dtype, device=self._device)

@@ -71,6 +71,9 @@ class ShardedParameters:
             if visit.backward:
                 bucket.open_grad()
         yield
+        # The last whole gradient has had this visit to travel. Now its memory goes.
+        while self._reducing:
+            self._reducing.pop().finish_reduction()
         if visit.backward:
             self._start_reductions(buckets)
         for bucket in buckets:
@@ -79,9 +82,6 @@ class ShardedParameters:
         self._position += 1
 
     def _start_reductions(self, buckets: list[Bucket]) -> None:
-        # The previous block's whole gradient has had this block's backward pass to travel. Now its memory goes.
-        for bucket in self._reducing:
-            bucket.finish_reduction()
         self._reducing = [bucket for bucket in buckets if bucket.plan.zero >= 2]
         for bucket in buckets:
             if bucket.plan.zero >= 2 or self._last_backward[bucket] == self._position:

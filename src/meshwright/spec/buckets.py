@@ -9,7 +9,7 @@ from itertools import accumulate
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.parameters import block_shards
-from meshwright.spec.partition import stage_blocks
+from meshwright.spec.partition import head_share, stage_blocks
 from meshwright.spec.shard import Box, Copies, Shard
 
 ALIGNMENT = 64
@@ -29,6 +29,8 @@ class BucketPlan:
     """The blocks that use it."""
     parts: int
     zero: int
+    is_first_copy: bool
+    """Whether this is the copy that counts in the norm and goes into a checkpoint."""
 
     @property
     def copies(self) -> Copies | None:
@@ -75,10 +77,12 @@ def plan_buckets(model: ModelSpec, layout: Layout, seq_len: int, tp_index: int, 
                 blocks[key].add(block)
 
     parts = layout.dp * layout.cp
+    copy_index = {None: 0, "tp": tp_index, "tied": pp_index}
+    copy_index["kv"] = head_share(model, layout.tp, tp_index).kv_holders.index(tp_index)
     plans = []
     for key, by_name in shards.items():
         members = tuple(by_name.values())
-        zero = layout.zero if parts > 1 else 0
         # Vectors are too small to be worth a collective in every layer, so they stay whole between steps.
-        plans.append(BucketPlan(members, frozenset(blocks[key]), parts, min(zero, 1) if members[0].is_vector else zero))
+        zero = min(layout.zero, 1 if members[0].is_vector else 3) if parts > 1 else 0
+        plans.append(BucketPlan(members, frozenset(blocks[key]), parts, zero, copy_index[members[0].copies] == 0))
     return plans

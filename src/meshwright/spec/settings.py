@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from meshwright.errors import InputError
 from meshwright.spec.overrides import apply_override, flatten, read_toml
-from meshwright.spec.values import AnyCase, Commas, Count, Fraction, Real, Text, Whole
+from meshwright.spec.values import AnyCase, Cadence, Commas, Count, Duration, Fraction, Real, Text, Whole
 
 AXES = ("tp", "cp", "pp", "dp")
 Precision = Literal["fp32", "bf16"]
@@ -35,6 +35,7 @@ class DataSettings(Section):
     tokenizer: Text | None = None
     seq_len: Count | None = None
     cache_dir: Text | None = None
+    allow_change: bool = False
 
 
 class TrainSettings(Section):
@@ -42,12 +43,13 @@ class TrainSettings(Section):
     global_batch: Count = 8
     seed: Whole = 0
     precision: Annotated[Precision, AnyCase] | None = None
+    deterministic: bool = False
 
 
 class OptimizerSettings(Section):
     lr: Real = 3e-4
     betas: Annotated[tuple[Fraction, Fraction], Commas] = (0.9, 0.95)
-    eps: Annotated[Real, Field(gt=0)] = 1e-8
+    eps: Annotated[Real, Field(ge=1e-37)] = 1e-8
     weight_decay: Real = 0.1
     clip: Real = 1.0
     schedule: Annotated[Literal["constant", "cosine", "wsd"], AnyCase] = "cosine"
@@ -94,20 +96,30 @@ class LayoutSettings(Section):
         return self
 
 
+class CheckpointSettings(Section):
+    every: Cadence = "auto"
+    keep: Count = 3
+    mtbf: Duration | None = None
+    cost: Duration | None = None
+
+
 class RunSettings(Section):
     dir: Text | None = None
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    max_restarts: Whole | None = None
+    hang_timeout: Duration | None = None
 
 
 class RunConfig(Section):
     """The settings of a run, by section: `RunConfig(model={"source": "tiny"}, data={"train": "corpus"})`."""
 
-    version: Literal[1] = 1
+    version: Annotated[Count, Field(le=1)] = 1
     model: ModelSettings = ModelSettings()
     data: DataSettings = DataSettings()
     train: TrainSettings = TrainSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     layout: LayoutSettings = LayoutSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
     run: RunSettings = RunSettings()
 
     def __init__(self, /, **sections: Any) -> None:
@@ -139,12 +151,15 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "extra_forbidden":
         key = next(iter(flatten({key: value})), key)
         same_name = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
-        nearest = same_name or difflib.get_close_matches(key, known, n=1, cutoff=0)
+        nearest = same_name or difflib.get_close_matches(key, known, n=1)
+        if not nearest:
+            return f"{key} is not a setting. The sections are {', '.join(list(RunConfig.model_fields)[1:])}."
         return f"{key} is not a setting. Did you mean {' or '.join(nearest)}?"
     if key == "version":
         return f"These settings have version={value!r}, and this Meshwright reads version 1. Upgrade Meshwright."
     if problem["type"] == "model_type":
         return f"{key} is a section, not a setting. Its keys are {', '.join(k for k in known if k.startswith(key))}."
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    reason = reason.replace("Field required", "it has too few values")
+    if problem["type"] in ("missing", "too_long"):
+        reason = f"it has too {'few' if problem['type'] == 'missing' else 'many'} values"
     return f"{key}={value!r}: {reason}." if key in known else f"{key}: {reason}."

@@ -44,11 +44,22 @@ class Box(NamedTuple):
             yield box
             start += box.size
 
+    def tiles(self, height: int, width: int) -> Iterator["Box"]:
+        """This box, cut along a grid that begins at the parameter's corner."""
+        return (Box(rows, columns) for rows in _cells(self.rows, height) for columns in _cells(self.columns, width))
+
     def bands(self, most_elements: int) -> Iterator["Box"]:
         """This box as bands of whole rows, each of a bounded size."""
         height = max(1, most_elements // len(self.columns))
         for row in range(0, len(self.rows), height):
             yield Box(self.rows[row : row + height], self.columns)
+
+
+def _cells(span: range, size: int) -> list[range]:
+    return [
+        range(max(at, span.start), min(at + size, span.stop))
+        for at in range(span.start // size * size, span.stop, size)
+    ]
 
 
 def whole_box(shape: tuple[int, ...]) -> Box:

@@ -28,7 +28,7 @@ def open_model_source(settings: ModelSettings, download: Sequence[str] = ()) -> 
         raise InputError("model.source is not set. Give a hub name, a folder, a config.json, or a preset such as tiny.")
     try:
         config, origin, folder = _find_config(source, download)
-    except (OSError, RuntimeError) as error:  # RuntimeError is pathlib's word for an unknown ~user.
+    except OSError as error:
         raise InputError(f"Cannot open model.source={source}: {error}") from error
     return ModelSource(parse_config(config, origin, settings.ignore_keys), config, folder)
 

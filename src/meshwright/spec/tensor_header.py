@@ -7,9 +7,9 @@ from collections.abc import Mapping
 _TYPE_NAMES = {4: "F32", 2: "BF16"}
 
 
-def safetensors_header(shapes: Mapping[str, tuple[int, ...]], item_bytes: int) -> bytes:
+def safetensors_header(shapes: Mapping[str, tuple[int, ...]], item_bytes: int, **metadata: str) -> bytes:
     """To be followed by the tensors' bytes, in the order of `shapes` and without gaps."""
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0
     for name, shape in shapes.items():
         end = offset + math.prod(shape) * item_bytes

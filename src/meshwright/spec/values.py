@@ -6,10 +6,16 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from meshwright.spec.durations import parse_duration
+
+_LONGEST_NAME, _LONGEST_PATH = 255, 4000
+
 
 def _number(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("it must be a number")
+    if isinstance(value, bool) or (
+        isinstance(value, str | float) and str(value).lower().lstrip("+-") in ("nan", "inf")
+    ):
+        raise ValueError("it must be a finite number")
     return value
 
 
@@ -26,12 +32,36 @@ def _whole_number(value: Any) -> Any:
 
 def _items(value: Any) -> Any:
     if isinstance(value, str):
-        return [item.strip(" '\"") for item in value.strip("[]() ").split(",") if item.strip()]
+        inside = value.strip("[]() ").removesuffix(",")
+        return [item.strip(" '\"") for item in inside.split(",")] if inside else []
     return value
 
 
 def _text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    if value == "" or (isinstance(value, str) and "\0" in value):
+        raise ValueError("it must not be empty or hold a NUL character")
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, str):
+        if os.path.expanduser(value).startswith("~"):  # noqa: PTH111
+            raise ValueError("it begins with ~ and names no user's home; for your own, write ~/")
+        if any(len(os.fsencode(part)) > _LONGEST_NAME for part in value.split("/")) or len(value) > _LONGEST_PATH:
+            raise ValueError("it is too long for a path")
+    return value
+
+
+def _duration(value: Any) -> str:
+    parse_duration(str(value))
+    return str(value)
+
+
+def _cadence(value: Any) -> int | str:
+    value = _lower_case(_whole_number(value))
+    if value in ("auto", "never") or (isinstance(value, int) and value > 0):
+        return value if isinstance(value, int) else str(value)
+    try:
+        return _duration(value)
+    except ValueError:
+        raise ValueError("it must be auto, never, a number of steps, or a duration such as 30m") from None
 
 
 def _lower_case(value: Any) -> Any:
@@ -44,4 +74,7 @@ Whole = Annotated[int, BeforeValidator(_whole_number), Field(ge=0, lt=2**63)]
 Count = Annotated[int, BeforeValidator(_whole_number), Field(ge=1, lt=2**31)]
 Real = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[Real, Field(lt=1)]
-Text = Annotated[str, BeforeValidator(_text), Field(min_length=1, pattern=r"^[^\x00]*$")]
+Text = Annotated[str, BeforeValidator(_text)]
+Duration = Annotated[str, BeforeValidator(_duration)]
+"""Kept as the user wrote it; `parse_duration` gives the seconds."""
+Cadence = Annotated[int | str, BeforeValidator(_cadence)]

@@ -3,17 +3,20 @@
 import functools
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from meshwright.data.corpus import Corpus, open_corpus
 from meshwright.data.tokenizer import TOKENIZER_FILES, Tokenizer, has_tokenizer, load_tokenizer
 from meshwright.errors import InputError
-from meshwright.kernels.device import DeviceType
+from meshwright.kernels.device import DeviceType, choose_precision
 from meshwright.model.pretrained import WEIGHT_FILES, PretrainedWeights, has_weights, open_pretrained
-from meshwright.spec.files import is_hub_name
+from meshwright.spec.durations import parse_duration
+from meshwright.spec.files import is_hub_name, read_json_object
 from meshwright.spec.layout import Layout, check_layout, complete_layout
 from meshwright.spec.presets import PRESETS
 from meshwright.spec.settings import ModelSettings, RunConfig
 from meshwright.spec.source import ModelSource, open_model_source
+from meshwright.watch.heartbeat import DEFAULT_TIMEOUT_S
 
 _DEFAULT_SEQ_LEN = 2048
 
@@ -29,6 +32,18 @@ class Job:
     tokenizer: Tokenizer | None
     pretrained: PretrainedWeights | None
     device_type: DeviceType
+    exported_config: dict[str, Any]
+    generation_config: dict[str, Any] | None
+    allow_data_change: bool
+    """It holds for this command alone, so `config` never has it."""
+
+    @property
+    def run_dir(self) -> Path:
+        return run_dir_of(self.config)
+
+    @property
+    def hang_timeout_s(self) -> float:
+        return parse_duration(self.config.run.hang_timeout) if self.config.run.hang_timeout else DEFAULT_TIMEOUT_S
 
 
 def run_dir_of(config: RunConfig) -> Path:
@@ -48,19 +63,47 @@ def resolve_job(config: RunConfig, devices: int, device_type: DeviceType) -> Job
             f"{config.model.source} has sliding_window={model.sliding_window}, which is not implemented and would "
             f"take effect at data.seq_len={seq_len}. Use data.seq_len={model.sliding_window} or less."
         )
+    precision = choose_precision(config.train.precision, device_type)
+    if config.checkpoint.every != "auto" and (config.checkpoint.mtbf or config.checkpoint.cost):
+        raise InputError(
+            f"checkpoint.mtbf and .cost have no effect with checkpoint.every={config.checkpoint.every}. "
+            "Use auto, or leave them out."
+        )
     layout = complete_layout(config.layout, devices)
     check_layout(layout, model, seq_len, global_batch)
     corpus, tokenizer, tokenizer_name = _open_data(config, config.data.train, source)
     corpus.check_fits(model.vocab, seq_len, global_batch)
     pretrained = _open_weights(config.model, source)
-    resolved = config.replace(
+    resolved = config.replace(data={"allow_change": False}).replace(
         model={"source": _anchored(config.model.source), "init": "pretrained" if pretrained else "random"},
         data={"train": _absolute(config.data.train), "seq_len": seq_len, "tokenizer": _anchored(tokenizer_name)},
-        train={"precision": config.train.precision or ("bf16" if device_type == "cuda" else "fp32")},
+        train={"precision": precision},
         layout=asdict(layout),
         run={"dir": run_dir_of(config), "device": device_type},
     )
-    return Job(resolved, source, layout, seq_len, corpus, tokenizer, pretrained, device_type)
+    described = _describe_for_export(source, tokenizer if tokenizer_name != config.model.source else None)
+    return Job(
+        resolved,
+        source,
+        layout,
+        seq_len,
+        corpus,
+        tokenizer,
+        pretrained,
+        device_type,
+        *described,
+        config.data.allow_change,
+    )
+
+
+def _describe_for_export(
+    source: ModelSource, foreign: Tokenizer | None
+) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """config.json and generation_config.json. With a foreign tokenizer, the source's special tokens mean nothing."""
+    if foreign:
+        return source.config | {"bos_token_id": None, "eos_token_id": foreign.end_id}, None
+    generation = source.folder / "generation_config.json" if source.folder else None
+    return source.config, read_json_object(generation) if generation and generation.exists() else None
 
 
 def _open_data(config: RunConfig, data: str, source: ModelSource) -> tuple[Corpus, Tokenizer | None, str | None]:

@@ -1,66 +1,123 @@
 """The loop over steps, on one rank."""
 
 import math
+from dataclasses import dataclass
+from threading import Event
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from meshwright.comm.mesh import build_mesh
 from meshwright.data.samples import Samples
 from meshwright.errors import RunError
-from meshwright.model.random_init import RandomWeights
-from meshwright.spec.parameters import parameter_count
+from meshwright.kernels.device import peak_memory_bytes
 from meshwright.trainer.batch import read_batch
 from meshwright.trainer.final_model import write_final_model
-from meshwright.trainer.job import Job, run_dir_of
+from meshwright.trainer.job import Job
 from meshwright.trainer.meter import Meter
+from meshwright.trainer.opening import open_attempt
 from meshwright.trainer.progress import progress_display
+from meshwright.trainer.resume import restore
+from meshwright.trainer.roll_call import Answer, roll_call
 from meshwright.trainer.run_folder import RunFolder
+from meshwright.trainer.saving import Checkpointer
 from meshwright.trainer.step import Trainer
+from meshwright.watch.watchdog import Watchdog
 
 
-def run_steps(job: Job, device: torch.device, local_ranks: int) -> None:
-    config, model, folder = job.config, job.source.spec, RunFolder(run_dir_of(job.config))
-    mesh = build_mesh(job.layout, model, device)
-    trainer = Trainer(config, model, mesh)
-    trainer.parameters.load(job.pretrained or RandomWeights(model, config.train.seed))
-    samples, size = Samples(job.corpus, job.seq_len, config.train.seed), config.train.global_batch
-    meter = Meter(mesh, model, job.seq_len, trainer.dtype, local_ranks)
-    if mesh.rank == 0:
-        _announce(job, folder, meter)
+@dataclass(frozen=True)
+class RankContext:
+    """What the launcher gives a rank for one attempt."""
 
-    with progress_display(config.train.steps, visible=mesh.rank == 0) as show:
-        for step in range(1, config.train.steps + 1):
-            batch, digest = read_batch(mesh, samples, range((step - 1) * size, step * size), step)
-            metrics = meter.measure(batch, trainer.step(batch), digest)
-            if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-                raise RunError(
-                    f"Step {step} has loss {metrics['loss']} and gradient norm {metrics['grad_norm']}. "
-                    "Lower optimizer.lr, or raise optimizer.warmup_steps."
-                )
-            if mesh.rank == 0:
-                folder.log_metrics(metrics)
-                show(metrics)
-    write_final_model(job, mesh, trainer, folder.model)
-    if mesh.rank == 0:
-        folder.log_event("finish", "info", f"Finished {config.train.steps} steps.", show=False)
-    # No rank may leave while another still reads from it.
-    mesh.world.all_reduce(torch.zeros(1, device=device), "finish").wait().item()
+    device: torch.device
+    local_ranks: int
+    store: dist.Store
+    watchdog: Watchdog
+    stop_request: Event
 
 
-def _announce(job: Job, folder: RunFolder, meter: Meter) -> None:
-    config, model = job.config, job.source.spec
-    epochs = config.train.steps * config.train.global_batch / job.corpus.sample_count(job.seq_len)
-    folder.log_event(
-        "start",
-        "info",
-        f"Training {config.model.source} ({parameter_count(model):,} parameters, {config.model.init} weights, "
-        f"{config.train.precision}) for {epochs:.3g} epochs of {job.corpus.tokens:,} tokens.",
-    )
-    folder.log_event("layout", "info", f"Layout on {job.layout.devices} {job.device_type} rank(s): {job.layout}.")
-    folder.log_event("peak", "info", meter.peak_note)
-    if job.seq_len > model.max_positions:
-        message = f"data.seq_len={job.seq_len} exceeds the model's max_position_embeddings={model.max_positions}."
-        folder.log_event("seq_len", "warning", message)
-    if job.tokenizer and job.pretrained and config.data.tokenizer != config.model.source:
-        message = f"These pretrained weights get the tokenizer {config.data.tokenizer}, which did not come with them."
-        folder.log_event("tokenizer", "warning", message)
+class Loop:
+    def __init__(self, job: Job, context: RankContext) -> None:
+        self._job, self._context, self._folder = job, context, RunFolder(job.run_dir)
+        config, model = job.config, job.source.spec
+        self._mesh = mesh = build_mesh(job.layout, model, context.device, context.watchdog.ledger)
+        self._trainer = Trainer(config, model, mesh)
+        start = restore(job, mesh, self._trainer, self._folder, context.store)
+        self._step, self._position = start.step, start.position
+        self._samples = Samples(job.corpus, job.seq_len, config.train.seed)
+        self._meter = Meter(mesh, model, job.seq_len, self._trainer.dtype, context.local_ranks)
+        if mesh.rank == 0:
+            open_attempt(job, self._folder, start)
+            self._folder.log_event("peak", "info", self._meter.peak_note)
+        saves = config.checkpoint.every != "never"
+        self._saves = Checkpointer(job, mesh, self._trainer, self._folder, context.store) if saves else None
+
+    def run(self) -> None:
+        steps, stopping = self._job.config.train.steps, False
+        self._meter.restart_clock()
+        with progress_display(steps, visible=self._mesh.rank == 0) as show:
+            while self._step < steps and not stopping:
+                metrics, heard = self._train_one_step()
+                if self._mesh.rank == 0:
+                    self._folder.metrics.append(metrics)
+                    show(metrics)
+                stopping = bool(heard.wants_stop)
+                if self._saves:
+                    self._saves.step_done(metrics["step_time_s"])
+                    if heard.wants_save or stopping or self._step == steps:
+                        self._save(self._saves, heard)
+        with self._context.watchdog.patience():
+            self._close()
+            # No rank may leave while another still needs it.
+            self._mesh.barrier()
+
+    def _train_one_step(self) -> tuple[dict[str, Any], Answer]:
+        step, saves = self._step + 1, self._saves
+        positions = range(self._position, self._position + self._job.config.train.global_batch)
+        batch, digest = read_batch(self._mesh, self._samples, positions, step)
+        result = self._trainer.step(batch)
+        own = Answer(
+            digest,
+            peak_memory_bytes(self._mesh.device),
+            wants_stop=self._context.stop_request.is_set(),
+            wants_save=saves is not None and saves.is_due(step),
+            is_saving=saves is not None and saves.is_busy,
+        )
+        heard = roll_call(self._mesh, own)
+        metrics = self._meter.measure(batch, result, heard)
+        if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
+            raise RunError(
+                f"Step {step} has loss {metrics['loss']} and gradient norm {metrics['grad_norm']}. "
+                "Lower optimizer.lr, or raise optimizer.warmup_steps."
+            )
+        self._context.watchdog.step_done(metrics["step_time_s"])
+        self._step, self._position = step, positions.stop
+        return metrics, heard
+
+    def _save(self, saves: Checkpointer, heard: Answer) -> None:
+        if heard.is_saving:
+            # All wait for the slowest writer here, and not in the next step, where it would look like a hang.
+            with self._context.watchdog.patience():
+                saves.wait()
+                self._mesh.barrier()
+        saves.save(self._step, self._position)
+
+    def _close(self) -> None:
+        finished = self._step == self._job.config.train.steps
+        if finished:
+            write_final_model(self._job, self._mesh, self._trainer, self._folder)
+        if self._saves:
+            self._saves.wait()
+        if self._mesh.rank > 0:
+            return
+        self._folder.metrics.sync()
+        if finished:
+            self._folder.log_event("finish", "info", f"Finished {self._step} steps.", show=False, step=self._step)
+        elif self._saves is None:
+            message = f"Stopped after step {self._step}. With checkpoint.every=never, nothing is saved."
+            self._folder.log_event("stop", "warning", message, step=self._step)
+        elif self._saves.last_error:
+            raise RunError(f"Stopped after step {self._step}, but could not save: {self._saves.last_error}.")
+        else:
+            self._folder.log_event("stop", "info", f"Saved step {self._step} and stopped.", step=self._step)

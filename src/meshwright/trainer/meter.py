@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from meshwright.comm.mesh import Mesh
-from meshwright.kernels.device import device_name, measure_matmul_flops, peak_memory_bytes, to_device
+from meshwright.kernels.device import device_name, measure_matmul_flops, to_device
 from meshwright.planner.flops import flops_per_token
 from meshwright.planner.peaks import datasheet_peak_flops
 from meshwright.spec.model import ModelSpec
 from meshwright.trainer.batch import Batch
+from meshwright.trainer.roll_call import Answer
 from meshwright.trainer.step import StepResult
 
 
@@ -28,13 +29,7 @@ class Meter:
     def restart_clock(self) -> None:
         self._step_began = time.perf_counter()
 
-    def measure(self, batch: Batch, result: StepResult, digest: int) -> dict[str, Any]:
-        """All ranks call this. It is the one place in a step where the host waits for the device."""
-        mesh = self._mesh
-        speaks_for_data = mesh.tp.index == mesh.cp.index == mesh.pp.index == 0
-        signed_digest = (digest + 2**63) % 2**64 - 2**63
-        own = torch.tensor([[signed_digest * speaks_for_data, peak_memory_bytes(mesh.device)]])
-        digests, memories = mesh.world.all_gather(to_device(own, mesh.device), "metrics").wait().t().tolist()
+    def measure(self, batch: Batch, result: StepResult, heard: Answer) -> dict[str, Any]:
         began = self._step_began
         self.restart_clock()
         step_time_s = self._step_began - began
@@ -48,6 +43,6 @@ class Meter:
             "tokens_per_s": tokens_per_s,
             "mfu": tokens_per_s * flops_per_token(self._model, self._seq_len) / self._peak_flops,
             "mfu_causal": tokens_per_s * flops_per_token(self._model, self._seq_len, causal=True) / self._peak_flops,
-            "peak_memory_bytes": max(memories),
-            "batch_digest": f"{sum(digests) % 2**64:016x}",
+            "peak_memory_bytes": heard.peak_memory_bytes,
+            "batch_digest": f"{heard.digest:016x}",
         }

@@ -8,6 +8,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from meshwright.notices import tell
+
 _LINE_EVERY_S = 5.0
 _LINE_BAR_WIDTH = 20
 
@@ -27,9 +29,7 @@ def progress_display(steps: int, visible: bool) -> Iterator[Callable[[Mapping[st
         bar.update(task, completed=step, description=summary)
         if not console.is_terminal and (time.monotonic() >= next_line_at or step == steps):
             next_line_at = time.monotonic() + _LINE_EVERY_S
-            console.print(
-                f"step {step}/{steps} [{'#' * (_LINE_BAR_WIDTH * step // steps):.<{_LINE_BAR_WIDTH}}] {summary}"
-            )
+            tell(f"step {step}/{steps} [{'#' * (_LINE_BAR_WIDTH * step // steps):.<{_LINE_BAR_WIDTH}}] {summary}")
 
     if visible and console.is_terminal:
         with bar:

@@ -1,67 +1,81 @@
-"""A run's folder, and the two logs in it."""
+"""A run's folder: what lies where, and who may write it."""
 
-import json
-import sys
+import fcntl
+import os
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
+from meshwright.checkpoint.shelf import Shelf
 from meshwright.errors import InputError
-from meshwright.spec.settings import RunConfig
+from meshwright.notices import tell
+from meshwright.trainer.log_file import LogFile
 
 Severity = Literal["info", "warning", "error"]
+_LOCK_WAIT_S = 2.0
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings = path / "run.toml"
+        self.model = path / "model"
+        self.metrics = LogFile(path / "metrics.jsonl")
+        self.events = LogFile(path / "events.jsonl")
+        self.shelf = Shelf(path / "checkpoints")
+        self._lock = path / ".meshwright.lock"
 
-    @property
-    def settings(self) -> Path:
-        return self.path / "run.toml"
+    def tokenizer(self, fingerprint: str) -> Path:
+        return self.path / "tokenizers" / fingerprint
 
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def events(self) -> Path:
-        return self.path / "events.jsonl"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model"
-
-    def check_free(self) -> None:
+    def check_usable(self) -> None:
+        """It must be new, empty, a run's folder, or hold a run's checkpoints and nothing else."""
         try:
             held = sorted(entry.name for entry in self.path.iterdir()) if self.path.exists() else []
+            is_a_run = self._lock.exists() or (self.settings.exists() and self.events.path.exists())
+            is_a_branch = set(held) <= {"checkpoints", "tokenizers"} and self.shelf.steps()
         except OSError as error:
             raise InputError(f"run.dir={self.path} cannot be used: {error.strerror}. Choose another.") from error
-        if held:
-            raise InputError(f"run.dir={self.path} already holds {held[0]}. Choose a new or empty folder.")
+        if held and not is_a_run and not is_a_branch:
+            raise InputError(
+                f"run.dir={self.path} holds {held[0]} and is not a run's folder. Choose a new or empty one."
+            )
 
-    def create(self, config: RunConfig) -> None:
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other jobs out. The kernel drops the lock with its process, so none is ever left stale."""
+        self.check_usable()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            with self.settings.open("x", encoding="utf-8") as file:
-                file.write(config.to_toml())
+            descriptor = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
             raise InputError(f"run.dir={self.path} cannot be written: {error.strerror}. Choose another.") from error
+        try:
+            self._take_lock(descriptor)
+            yield
+        finally:
+            os.close(descriptor)
 
-    def log_metrics(self, metrics: Mapping[str, Any]) -> None:
-        _append(self.metrics, metrics)
+    def _take_lock(self, descriptor: int) -> None:
+        # A job that was killed a moment ago may not be quite gone.
+        deadline = time.monotonic() + _LOCK_WAIT_S
+        while True:
+            try:
+                return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise InputError(
+                        f"run.dir={self.path} is in use by another job. Stop it, or choose another."
+                    ) from None
+                time.sleep(0.05)
+            except OSError as error:
+                raise InputError(
+                    f"run.dir={self.path} cannot be locked: {error.strerror}. Use a file system with flock."
+                ) from error
 
-    def last_metrics(self) -> dict[str, Any]:
-        return dict(json.loads(self.metrics.read_bytes().splitlines()[-1]))
-
-    def log_event(self, kind: str, severity: Severity, message: str, *, show: bool = True) -> None:
-        _append(self.events, {"time": time.time(), "kind": kind, "severity": severity, "message": message})
+    def log_event(self, kind: str, severity: Severity, message: str, *, show: bool = True, **details: object) -> None:
+        self.events.append({"time": time.time(), "kind": kind, "severity": severity, "message": message, **details})
         if show:
-            print(message if severity == "info" else f"{severity}: {message}", file=sys.stderr, flush=True)
-
-
-def _append(path: Path, record: Mapping[str, Any]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(record, allow_nan=False) + "\n")
+            tell(message if severity == "info" else f"{severity}: {message}")

@@ -1,6 +1,7 @@
 """One training step on one rank. It knows every parallelism, so that the loop need know none."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -40,6 +41,8 @@ class Trainer:
         decoder = Decoder(model, mesh, self.parameters, self.dtype, config.model.dropout, config.train.seed)
         self.pipeline = Pipeline(mesh, decoder, stage_blocks(model, seq_len, layout.stages), self.parameters)
         self.optimizer = AdamW(self.parameters.buckets, config.optimizer)
+        self.before_update: Callable[[], None] = lambda: None
+        """The state changes only in the update, so a checkpoint's copy may go on until then."""
 
     def step(self, batch: Batch) -> StepResult:
         loss_sum = self.pipeline.run(batch.micro_batches, loss_scale=1 / batch.global_tokens)
@@ -47,6 +50,7 @@ class Trainer:
         # A norm taken before the reduction differs between ranks, and the replicas drift apart.
         grad_norm = self.parameters.clip(self._config.optimizer.clip)
         lr = learning_rate(self._config.optimizer, batch.step, self._config.train.steps)
+        self.before_update()
         self.optimizer.update(batch.step, lr)
         # The ranks of a tensor group all hold the same sum, so one speaks for them.
         loss_sum = self._mesh.world.all_reduce(loss_sum * (self._mesh.tp.index == 0), "loss").wait()
@@ -56,6 +60,14 @@ class Trainer:
         """Everything that an update changes, as one fp32 buffer for each bucket."""
         masters = [bucket.master for bucket in self.parameters.buckets]
         return {"weight": masters, "exp_avg": self.optimizer.exp_avg, "exp_avg_sq": self.optimizer.exp_avg_sq}
+
+    def load_state(self, read: Callable[[str, str, Box], Tensor]) -> None:
+        """`read` takes a key of `state`, a parameter's name and a box."""
+        for kind, buffers in self.state().items():
+            for bucket, buffer in zip(self.parameters.buckets, buffers, strict=True):
+                bucket.fill(buffer, partial(read, kind))
+        for bucket in self.parameters.buckets:
+            bucket.publish_master()
 
     def unique_pieces(self, buffers: Sequence[Tensor]) -> Iterator[tuple[Shard, Box, Tensor]]:
         for bucket, buffer in zip(self.parameters.buckets, buffers, strict=True):

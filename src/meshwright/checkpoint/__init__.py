@@ -1,0 +1,1 @@
+"""Sharded checkpoints: their format, and writing, committing and reading them."""

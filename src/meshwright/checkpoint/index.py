@@ -1,0 +1,55 @@
+"""Which files hold a box of a parameter.
+
+The index lists buckets and how they are cut, not every rank's pieces, so it does not grow with dp x cp.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from meshwright.checkpoint.manifest import BucketRecord, GroupRecord
+from meshwright.spec.buckets import plan_buckets
+from meshwright.spec.layout import Layout
+from meshwright.spec.model import ModelSpec
+from meshwright.spec.shard import Box
+
+
+def describe_groups(model: ModelSpec, layout: Layout, seq_len: int) -> list[GroupRecord]:
+    """For a checkpoint in which file r is rank r's."""
+    groups = []
+    for ranks in layout.groups(["dp", "cp"]):
+        plans = plan_buckets(
+            model, layout, seq_len, layout.coordinate(ranks[0], "tp"), layout.coordinate(ranks[0], "pp")
+        )
+        buckets = [
+            BucketRecord(
+                slices=[
+                    (s.name, s.box.rows.start, s.box.rows.stop, s.box.columns.start, s.box.columns.stop)
+                    for s in plan.shards
+                ],
+                part_size=plan.part_size,
+            )
+            for plan in plans
+            if plan.is_first_copy
+        ]
+        groups.append(GroupRecord(files=ranks, buckets=buckets))
+    return groups
+
+
+class Index:
+    def __init__(self, groups: list[GroupRecord]) -> None:
+        self._slices: dict[str, list[tuple[Box, int, int, list[int]]]] = defaultdict(list)
+        for group in groups:
+            for bucket in group.buckets:
+                offset = 0
+                for name, top, bottom, left, right in bucket.slices:
+                    box = Box(range(top, bottom), range(left, right))
+                    self._slices[name].append((box, offset, bucket.part_size, group.files))
+                    offset += box.size
+
+    def files_with(self, name: str, wanted: Box) -> Iterator[int]:
+        for box, offset, part_size, files in self._slices[name]:
+            if (shared := box.overlap(wanted)).size:
+                rows, columns = shared.within(box)
+                first = offset + rows.start * len(box.columns) + columns.start
+                last = offset + (rows.stop - 1) * len(box.columns) + columns.stop - 1
+                yield from files[first // part_size : last // part_size + 1]

@@ -1,0 +1,133 @@
+"""manifest.json: what a checkpoint holds, and in which files. docs/checkpoints.md describes the format."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import xxhash
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from meshwright.errors import InputError
+
+NAME = "manifest.json"
+VERSION = 1
+KINDS = ("weight", "exp_avg", "exp_avg_sq")
+_PREFIX, _CHECKSUM_DIGITS, _SUFFIX = b'{"checksum":"', 16, b'",'
+_BODY_START = len(_PREFIX) + _CHECKSUM_DIGITS + len(_SUFFIX)
+
+_Natural = Annotated[int, Field(ge=0, lt=2**63)]
+_Positive = Annotated[int, Field(ge=1, lt=2**63)]
+
+
+class DamagedCheckpoint(InputError):
+    """Part of a checkpoint is missing, or is not what was written. The message names the file."""
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class DataState(_Record):
+    position: _Natural
+    """The samples that have been drawn from the training stream."""
+    fingerprint: str
+    tokens: _Natural
+    tokenizer: Annotated[str, Field(pattern=r"^\w+$")] | None
+    """Its fingerprint."""
+    seq_len: _Positive
+
+
+class RandomState(_Record):
+    """Sample order and dropout are functions of this seed and of the position and the step, so there is no more."""
+
+    seed: _Natural
+
+
+class RunState(_Record):
+    """Everything but the tensors."""
+
+    step: _Positive
+    """Also AdamW's step count and, with the settings, the place in the learning rate's schedule."""
+    data: DataState
+    random: RandomState
+    settings: dict[str, Any]
+    config: dict[str, Any]
+    """The model's config.json."""
+    generation_config: dict[str, Any] | None
+
+
+class FileRecord(_Record):
+    name: str
+    size: _Positive
+    header_checksum: str
+    """The header in turn holds the checksum of each tile."""
+
+    @model_validator(mode="after")
+    def _stay_inside(self) -> Self:
+        if Path(self.name).name != self.name or not self.name.endswith(".safetensors") or "\0" in self.name:
+            raise ValueError(f"{self.name!r} points outside the checkpoint's folder, or is not a shard")
+        return self
+
+
+class BucketRecord(_Record):
+    """Slices of parameters, row by row and end to end, cut into equal parts."""
+
+    slices: list[tuple[str, _Natural, _Positive, _Natural, _Positive]]
+    """Name, first row, end row, first column, end column."""
+    part_size: _Positive
+
+
+class GroupRecord(_Record):
+    files: list[_Natural]
+    """Part i of each of the buckets lies in the manifest's file `files[i]`."""
+    buckets: list[BucketRecord]
+
+
+class Manifest(_Record):
+    version: Literal[1]
+    state: RunState
+    kinds: tuple[Literal["weight"], Literal["exp_avg"], Literal["exp_avg_sq"]]
+    shapes: dict[str, tuple[_Positive] | tuple[_Positive, _Positive]]
+    groups: list[GroupRecord]
+    files: list[FileRecord]
+
+    @model_validator(mode="after")
+    def _refer_only_to_listed_files(self) -> Self:
+        if any(number >= len(self.files) for group in self.groups for number in group.files):
+            raise ValueError("a group refers to a file that is not listed")
+        return self
+
+
+def seal(content: dict[str, Any]) -> bytes:
+    """JSON whose first member is the checksum of all the bytes after it."""
+    body = json.dumps(content, separators=(",", ":")).encode()[1:]
+    return _PREFIX + xxhash.xxh3_64_hexdigest(body).encode() + _SUFFIX + body
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / NAME
+    try:
+        raw = path.read_bytes()
+        content = json.loads(raw)
+    except OSError as error:
+        raise DamagedCheckpoint(f"{path} cannot be read: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise DamagedCheckpoint(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise DamagedCheckpoint(f"{path} does not hold a JSON object.")
+    content.pop("checksum", None)
+    intact = raw[:_BODY_START] == _PREFIX + xxhash.xxh3_64_hexdigest(raw[_BODY_START:]).encode() + _SUFFIX
+    if intact and content.get("version") != VERSION:
+        # Not damage: falling back from it would throw a newer Meshwright's work away.
+        raise InputError(
+            f"{path} has format version {content.get('version')}, newer than {VERSION}. Upgrade Meshwright."
+        )
+    try:
+        manifest = Manifest.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where, what = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+        raise DamagedCheckpoint(f"{path} is incomplete or wrong at {where or 'its top'}: {what}.") from error
+    if not intact:
+        raise DamagedCheckpoint(f"{path} does not match its checksum.")
+    return manifest

@@ -1,0 +1,51 @@
+"""Reading any box of any tensor from a checkpoint, whatever layout wrote it. No byte is used unverified."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+
+from meshwright.checkpoint.index import Index
+from meshwright.checkpoint.manifest import NAME, DamagedCheckpoint, read_manifest
+from meshwright.checkpoint.shard_file import Tile, Values, read_tiles
+from meshwright.spec.shard import Box, whole_box
+
+# Enough for one row of tiles of the widest matrix, which consecutive reads share.
+_CACHED_TILES = 64
+_CACHED_HEADERS = 256
+_VERIFY_ELEMENTS = 2**22
+
+
+class Checkpoint:
+    """Every method raises DamagedCheckpoint for what it finds missing or changed."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.manifest = manifest = read_manifest(folder)
+        self._index = Index(manifest.groups)
+        self._tiles_in = functools.lru_cache(_CACHED_HEADERS)(lambda number: read_tiles(folder, manifest.files[number]))
+        self._values_of = functools.lru_cache(_CACHED_TILES)(Tile.read)
+
+    def read(self, kind: str, name: str, wanted: Box) -> Values:
+        values, found = np.empty(wanted.shape, dtype=np.float32), 0
+        for number in self._index.files_with(name, wanted):
+            for tile in self._tiles_in(number).get((kind, name), ()):
+                if (shared := tile.box.overlap(wanted)).size:
+                    values[shared.within(wanted)] = self._values_of(tile)[shared.within(tile.box)]
+                    found += shared.size
+        if found != wanted.size:
+            raise DamagedCheckpoint(f"{self.folder / NAME} does not lead to each element of the {kind} of {name} once.")
+        return values
+
+    def check_headers(self, share: int = 0, shares: int = 1) -> None:
+        """That the files are there and whole, even those that hold no tile."""
+        for number in range(share, len(self.manifest.files), shares):
+            self._tiles_in(number)
+
+    def verify(self) -> None:
+        """Read every byte."""
+        self.check_headers()
+        for name, shape in self.manifest.shapes.items():
+            for kind in self.manifest.kinds:
+                for band in whole_box(shape).bands(_VERIFY_ELEMENTS):
+                    self.read(kind, name, band)

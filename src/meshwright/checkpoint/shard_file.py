@@ -1,0 +1,105 @@
+"""One rank's safetensors file: fp32 tiles under global names, each with a checksum of its own."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from meshwright.checkpoint.manifest import DamagedCheckpoint, FileRecord
+from meshwright.checkpoint.storage import durable_file
+from meshwright.spec.shard import Box
+from meshwright.spec.tensor_header import safetensors_header
+
+Values = NDArray[np.float32]
+TILE_SHAPE = (256, 1024)
+"""A reader on another layout reads and verifies whole tiles, so they are small both ways."""
+_KEY = re.compile(r"(.+):(\w+)@(\d+),(\d+)")
+_DIGITS = 16
+_LENGTH_BYTES = 8
+
+
+class Piece(NamedTuple):
+    kind: str
+    name: str
+    box: Box
+    values: Values
+
+
+class ShardWriter:
+    """Writes whatever the pieces' arrays hold at the time, as often as it is asked."""
+
+    def __init__(self, pieces: Iterable[Piece]) -> None:
+        self._tiles = {
+            f"{name}:{kind}@{tile.rows.start},{tile.columns.start}": values[tile.within(box)]
+            for kind, name, box, values in pieces
+            for tile in box.tiles(*TILE_SHAPE)
+        }
+        self._blank = b"-" * (_DIGITS * len(self._tiles))
+        shapes = {key: values.shape for key, values in self._tiles.items()}
+        self._header = safetensors_header(shapes, item_bytes=4, checksums=self._blank.decode())
+
+    def write(self, path: Path) -> FileRecord:
+        checksums = []
+        with durable_file(path) as file:
+            file.seek(len(self._header))
+            for key, values in self._tiles.items():
+                tile = np.ascontiguousarray(values, dtype="<f4")
+                # Such a checkpoint could never be trained from, and would push a good one off the shelf.
+                if not np.isfinite(tile).all():
+                    raise FloatingPointError(f"{key} is not finite")
+                data = tile.data.cast("B")
+                checksums.append(xxhash.xxh3_64_hexdigest(data))
+                file.write(data)
+            size, header = file.tell(), self._header.replace(self._blank, "".join(checksums).encode(), 1)
+            file.seek(0)
+            file.write(header)
+        return FileRecord(name=path.name, size=size, header_checksum=xxhash.xxh3_64_hexdigest(header))
+
+
+class Tile(NamedTuple):
+    path: Path
+    key: str
+    box: Box
+    offset: int
+    checksum: str
+
+    def read(self) -> Values:
+        data = _read(self.path, self.offset, 4 * self.box.size)
+        if xxhash.xxh3_64_hexdigest(data) != self.checksum:
+            raise DamagedCheckpoint(f"{self.path}: {self.key} does not match its checksum.")
+        return np.frombuffer(data, dtype="<f4").reshape(self.box.shape)
+
+
+def read_tiles(folder: Path, record: FileRecord) -> dict[tuple[str, str], list[Tile]]:
+    """The file's tiles by kind and name, once its size and its header are found to be as they were written."""
+    path = folder / record.name
+    length = _LENGTH_BYTES + int.from_bytes(_read(path, 0, _LENGTH_BYTES), "little")
+    if (size := path.stat().st_size) != record.size:
+        raise DamagedCheckpoint(f"{path} has {size} bytes, and {record.size} were written.")
+    if length > size or xxhash.xxh3_64_hexdigest(header := _read(path, 0, length)) != record.header_checksum:
+        raise DamagedCheckpoint(f"{path}: the header does not match its checksum.")
+    entries = json.loads(header[_LENGTH_BYTES:])
+    checksums = entries.pop("__metadata__")["checksums"]
+    tiles = defaultdict(list)
+    for number, (key, entry) in enumerate(entries.items()):
+        name, kind, top, left = _KEY.findall(key)[0]
+        rows, columns = entry["shape"]
+        box = Box(range(int(top), int(top) + rows), range(int(left), int(left) + columns))
+        checksum = checksums[number * _DIGITS : (number + 1) * _DIGITS]
+        tiles[kind, name].append(Tile(path, key, box, length + entry["data_offsets"][0], checksum))
+    return dict(tiles)
+
+
+def _read(path: Path, offset: int, size: int) -> bytes:
+    try:
+        with path.open("rb", buffering=0) as file:
+            return os.pread(file.fileno(), size, offset)
+    except OSError as error:
+        raise DamagedCheckpoint(f"{path} cannot be read: {error.strerror}.") from error

@@ -1,0 +1,32 @@
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import typer
+
+from meshwright.cli.arguments import AsJson
+from meshwright.errors import CHECK_FAILED
+from meshwright.spec.settings import AXES
+from meshwright.spec.sizes import format_bytes
+
+
+def inspect(run_dir: Path, as_json: AsJson = False) -> None:
+    """List a run's checkpoints and verify every byte of them."""
+    from meshwright.trainer.run_folder import RunFolder
+    from meshwright.trainer.stored import inspect_checkpoints
+
+    found = inspect_checkpoints(RunFolder(run_dir))
+    if as_json:
+        print(json.dumps({"checkpoints": [asdict(checkpoint) for checkpoint in found]}, indent=2))
+    elif not found:
+        print(f"{run_dir} has no checkpoint yet.")
+    else:
+        for checkpoint in found:
+            if checkpoint.layout is None:
+                print(f"{Path(checkpoint.path).name}  DAMAGED  {checkpoint.error}")
+            else:
+                layout = " ".join(f"{axis}={checkpoint.layout[axis]}" for axis in AXES)
+                size = f"{format_bytes(checkpoint.bytes or 0)} in {checkpoint.files} file(s)"
+                print(f"{Path(checkpoint.path).name}  ok  {size}, saved at {layout}")
+    if not all(checkpoint.ok for checkpoint in found):
+        raise typer.Exit(CHECK_FAILED)

@@ -1,0 +1,87 @@
+"""Whether a job may go on from what its folder holds."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from meshwright.checkpoint.manifest import DamagedCheckpoint, DataState, RunState, read_manifest
+from meshwright.errors import InputError
+from meshwright.spec.hf_config import parse_config
+from meshwright.spec.overrides import flatten, read_toml
+from meshwright.trainer.job import Job
+from meshwright.trainer.run_folder import RunFolder
+
+
+def data_state(job: Job, position: int) -> DataState:
+    return DataState(
+        position=position,
+        fingerprint=job.corpus.fingerprint,
+        tokens=job.corpus.tokens,
+        tokenizer=job.tokenizer.fingerprint if job.tokenizer else None,
+        seq_len=job.seq_len,
+    )
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    old, new = flatten(old), flatten(new)
+    return [f"{key}: {old[key]} -> {new[key]}" for key in old if key in new and old[key] != new[key]]
+
+
+def data_differences(job: Job, state: RunState) -> list[str]:
+    """The seed belongs here: with another order, a position no longer says which samples have been seen."""
+    old, new = state.data.model_dump(), data_state(job, state.data.position).model_dump()
+    return differences(
+        {"data": old, "train.seed": state.random.seed}, {"data": new, "train.seed": job.config.train.seed}
+    )
+
+
+def check_checkpoint(job: Job, state: RunState, folder: Path) -> None:
+    saved = parse_config(state.config, str(folder), state.settings["model"]["ignore_keys"])
+    if changes := differences(asdict(saved), asdict(job.source.spec)):
+        raise InputError(
+            f"{folder} holds another model than {job.config.model.source} ({'; '.join(changes)}). "
+            "Choose another run.dir for a new model."
+        )
+    if (changes := data_differences(job, state)) and not job.allow_data_change:
+        raise InputError(
+            f"{folder} was trained on other data ({'; '.join(changes)}), read from {state.settings['data']['train']}. "
+            "To go on with the new data, from its beginning, set data.allow_change=true. Or choose another run.dir."
+        )
+    if state.step > job.config.train.steps:
+        raise InputError(
+            f"{folder} is already past train.steps={job.config.train.steps}. "
+            f"Use train.steps={state.step} or more, or choose another run.dir."
+        )
+
+
+def has_work_left(job: Job, folder: RunFolder) -> bool:
+    """Refuses a job that would misread or overwrite what is in the folder. It reads manifests, and no shards."""
+    if steps := folder.shelf.steps():
+        for path in map(folder.shelf.folder, steps):
+            with suppress(DamagedCheckpoint):
+                check_checkpoint(job, read_manifest(path).state, path)
+                break
+        return True
+    if folder.model.exists():
+        stored = read_toml(folder.settings)
+        changes = differences(stored, job.config.model_dump(mode="json") | {"run": {}, "layout": {}})
+        if changes:
+            raise InputError(
+                f"run.dir={folder.path} holds a finished run with other settings ({'; '.join(changes)}), and no "
+                "checkpoint to go on from. Choose another run.dir."
+            )
+        return False
+    if any(event["kind"] == "checkpoint" for event in folder.events.records()):
+        raise InputError(
+            f"The run in {folder.path} saved checkpoints, and {folder.shelf.path} now has none. "
+            "Put them back, or choose another run.dir to begin again."
+        )
+    if next(folder.metrics.records(), None):
+        changes = differences(
+            read_toml(folder.settings), job.config.model_dump(include={"model": {"source"}, "data": {"train"}})
+        )
+        if changes:
+            raise InputError(f"run.dir={folder.path} holds another run ({'; '.join(changes)}). Choose another run.dir.")
+    return True

@@ -1,0 +1,90 @@
+"""What rank 0 does before an attempt's first step: put the folder in order, and say what is about to happen."""
+
+import shutil
+from typing import Any
+
+from meshwright.checkpoint.storage import replace_file, sync
+from meshwright.model.pretrained import has_weights
+from meshwright.spec.parameters import parameter_count
+from meshwright.trainer.compatibility import data_differences, differences
+from meshwright.trainer.job import Job
+from meshwright.trainer.resume import Start
+from meshwright.trainer.run_folder import RunFolder
+
+_LIFE_EVENTS = ("start", "stop", "finish", "failure", "hang")
+
+
+def open_attempt(job: Job, folder: RunFolder, start: Start) -> None:
+    folder.events.cut()
+    previous = [event for event in folder.events.records() if event["kind"] in _LIFE_EVENTS]
+    steps_logged = max((line["step"] for line in folder.metrics.records()), default=0)
+    for step, damage in start.damaged.items():
+        aside = folder.shelf.set_aside(step)
+        message = f"{damage} This damaged checkpoint is now {aside.name}, and the one of step {start.step} is used."
+        folder.log_event("checkpoint_damaged", "warning", message)
+    folder.shelf.clear_scratch()
+    folder.metrics.cut(start.step)
+    replace_file(folder.settings, job.config.to_toml().encode())
+    _keep_tokenizer(job, folder)
+    if previous:
+        _announce_return(folder, previous[-1], start.step, max(0, steps_logged - start.step))
+    _announce_job(job, folder)
+    _announce_changes(job, folder, start)
+
+
+def _keep_tokenizer(job: Job, folder: RunFolder) -> None:
+    """An export then needs nothing from outside the run's folder."""
+    if job.tokenizer and not (kept := folder.tokenizer(job.tokenizer.fingerprint)).exists():
+        partial = kept.with_name(".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        job.tokenizer.save(partial)
+        for path in partial.rglob("*"):
+            sync(path)
+        partial.rename(kept)
+
+
+def _announce_return(folder: RunFolder, last: dict[str, Any], step: int, lost: int) -> None:
+    origin = f"the checkpoint of step {step}" if step else "the beginning, because no checkpoint was saved"
+    if last["kind"] in ("stop", "finish"):
+        folder.log_event("resume", "info" if step else "warning", f"Resuming from {origin}.", step=step)
+    else:
+        cause = "The last attempt ended abruptly." if last["kind"] == "start" else last["message"].partition("\n")[0]
+        message = f"{cause} Restarting from {origin}; {lost} step(s) will be redone."
+        folder.log_event("restart", "warning", message, step=step, steps_lost=lost)
+
+
+def _announce_job(job: Job, folder: RunFolder) -> None:
+    config, model = job.config, job.source.spec
+    epochs = config.train.steps * config.train.global_batch / job.corpus.sample_count(job.seq_len)
+    folder.log_event(
+        "start",
+        "info",
+        f"Training {config.model.source} ({parameter_count(model):,} parameters, {config.model.init} weights, "
+        f"{config.train.precision}) for {epochs:.3g} epochs of {job.corpus.tokens:,} tokens.",
+    )
+    folder.log_event("layout", "info", f"Layout on {job.layout.devices} {job.device_type} rank(s): {job.layout}.")
+    if config.optimizer.warmup_steps > config.train.steps:
+        message = f"The run ends at step {config.train.steps}, before the warm-up reaches optimizer.lr."
+        folder.log_event("warmup", "warning", message)
+    if not job.pretrained and job.source.folder and has_weights(job.source.folder):
+        folder.log_event("init", "warning", f"model.init=random, so the weights of {config.model.source} are not used.")
+    if job.seq_len > model.max_positions:
+        message = f"data.seq_len={job.seq_len} exceeds the model's max_position_embeddings={model.max_positions}."
+        folder.log_event("seq_len", "warning", message)
+    if job.tokenizer and job.pretrained and config.data.tokenizer != config.model.source:
+        message = f"These pretrained weights get the tokenizer {config.data.tokenizer}, which did not come with them."
+        folder.log_event("tokenizer", "warning", message)
+
+
+def _announce_changes(job: Job, folder: RunFolder, start: Start) -> None:
+    if start.saved is None:
+        return
+    if changes := data_differences(job, start.saved):
+        folder.log_event("data_changed", "warning", f"The data begins anew ({'; '.join(changes)}).")
+    old, new = start.saved.settings, job.config.model_dump(mode="json", include={"model", "train", "optimizer"})
+    if changes := differences(old, new):
+        message = f"Settings differ from the checkpoint's ({'; '.join(changes)})."
+        if old["train"]["steps"] != job.config.train.steps and job.config.optimizer.schedule != "constant":
+            message += f" The learning rate follows the {job.config.optimizer.schedule} schedule for the new length."
+        folder.log_event("settings_changed", "warning", message)

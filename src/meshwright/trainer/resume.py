@@ -1,0 +1,68 @@
+"""Where an attempt begins: at the newest checkpoint that all ranks can verify, or at the initial weights."""
+
+import functools
+import json
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from meshwright.checkpoint.manifest import DamagedCheckpoint, RunState
+from meshwright.checkpoint.reader import Checkpoint
+from meshwright.comm.mesh import Mesh
+from meshwright.errors import InputError
+from meshwright.model.random_init import RandomWeights
+from meshwright.spec.shard import Box
+from meshwright.trainer.compatibility import check_checkpoint, data_differences
+from meshwright.trainer.job import Job
+from meshwright.trainer.run_folder import RunFolder
+from meshwright.trainer.step import Trainer
+
+
+class Start(NamedTuple):
+    step: int
+    """The steps that are done."""
+    position: int
+    """In the training stream."""
+    saved: RunState | None
+    damaged: dict[int, str]
+    """The newer checkpoints that were passed over, by step, and what is wrong with each."""
+
+
+def restore(job: Job, mesh: Mesh, trainer: Trainer, folder: RunFolder, store: dist.Store) -> Start:
+    """All ranks call this. It writes nothing."""
+    # One listing for all, because a network file system may show its clients different ones.
+    if mesh.rank == 0:
+        store.set("checkpoints", json.dumps(folder.shelf.steps()))
+    damaged: dict[int, str] = {}
+    for step in json.loads(store.get("checkpoints")):
+        key, state = f"damage/{step}", None
+        try:
+            state = _load(job, mesh, trainer, Checkpoint(folder.shelf.folder(step)), step)
+        except DamagedCheckpoint as error:
+            store.compare_set(key, "", str(error))
+        mesh.barrier()
+        if state is not None and not store.check([key]):
+            return Start(step, 0 if data_differences(job, state) else state.data.position, state, damaged)
+        damaged[step] = store.get(key).decode()
+    if damaged:
+        raise InputError(
+            "Every checkpoint of this run is damaged. Restore one, or choose another run.dir to begin again.\n"
+            + "\n".join(damaged.values())
+        )
+    trainer.parameters.load(job.pretrained or RandomWeights(job.source.spec, job.config.train.seed))
+    return Start(0, 0, None, {})
+
+
+def _load(job: Job, mesh: Mesh, trainer: Trainer, checkpoint: Checkpoint, step: int) -> RunState:
+    state = checkpoint.manifest.state
+    if state.step != step:
+        raise DamagedCheckpoint(f"{checkpoint.folder} holds step {state.step}, not the step in its name.")
+    check_checkpoint(job, state, checkpoint.folder)
+    checkpoint.check_headers(mesh.rank, mesh.world.size)
+    trainer.load_state(functools.partial(_read, checkpoint))
+    return state
+
+
+def _read(checkpoint: Checkpoint, kind: str, name: str, box: Box) -> torch.Tensor:
+    return torch.from_numpy(checkpoint.read(kind, name, box))

@@ -1,0 +1,134 @@
+"""The loop's side of checkpoints: a quick copy of the state, and the bookkeeping around the background save."""
+
+import time
+import uuid
+from collections import deque
+
+import torch.distributed as dist
+
+from meshwright.checkpoint.index import describe_groups
+from meshwright.checkpoint.manifest import KINDS, FileRecord, Manifest, RandomState, RunState
+from meshwright.checkpoint.saver import Publisher, SaveOutcome, Saver
+from meshwright.checkpoint.shard_file import Piece
+from meshwright.comm.mesh import Mesh
+from meshwright.errors import RunError
+from meshwright.kernels.staging import HostCopies
+from meshwright.spec.durations import format_duration
+from meshwright.spec.parameters import parameter_shapes
+from meshwright.trainer.cadence import Cadence
+from meshwright.trainer.compatibility import data_state
+from meshwright.trainer.job import Job
+from meshwright.trainer.run_folder import RunFolder
+from meshwright.trainer.step import Trainer
+
+MOST_FAILED_SAVES = 3
+
+
+class Checkpointer:
+    def __init__(self, job: Job, mesh: Mesh, trainer: Trainer, folder: RunFolder, store: dist.Store) -> None:
+        self._job, self._mesh, self._folder = job, mesh, folder
+        held = [
+            (kind, bucket.plan, bucket.own_part(buffer))
+            for kind in KINDS
+            for bucket, buffer in zip(trainer.parameters.buckets, trainer.state()[kind], strict=True)
+            if bucket.plan.is_first_copy
+        ]
+        self._copies = HostCopies([part for *_, part in held], mesh.device)
+        trainer.before_update = self._copies.before_sources_change
+        pieces = [
+            Piece(kind, shard.name, box, copy[offset : offset + box.size].view(box.shape).numpy())
+            for (kind, plan, _), copy in zip(held, self._copies.copies, strict=True)
+            for shard, box, offset in plan.pieces(plan.part(mesh.data.index))
+        ]
+        attempt = store.compare_set("saver", "", uuid.uuid4().hex[:8]).decode()
+        publisher = Publisher(self._describe, job.config.checkpoint.keep, self._report) if mesh.rank == 0 else None
+        self._saver = Saver(folder.shelf, store, attempt, mesh.rank, mesh.world.size, pieces, publisher)
+        self._cadence = self._new_cadence() if mesh.rank == 0 else None
+        self._outcomes: deque[SaveOutcome] = deque()
+        self._errors_in_a_row: list[str] = []
+        self._pause_s = 0.0
+
+    @property
+    def is_busy(self) -> bool:
+        return self._saver.is_busy
+
+    @property
+    def last_error(self) -> str | None:
+        """On rank 0, after `wait`: why the last save failed."""
+        return self._errors_in_a_row[-1] if self._errors_in_a_row else None
+
+    def is_due(self, step: int) -> bool:
+        return self._cadence is not None and self._cadence.is_due(step, time.monotonic())
+
+    def step_done(self, step_time_s: float) -> None:
+        if self._cadence:
+            self._cadence.step_done(step_time_s)
+        if not self.is_busy:
+            self.wait()
+
+    def save(self, step: int, position: int) -> None:
+        """All ranks call this, when none is busy. It returns as soon as training may go on."""
+        self.wait()
+        began, job = time.perf_counter(), self._job
+        self._copies.start()
+        state = RunState(
+            step=step,
+            data=data_state(job, position),
+            random=RandomState(seed=job.config.train.seed),
+            settings=job.config.model_dump(mode="json"),
+            config=job.exported_config,
+            generation_config=job.generation_config,
+        )
+        self._pause_s = time.perf_counter() - began
+        self._saver.start(state, self._when_ready)
+        if self._cadence:
+            self._cadence.save_began(self._pause_s, time.monotonic())
+
+    def wait(self) -> None:
+        """Until this rank's file is written and, on rank 0, until the checkpoint is published."""
+        self._saver.wait()
+        if self._cadence is None:
+            return
+        while self._outcomes:
+            outcome = self._outcomes.popleft()
+            self._cadence.save_ended(outcome.flush_s, failed=outcome.error is not None)
+            self._errors_in_a_row = [*self._errors_in_a_row, outcome.error] if outcome.error else []
+        if len(self._errors_in_a_row) >= MOST_FAILED_SAVES:
+            raise RunError(
+                f"{MOST_FAILED_SAVES} saves in a row have failed, so training on would only add to what can be lost. "
+                f"The last: {self.last_error}. Mend the storage and run the same command again."
+            )
+        if news := self._cadence.news():
+            self._folder.log_event("checkpoint_interval", "info", news, interval_s=self._cadence.interval_s())
+
+    def _new_cadence(self) -> Cadence:
+        failures = sum(event["kind"] == "restart" for event in self._folder.events.records())
+        trained_s = sum(line["step_time_s"] for line in self._folder.metrics.records())
+        return Cadence(self._job.config.checkpoint, self._mesh.world.size, failures, trained_s, time.monotonic())
+
+    def _when_ready(self) -> None:
+        self._copies.wait()
+        if self._mesh.rank == 0:
+            # A checkpoint must not outlast the lines of its own steps.
+            self._folder.metrics.sync()
+
+    def _describe(self, state: RunState, files: list[FileRecord]) -> Manifest:
+        job = self._job
+        groups, shapes = describe_groups(job.source.spec, job.layout, job.seq_len), parameter_shapes(job.source.spec)
+        return Manifest.model_validate(
+            {"version": 1, "state": state, "kinds": KINDS, "shapes": shapes, "groups": groups, "files": files}
+        )
+
+    def _report(self, outcome: SaveOutcome) -> None:
+        log, step = self._folder.log_event, outcome.step
+        if outcome.error:
+            log("checkpoint_failed", "error", f"The checkpoint of step {step} failed: {outcome.error}.", step=step)
+        else:
+            times = (
+                f"a pause of {format_duration(self._pause_s)} and {format_duration(outcome.flush_s)} in the background"
+            )
+            message = f"Saved {self._folder.shelf.folder(step).name}, with {times}."
+            log("checkpoint", "info", message, show=False, step=step, pause_s=self._pause_s, flush_s=outcome.flush_s)
+        if outcome.pruning_error:
+            log("checkpoint_pruning", "warning", f"An old checkpoint could not be removed: {outcome.pruning_error}.")
+        self._outcomes.append(outcome)
