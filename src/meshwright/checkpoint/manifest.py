@@ -1,11 +1,12 @@
-"""manifest.json: what a checkpoint holds, and in which files. docs/checkpoints.md describes the format."""
+"""manifest.json: what a checkpoint holds, and in which files. docs/checkpoint-format.md specifies the format."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import xxhash
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from meshwright.errors import InputError
 
@@ -14,6 +15,15 @@ VERSION = 1
 KINDS = ("weight", "exp_avg", "exp_avg_sq")
 _PREFIX, _CHECKSUM_DIGITS, _SUFFIX = b'{"checksum":"', 16, b'",'
 _BODY_START = len(_PREFIX) + _CHECKSUM_DIGITS + len(_SUFFIX)
+_SHARD_NAME = re.compile(r"[\w.-]+\.safetensors", re.ASCII)
+# Only what is looked up again. Other settings may come and go without a new version of the format.
+_NEEDED_SETTINGS: dict[str, dict[str, type]] = {
+    "model": {"ignore_keys": list},
+    "data": {"train": object},
+    "train": {"steps": int, "precision": str},
+    "optimizer": {"schedule": str},
+    "layout": {"tp": int, "cp": int, "pp": int, "dp": int},
+}
 
 _Natural = Annotated[int, Field(ge=0, lt=2**63)]
 _Positive = Annotated[int, Field(ge=1, lt=2**63)]
@@ -32,7 +42,7 @@ class DataState(_Record):
     """The samples that have been drawn from the training stream."""
     fingerprint: str
     tokens: _Natural
-    tokenizer: Annotated[str, Field(pattern=r"^\w+$")] | None
+    tokenizer: Annotated[str, Field(pattern=r"^\w{1,64}$")] | None
     """Its fingerprint."""
     seq_len: _Positive
 
@@ -55,6 +65,18 @@ class RunState(_Record):
     """The model's config.json."""
     generation_config: dict[str, Any] | None
 
+    @field_validator("settings")
+    @classmethod
+    def _hold_what_is_needed(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        for section, keys in _NEEDED_SETTINGS.items():
+            held = settings.get(section)
+            for key, kind in keys.items():
+                if not (isinstance(held, dict) and key in held and isinstance(held[key], kind)):
+                    raise ValueError(f"{section}.{key} is missing or of the wrong type")
+        if not all(isinstance(key, str) for key in settings["model"]["ignore_keys"]):
+            raise ValueError("model.ignore_keys is of the wrong type")
+        return settings
+
 
 class FileRecord(_Record):
     name: str
@@ -64,7 +86,7 @@ class FileRecord(_Record):
 
     @model_validator(mode="after")
     def _stay_inside(self) -> Self:
-        if Path(self.name).name != self.name or not self.name.endswith(".safetensors") or "\0" in self.name:
+        if not _SHARD_NAME.fullmatch(self.name):
             raise ValueError(f"{self.name!r} points outside the checkpoint's folder, or is not a shard")
         return self
 
@@ -95,6 +117,8 @@ class Manifest(_Record):
     def _refer_only_to_listed_files(self) -> Self:
         if any(number >= len(self.files) for group in self.groups for number in group.files):
             raise ValueError("a group refers to a file that is not listed")
+        if len({file.name for file in self.files}) < len(self.files):
+            raise ValueError("a file is listed twice")
         return self
 
 
@@ -117,11 +141,9 @@ def read_manifest(folder: Path) -> Manifest:
         raise DamagedCheckpoint(f"{path} does not hold a JSON object.")
     content.pop("checksum", None)
     intact = raw[:_BODY_START] == _PREFIX + xxhash.xxh3_64_hexdigest(raw[_BODY_START:]).encode() + _SUFFIX
-    if intact and content.get("version") != VERSION:
+    if intact and isinstance(version := content.get("version"), int) and version > VERSION:
         # Not damage: falling back from it would throw a newer Meshwright's work away.
-        raise InputError(
-            f"{path} has format version {content.get('version')}, newer than {VERSION}. Upgrade Meshwright."
-        )
+        raise InputError(f"{path} has format version {version}, newer than {VERSION}. Upgrade Meshwright.")
     try:
         manifest = Manifest.model_validate(content)
     except ValidationError as error:

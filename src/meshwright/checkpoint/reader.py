@@ -8,10 +8,12 @@ import numpy as np
 from meshwright.checkpoint.index import Index
 from meshwright.checkpoint.manifest import NAME, DamagedCheckpoint, read_manifest
 from meshwright.checkpoint.shard_file import Tile, Values, read_tiles
+from meshwright.spec.hf_config import parse_config
+from meshwright.spec.parameters import parameter_shapes
 from meshwright.spec.shard import Box, whole_box
 
 # Enough for one row of tiles of the widest matrix, which consecutive reads share.
-_CACHED_TILES = 64
+_CACHED_TILES = 128
 _CACHED_HEADERS = 256
 _VERIFY_ELEMENTS = 2**22
 
@@ -22,20 +24,29 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = manifest = read_manifest(folder)
+        self.model = parse_config(manifest.state.config, str(folder), manifest.state.settings["model"]["ignore_keys"])
+        if manifest.shapes != parameter_shapes(self.model):
+            raise DamagedCheckpoint(f"{folder / NAME} lists other tensors than its model has.")
         self._index = Index(manifest.groups)
         self._tiles_in = functools.lru_cache(_CACHED_HEADERS)(lambda number: read_tiles(folder, manifest.files[number]))
         self._values_of = functools.lru_cache(_CACHED_TILES)(Tile.read)
 
     def read(self, kind: str, name: str, wanted: Box) -> Values:
-        values, found = np.empty(wanted.shape, dtype=np.float32), 0
-        for number in self._index.files_with(name, wanted):
-            for tile in self._tiles_in(number).get((kind, name), ()):
-                if (shared := tile.box.overlap(wanted)).size:
-                    values[shared.within(wanted)] = self._values_of(tile)[shared.within(tile.box)]
-                    found += shared.size
-        if found != wanted.size:
-            raise DamagedCheckpoint(f"{self.folder / NAME} does not lead to each element of the {kind} of {name} once.")
-        return values
+        parts = [
+            (tile, shared)
+            for number in dict.fromkeys(self._index.files_with(name, wanted))
+            for tile in self._tiles_in(number).get((kind, name), ())
+            if (shared := tile.box.overlap(wanted)).size
+        ]
+        # Counted first, so that no more is allocated than the files really hold.
+        if sum(shared.size for _, shared in parts) == wanted.size:
+            values, filled = np.empty(wanted.shape, dtype=np.float32), np.zeros(wanted.shape, dtype=bool)
+            for tile, shared in parts:
+                values[shared.within(wanted)] = self._values_of(tile)[shared.within(tile.box)]
+                filled[shared.within(wanted)] = True
+            if filled.all():
+                return values
+        raise DamagedCheckpoint(f"{self.folder / NAME} does not lead to each element of the {kind} of {name} once.")
 
     def check_headers(self, share: int = 0, shares: int = 1) -> None:
         """That the files are there and whole, even those that hold no tile."""

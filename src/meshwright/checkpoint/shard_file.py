@@ -4,7 +4,8 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,11 +19,15 @@ from meshwright.spec.shard import Box
 from meshwright.spec.tensor_header import safetensors_header
 
 Values = NDArray[np.float32]
-TILE_SHAPE = (256, 1024)
+TILE_SHAPE = (256, 512)
 """A reader on another layout reads and verifies whole tiles, so they are small both ways."""
 _KEY = re.compile(r"(.+):(\w+)@(\d+),(\d+)")
 _DIGITS = 16
 _LENGTH_BYTES = 8
+_ITEM_BYTES = 4
+_MOST_TILE_ELEMENTS = 2**20
+# The safetensors library's limit. Without it, one flipped bit in the length could have a whole shard read at once.
+_LONGEST_HEADER = 10**8
 
 
 class Piece(NamedTuple):
@@ -43,7 +48,7 @@ class ShardWriter:
         }
         self._blank = b"-" * (_DIGITS * len(self._tiles))
         shapes = {key: values.shape for key, values in self._tiles.items()}
-        self._header = safetensors_header(shapes, item_bytes=4, checksums=self._blank.decode())
+        self._header = safetensors_header(shapes, _ITEM_BYTES, checksums=self._blank.decode())
 
     def write(self, path: Path) -> FileRecord:
         checksums = []
@@ -71,7 +76,7 @@ class Tile(NamedTuple):
     checksum: str
 
     def read(self) -> Values:
-        data = _read(self.path, self.offset, 4 * self.box.size)
+        data = _read(self.path, self.offset, _ITEM_BYTES * self.box.size)
         if xxhash.xxh3_64_hexdigest(data) != self.checksum:
             raise DamagedCheckpoint(f"{self.path}: {self.key} does not match its checksum.")
         return np.frombuffer(data, dtype="<f4").reshape(self.box.shape)
@@ -80,26 +85,50 @@ class Tile(NamedTuple):
 def read_tiles(folder: Path, record: FileRecord) -> dict[tuple[str, str], list[Tile]]:
     """The file's tiles by kind and name, once its size and its header are found to be as they were written."""
     path = folder / record.name
-    length = _LENGTH_BYTES + int.from_bytes(_read(path, 0, _LENGTH_BYTES), "little")
-    if (size := path.stat().st_size) != record.size:
+    with _reading(path):
+        size = path.stat().st_size
+    if size != record.size:
         raise DamagedCheckpoint(f"{path} has {size} bytes, and {record.size} were written.")
-    if length > size or xxhash.xxh3_64_hexdigest(header := _read(path, 0, length)) != record.header_checksum:
+    length = _LENGTH_BYTES + int.from_bytes(_read(path, 0, _LENGTH_BYTES), "little")
+    header = _read(path, 0, length) if length <= min(size, _LONGEST_HEADER) else b""
+    if xxhash.xxh3_64_hexdigest(header) != record.header_checksum:
         raise DamagedCheckpoint(f"{path}: the header does not match its checksum.")
+    try:
+        return _parse_header(path, header, size)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedCheckpoint(f"{path}: the header does not describe the file's tiles: {error!r}.") from error
+
+
+def _parse_header(path: Path, header: bytes, size: int) -> dict[tuple[str, str], list[Tile]]:
     entries = json.loads(header[_LENGTH_BYTES:])
     checksums = entries.pop("__metadata__")["checksums"]
-    tiles = defaultdict(list)
+    if not isinstance(checksums, str) or len(checksums) != _DIGITS * len(entries):
+        raise ValueError("not one checksum for each tile")
+    tiles, offset = defaultdict(list), 0
     for number, (key, entry) in enumerate(entries.items()):
-        name, kind, top, left = _KEY.findall(key)[0]
-        rows, columns = entry["shape"]
+        match, (rows, columns) = _KEY.fullmatch(key), entry["shape"]
+        if not (match and entry["dtype"] == "F32" and rows > 0 and 0 < columns <= _MOST_TILE_ELEMENTS // rows):
+            raise ValueError(f"{key} is not a tile")
+        name, kind, top, left = match.groups()
         box = Box(range(int(top), int(top) + rows), range(int(left), int(left) + columns))
+        if entry["data_offsets"] != [offset, offset + _ITEM_BYTES * box.size]:
+            raise ValueError(f"{key} does not follow the tile before it")
         checksum = checksums[number * _DIGITS : (number + 1) * _DIGITS]
-        tiles[kind, name].append(Tile(path, key, box, length + entry["data_offsets"][0], checksum))
+        tiles[kind, name].append(Tile(path, key, box, len(header) + offset, checksum))
+        offset += _ITEM_BYTES * box.size
+    if len(header) + offset != size:
+        raise ValueError("the tiles do not end where the file does")
     return dict(tiles)
 
 
 def _read(path: Path, offset: int, size: int) -> bytes:
+    with _reading(path), path.open("rb", buffering=0) as file:
+        return os.pread(file.fileno(), size, offset)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb", buffering=0) as file:
-            return os.pread(file.fileno(), size, offset)
+        yield
     except OSError as error:
         raise DamagedCheckpoint(f"{path} cannot be read: {error.strerror}.") from error

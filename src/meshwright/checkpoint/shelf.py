@@ -9,8 +9,9 @@ from pathlib import Path
 from meshwright.checkpoint import manifest
 from meshwright.checkpoint.storage import durable_file, sync
 
-_COMPLETE = re.compile(r"step-(\d{8,})")
+_COMPLETE = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
 _SCRATCH = ".scratch-"
+_PRUNED = "pruned"
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,14 @@ class Shelf:
     def prune(self, keep: int) -> None:
         """Call it only after a publication, so that the newest checkpoint is known to be good."""
         for step in self.steps()[keep:]:
-            shutil.rmtree(self.folder(step).rename(self.scratch(step, "pruned")))
+            self.folder(step).rename(self.scratch(step, _PRUNED))
+        # These include what an earlier call failed to remove.
+        if unlisted := sorted(self.path.glob(f"{_SCRATCH}*-{_PRUNED}")):
+            # Or else a power cut could bring back the name of a folder that has lost files.
+            sync(self.path)
+        for folder in unlisted:
+            # A link leads to another run's checkpoint, which is not ours to remove.
+            folder.unlink() if folder.is_symlink() else shutil.rmtree(folder)
 
     def set_aside(self, step: int) -> Path:
         """Free a damaged checkpoint's name. Nothing is deleted: the fault may have been the storage's, and passing."""

@@ -23,7 +23,8 @@ def inspect(run_dir: Path, as_json: AsJson = False) -> None:
     else:
         for checkpoint in found:
             if checkpoint.layout is None:
-                print(f"{Path(checkpoint.path).name}  DAMAGED  {checkpoint.error}")
+                verdict = "DAMAGED" if checkpoint.damaged else "UNSUPPORTED"
+                print(f"{Path(checkpoint.path).name}  {verdict}  {checkpoint.error}")
             else:
                 layout = " ".join(f"{axis}={checkpoint.layout[axis]}" for axis in AXES)
                 size = f"{format_bytes(checkpoint.bytes or 0)} in {checkpoint.files} file(s)"

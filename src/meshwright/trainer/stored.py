@@ -10,7 +10,6 @@ from meshwright.checkpoint.manifest import DamagedCheckpoint
 from meshwright.checkpoint.reader import Checkpoint
 from meshwright.errors import InputError, RunError
 from meshwright.notices import tell
-from meshwright.spec.hf_config import parse_config
 from meshwright.spec.settings import Precision
 from meshwright.trainer.run_folder import RunFolder
 
@@ -20,6 +19,8 @@ class Inspection:
     step: int
     path: str
     ok: bool
+    damaged: bool = False
+    """One that is neither ok nor damaged needs a newer Meshwright."""
     bytes: int | None = None
     files: int | None = None
     layout: dict[str, object] | None = None
@@ -42,15 +43,17 @@ def inspect_checkpoints(folder: RunFolder) -> list[Inspection]:
     for step in reversed(saved_steps(folder)):
         path = folder.shelf.folder(step)
         try:
-            checkpoint = Checkpoint(path)
+            checkpoint = _open(folder, step)
             checkpoint.verify()
         except InputError as error:
             # A running job may have pruned it meanwhile.
             if path.exists():
-                inspections.append(Inspection(step, str(path), ok=False, error=str(error)))
+                damaged = isinstance(error, DamagedCheckpoint)
+                inspections.append(Inspection(step, str(path), ok=False, damaged=damaged, error=str(error)))
         else:
             files, layout = checkpoint.manifest.files, checkpoint.manifest.state.settings["layout"]
-            inspections.append(Inspection(step, str(path), True, sum(file.size for file in files), len(files), layout))
+            size = sum(file.size for file in files)
+            inspections.append(Inspection(step, str(path), ok=True, bytes=size, files=len(files), layout=layout))
     return inspections
 
 
@@ -69,16 +72,24 @@ def export_checkpoint(folder: RunFolder, out: Path, step: int | None, precision:
     return _export(folder, last_choice, out, precision)
 
 
+def _open(folder: RunFolder, step: int) -> Checkpoint:
+    checkpoint = Checkpoint(folder.shelf.folder(step))
+    if (held := checkpoint.manifest.state.step) != step:
+        raise DamagedCheckpoint(f"{checkpoint.folder} holds step {held}, not the step in its name.")
+    return checkpoint
+
+
 def _export(folder: RunFolder, step: int, out: Path, precision: Precision | None) -> int:
     import torch
 
     from meshwright.kernels.device import DTYPES
     from meshwright.model.export import write_description, write_weights
 
-    checkpoint = Checkpoint(folder.shelf.folder(step))
-    state = checkpoint.manifest.state
-    model = parse_config(state.config, str(checkpoint.folder), state.settings["model"]["ignore_keys"])
-    dtype = DTYPES[precision or state.settings["train"]["precision"]]
+    checkpoint = _open(folder, step)
+    state, model = checkpoint.manifest.state, checkpoint.model
+    trained_in = state.settings["train"]["precision"]
+    if (dtype := DTYPES.get(precision or trained_in)) is None:
+        raise InputError(f"{checkpoint.folder} was trained in {trained_in!r}. Use --precision {' or '.join(DTYPES)}.")
     tokenizer = folder.tokenizer(state.data.tokenizer) if state.data.tokenizer else None
     if tokenizer and not tokenizer.is_dir():
         tell(f"warning: {tokenizer} is missing, so the export has no tokenizer.")
