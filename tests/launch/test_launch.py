@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.program import MESHWRIGHT, Program, free_port, read_lines, run, save_tokens, torchrun
+from tests.support.program import MESHWRIGHT, Program, free_port, planted, read_lines, run, save_tokens, torchrun
 
 
 @pytest.fixture
@@ -42,6 +42,17 @@ def test_bad_input_under_torchrun_is_told_once(words):
     assert program.stderr.count("needs a multiple of 2 ranks, and there are 3") == 1
 
 
+def test_a_folder_that_rank_0_refuses_is_written_by_no_rank(tmp_path, words):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/notes.txt").touch()
+    step = {"SLURM_STEP_NUM_TASKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    task = [step | {"SLURM_PROCID": n, "SLURM_LOCALID": n} for n in "01"]
+    with Program(*MESHWRIGHT, *words, env=task[0]) as first, Program(*MESHWRIGHT, *words, env=task[1]) as second:
+        assert "holds notes.txt" in first.finish(2).stderr
+        assert "Traceback" not in second.finish(1).stderr
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["notes.txt"]
+
+
 def test_a_local_job_listens_on_loopback_only_and_dies_with_its_launcher(tmp_path, words):
     with Program(*MESHWRIGHT, *words, "train.steps=100000", "layout.tp=2", "layout.dp=2") as program:
         program.wait_until(lambda: read_lines(tmp_path / "run/metrics.jsonl"))
@@ -63,17 +74,9 @@ def test_a_killed_rank_is_named(tmp_path, words):
 
 @pytest.mark.parametrize("launcher", ["local", "torchrun"])
 def test_an_error_on_one_rank_is_shown_once(tmp_path, words, launcher):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import meshwright.trainer.step as module\n"
-        "step = module.Trainer.step\n"
-        "def failing(self, batch):\n"
-        "    if batch.step == 2 and self._mesh.rank == 3:\n"
-        "        raise ZeroDivisionError('planted ' + 'fault')\n"
-        "    return step(self, batch)\n"
-        "module.Trainer.step = failing\n"
-    )
+    env = planted(tmp_path, "if (step, rank) == (2, 3): raise ZeroDivisionError('planted ' + 'fault')")
     start = MESHWRIGHT if launcher == "local" else [*torchrun(free_port(), 1, 0, 4), "-m", "meshwright"]
-    stderr = run(*start, *words, "layout.tp=2", "layout.dp=2", env={"PYTHONPATH": str(tmp_path)}, status=1).stderr
+    stderr = run(*start, *words, "layout.tp=2", "layout.dp=2", env=env, status=1).stderr
     assert (stderr.count("planted fault"), stderr.count("error: Rank 3 failed"), stderr.count("error: ")) == (1, 1, 1)
     # It could have been bad luck the first time. The same traceback again ends the run.
     assert stderr.count("Restarting") == (launcher == "local")

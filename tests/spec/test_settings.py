@@ -124,8 +124,8 @@ def test_a_wrong_override_is_explained(overrides, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"layout.tp = true", "layout.tp=True: it must be a number"),
-        (b"optimizer.lr = false", "optimizer.lr=False: it must be a number"),
+        (b"layout.tp = true", "layout.tp=True: it must be a finite number"),
+        (b"optimizer.lr = false", "optimizer.lr=False: it must be a finite number"),
         (b"run.dir = 2024-01-01", "run.dir=.*string"),
         (b"[[layout]]\ntp = 2", "layout is a section"),
         (b"version = 2", "Upgrade Meshwright"),

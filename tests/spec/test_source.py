@@ -5,14 +5,14 @@ import pytest
 from meshwright.errors import InputError
 from meshwright.spec import files
 from meshwright.spec.presets import PRESETS
-from meshwright.spec.settings import ModelSettings
+from meshwright.spec.settings import RunConfig
 from meshwright.spec.source import open_model_source
 
 TINY = json.dumps(PRESETS["tiny"], indent=2)
 
 
 def open_source(source, *download):
-    return open_model_source(ModelSettings(source=source), download)
+    return open_model_source(RunConfig(model={"source": source}).model, download)
 
 
 @pytest.fixture(autouse=True)
@@ -71,8 +71,8 @@ def test_a_folder_named_as_a_preset_is_ambiguous(folder):
         ("models/absent.json", "is not a file"),
         ("models", "Cannot read models/config.json"),
         ("models/own/model.safetensors", "Give the folder"),
-        ("~no-such-user/model", "model.source=~no-such-user"),
-        pytest.param("x" * 300, "model.source=xxx", id="too-long"),
+        ("~no-such-user/model", "names no user's home"),
+        pytest.param("x" * 300, "too long for a path", id="too-long"),
     ],
 )
 def test_a_source_that_is_no_model(folder, source, message):

@@ -103,3 +103,17 @@ def read_lines(path):
 def save_tokens(path, count, vocab=101):
     np.save(path, np.random.default_rng(0).integers(vocab, size=count, dtype=np.uint16))
     return path
+
+
+def planted(folder, *lines):
+    """An environment in which every rank runs `lines` before each step. They may use `step`, `rank` and `trainer`."""
+    (folder / "sitecustomize.py").write_text(
+        "import os, time, torch\n"
+        "from meshwright.trainer.step import Trainer\n"
+        "def planted_step(trainer, batch, real_step=Trainer.step):\n"
+        "    step, rank = batch.step, trainer._mesh.rank\n"
+        + "".join(f"    {line}\n" for line in lines)
+        + "    return real_step(trainer, batch)\n"
+        "Trainer.step = planted_step\n"
+    )
+    return {"PYTHONPATH": str(folder)}

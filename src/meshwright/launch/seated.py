@@ -62,7 +62,7 @@ class _SeatedRank:
                 if self._seat.rank == 0:
                     stack.enter_context(self._folder.claimed())
                     self._store.set("verdict", "train" if has_work_left(self._job, self._folder) else "done")
-                verdict = self._store.get("verdict")
+                verdict = self._hear_verdict()
                 if verdict == b"train":
                     self._may_write = True
                     run_rank(self._job, self._seat, self._store, self._give_up, self._leave_if_others_failed)
@@ -74,6 +74,15 @@ class _SeatedRank:
             failure = Failure.of(error, self._seat.rank)
             is_first = self._report(failure)
             raise (failure.as_error() if is_first else ReportedElsewhere(failure.message)) from error
+
+    def _hear_verdict(self) -> bytes:
+        verdict = self._store.get("verdict")
+        # Under srun the store lives in rank 0, which must not leave before the others have heard.
+        if self._store.add("heard", 1) == self._seat.world_size:
+            self._store.set("all heard", "yes")
+        if verdict == b"done" and self._seat.rank == 0:
+            self._store.wait(["all heard"])
+        return bytes(verdict)
 
     def _report(self, failure: Failure) -> bool:
         is_first = post_failure(self._watch_store, failure, self._seat.rank)

@@ -17,7 +17,7 @@ _LONGEST_TEXT = 100
 
 def parse_duration(text: str) -> float:
     """In seconds. A bare number is refused, because it could mean steps, seconds or minutes."""
-    text = text[:_LONGEST_TEXT].lower()
+    text = text.lower() if len(text) <= _LONGEST_TEXT else ""
     terms = _TERM.findall(text)
     if not terms or _TERM.sub("", text) or any(unit not in _SECONDS for _, unit in terms):
         raise ValueError("it must be a duration with its unit, such as 90s, 30m or 3h")

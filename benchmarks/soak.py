@@ -1,0 +1,140 @@
+"""Kill and freeze the ranks of a run at random, and check that it still ends on the uninterrupted run's numbers.
+
+python benchmarks/soak.py [--blows 50] [--freezes 0.5] [KEY=VALUE ...]
+
+The run is the demo's, changed by the settings given.
+"""
+
+import argparse
+import json
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+DEMO = Path(__file__).parent.parent / "examples" / "demo.toml"
+SHARE_DURING_START = 0.15
+
+
+class Run:
+    def __init__(self, folder, settings):
+        self.folder, self.began = folder, time.monotonic()
+        data = f"data.train={sysconfig.get_path('stdlib')}/*.py"
+        command = [sys.executable, "-m", "meshwright", "train", DEMO, data, *settings, f"run.dir={folder}"]
+        with folder.with_suffix(".log").open("w") as log:
+            self.process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT)
+
+    def lines(self, name):
+        path = self.folder / f"{name}.jsonl"
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+    def count(self, *kinds):
+        return sum(event["kind"] in kinds for event in self.lines("events"))
+
+    def ranks(self):
+        with suppress(psutil.Error):
+            return [rank for helper in self.process.children() for rank in helper.children()]
+        return []
+
+    def wait_until(self, condition):
+        while not condition():
+            if self.process.poll() is not None:
+                sys.exit(f"The run ended early:\n{self.folder.with_suffix('.log').read_text()}")
+            time.sleep(0.05)
+
+    def finish(self):
+        if self.process.wait():
+            sys.exit(f"The run failed:\n{self.folder.with_suffix('.log').read_text()}")
+        self.seconds = time.monotonic() - self.began
+        return self
+
+    def numbers(self):
+        keys = ("step", "loss", "grad_norm", "lr", "batch_digest")
+        lines = [[line[key] for key in keys] for line in self.lines("metrics")]
+        return lines, (self.folder / "model/model.safetensors").read_bytes()
+
+
+def strike(run, blow, chance):
+    """Send `blow` to some rank, and wait until the launcher has ended that attempt."""
+    failures = run.count("failure", "hang")
+    run.wait_until(run.ranks)
+    chance.choice(run.ranks()).send_signal(blow)
+    struck_at = time.monotonic()
+    run.wait_until(lambda: run.count("failure", "hang") > failures)
+    return struck_at
+
+
+def wait_for_next_step(run, attempts):
+    run.wait_until(lambda: run.count("start") > attempts)
+    resumed_at = next((event["step"] for event in reversed(run.lines("events")) if event["kind"] == "restart"), 0)
+    run.wait_until(lambda: len(run.lines("metrics")) > resumed_at)
+
+
+def batter(run, steps, options):
+    """Returns the seconds from a blow to the end of the next step, by signal."""
+    chance, recoveries = random.Random(options.seed), {signal.SIGKILL: [], signal.SIGSTOP: []}
+    targets = sorted(chance.randrange(1, steps * 9 // 10) for _ in range(options.blows))
+    while targets:
+        run.wait_until(lambda: len(run.lines("metrics")) >= targets[0])
+        time.sleep(chance.uniform(0, 0.3))
+        blows = [signal.SIGSTOP if chance.random() < options.freezes else signal.SIGKILL for _ in range(2)]
+        struck_at = strike(run, blows[0], chance)
+        del targets[0]
+        if twice := targets and chance.random() < SHARE_DURING_START:
+            time.sleep(chance.uniform(0, 0.5))
+            strike(run, blows[1], chance)
+            del targets[0]
+        wait_for_next_step(run, attempts=sum(event["kind"] == "start" for event in events_before_last_failure(run)))
+        if not twice:
+            recoveries[blows[0]].append(time.monotonic() - struck_at)
+    return recoveries
+
+
+def events_before_last_failure(run):
+    events = run.lines("events")
+    return events[: max(index for index, event in enumerate(events) if event["kind"] in ("failure", "hang"))]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("settings", nargs="*")
+    parser.add_argument("--blows", type=int, default=50)
+    parser.add_argument("--freezes", type=float, default=0.5, help="the share of blows that are SIGSTOP")
+    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    settings = [f"train.steps={options.steps}", "model.dropout=0.1", *options.settings]
+
+    with tempfile.TemporaryDirectory() as scratch:
+        calm = Run(Path(scratch) / "calm", [*settings, "checkpoint.every=never"]).finish()
+        run = Run(Path(scratch) / "battered", ["checkpoint.every=2", "run.max_restarts=20", *settings])
+        try:
+            recoveries = batter(run, options.steps, options)
+            run.finish()
+        finally:
+            if run.process.poll() is None:
+                for process in [*run.ranks(), run.process]:
+                    process.kill()
+        same = run.numbers() == calm.numbers()
+        redone = sum(event.get("steps_lost", 0) for event in run.lines("events"))
+        print(f"{options.blows} blows: {run.count('failure')} deaths and {run.count('hang')} hangs were recorded")
+    print(f"losses, norms, batches and final weights equal the uninterrupted run's bit for bit: {same}")
+    print(f"goodput {calm.seconds / run.seconds:.0%} ({calm.seconds:.0f} s undisturbed, {run.seconds:.0f} s battered)")
+    print(f"{redone} steps were redone")
+    for blow, seconds in recoveries.items():
+        if seconds:
+            summary = f"median {statistics.median(seconds):.1f} s, worst {max(seconds):.1f} s"
+            print(f"from {blow.name} to the end of the next step: {summary} ({len(seconds)} times)")
+    sys.exit(0 if same else 1)
+
+
+if __name__ == "__main__":
+    main()
