@@ -53,7 +53,7 @@ class Bench:
             data={"train": scratch / "tokens.npy", "seq_len": seq_len, "cache_dir": scratch / "cache"},
             train={"global_batch": self.batch, "steps": 10**6},
             layout={"micro_batch": micro_batch},
-            checkpoint={"keep": 1000, "every": 1},
+            checkpoint={"every": 1},
             run={"dir": scratch / "run"},
         )
         job, store = resolve_job(settings, 1, self.device.type), dist.HashStore()

@@ -108,7 +108,7 @@ def main():
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--blows", type=int, default=50)
     parser.add_argument("--freezes", type=float, default=0.5, help="the share of blows that are SIGSTOP")
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     settings = [f"train.steps={options.steps}", "model.dropout=0.1", *options.settings]

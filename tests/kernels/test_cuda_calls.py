@@ -49,7 +49,9 @@ class StandIn(TorchDispatchMode):
         for x in (q, k, v, given.get("out", q), given.get("grad_out", q)):
             assert x.stride() == (x[0].numel(), head_dim, x.shape[1] * head_dim, 1)
         # The efficient kernel rounds the positions up to a multiple of 32.
-        lse_shape = (batch, heads, positions, 1) if is_cudnn else (batch, heads, positions + -positions % 32 * is_efficient)
+        lse_shape = (
+            (batch, heads, positions, 1) if is_cudnn else (batch, heads, positions + -positions % 32 * is_efficient)
+        )
         stored = given.get("logsumexp", torch.full(lse_shape, torch.inf))
         assert (stored.shape, stored.stride(), stored.data_ptr() % 16) == (
             lse_shape,

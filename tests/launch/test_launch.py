@@ -5,7 +5,17 @@ import signal
 
 import pytest
 
-from tests.support.program import MESHWRIGHT, Program, free_port, planted, read_lines, run, save_tokens, torchrun
+from tests.support.program import (
+    MESHWRIGHT,
+    Program,
+    free_port,
+    planted,
+    read_lines,
+    run,
+    save_tokens,
+    srun_tasks,
+    torchrun,
+)
 
 
 @pytest.fixture
@@ -28,8 +38,7 @@ def test_two_torchrun_nodes_and_srun_tasks_equal_a_local_launch(tmp_path, words)
         assert (first.finish().stdout + second.finish().stdout).count("Trained to step 3") == 1
     assert losses("nodes") == pytest.approx(losses("run"), rel=1e-6)
 
-    step = {"SLURM_STEP_NUM_TASKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    task = [step | {"SLURM_PROCID": n, "SLURM_LOCALID": n, "GLOO_SOCKET_IFNAME": "lo"} for n in "01"]
+    task = srun_tasks(2)
     command = [*MESHWRIGHT, *words, f"run.dir={tmp_path / 'tasks'}"]
     with Program(*command, env=task[0]) as first, Program(*command, env=task[1]) as second:
         first.finish()
@@ -45,8 +54,7 @@ def test_bad_input_under_torchrun_is_told_once(words):
 def test_a_folder_that_rank_0_refuses_is_written_by_no_rank(tmp_path, words):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/notes.txt").touch()
-    step = {"SLURM_STEP_NUM_TASKS": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    task = [step | {"SLURM_PROCID": n, "SLURM_LOCALID": n} for n in "01"]
+    task = srun_tasks(2)
     with Program(*MESHWRIGHT, *words, env=task[0]) as first, Program(*MESHWRIGHT, *words, env=task[1]) as second:
         assert "holds notes.txt" in first.finish(2).stderr
         assert "Traceback" not in second.finish(1).stderr

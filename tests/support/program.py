@@ -14,6 +14,8 @@ import numpy as np
 import psutil
 
 MESHWRIGHT = (sys.executable, "-m", "meshwright")
+# Without attempts, torch's look-ups of loopback addresses stay on this machine, and cannot stall a test.
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}
 _TAG = "MESHWRIGHT_TEST_PROGRAM"
 
 
@@ -87,7 +89,22 @@ def torchrun(port, nodes, node_rank, nproc, *options):
     """The words before a script or `-m meshwright`, for one node of a job on loopback."""
     where = ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
     sizes = [f"--nnodes={nodes}", f"--node-rank={node_rank}", f"--nproc-per-node={nproc}"]
-    return ["env", "GLOO_SOCKET_IFNAME=lo", sys.executable, "-m", "torch.distributed.run", *where, *sizes, *options]
+    return [
+        "env",
+        *(f"{key}={value}" for key, value in ON_LOOPBACK.items()),
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *where,
+        *sizes,
+        *options,
+    ]
+
+
+def srun_tasks(count):
+    """The environment of each task of a Slurm step."""
+    step = {"SLURM_STEP_NUM_TASKS": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    return [ON_LOOPBACK | step | {"SLURM_PROCID": str(n), "SLURM_LOCALID": str(n)} for n in range(count)]
 
 
 def free_port():

@@ -1,6 +1,7 @@
 """One rank's safetensors file: fp32 tiles under global names, each with a checksum of its own."""
 
 import json
+import math
 import os
 import re
 from collections import defaultdict
@@ -51,11 +52,12 @@ class ShardWriter:
         self._header = safetensors_header(shapes, _ITEM_BYTES, checksums=self._blank.decode())
 
     def write(self, path: Path) -> FileRecord:
-        checksums = []
+        checksums, scratch = [], np.empty(math.prod(TILE_SHAPE), dtype="<f4")
         with durable_file(path) as file:
             file.seek(len(self._header))
             for key, values in self._tiles.items():
-                tile = np.ascontiguousarray(values, dtype="<f4")
+                tile = scratch[: values.size]
+                tile.reshape(values.shape)[...] = values
                 # Such a checkpoint could never be trained from, and would push a good one off the shelf.
                 if not np.isfinite(tile).all():
                     raise FloatingPointError(f"{key} is not finite")

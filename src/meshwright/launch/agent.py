@@ -13,11 +13,10 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.elastic.agent.server import RunResult, SimpleElasticAgent, WorkerGroup, WorkerSpec, WorkerState
 
-from meshwright.comm.store import TRANSPORT_TIMEOUT
 from meshwright.errors import RunError
 from meshwright.launch.failure import Failure, post_failure, posted_failure
 from meshwright.launch.forkserver import end_with_parent, without_main_module
-from meshwright.launch.rendezvous import LOOPBACK, LoopbackRendezvous, loopback_interface
+from meshwright.launch.rendezvous import LoopbackRendezvous, connect_on_loopback
 from meshwright.launch.seat import Seat
 from meshwright.launch.signals import on_stop_signals
 from meshwright.notices import tell
@@ -142,8 +141,7 @@ class _Agent(SimpleElasticAgent):
 
 def _rank_process(rank_main: RankMain, seat: Seat, port: int) -> None:
     end_with_parent()
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback_interface()
-    store = dist.TCPStore(LOOPBACK, port, timeout=TRANSPORT_TIMEOUT)
+    store = connect_on_loopback(port)
 
     def give_up(failure: Failure) -> None:
         post_failure(store, failure, seat.rank)

@@ -1,11 +1,29 @@
 """A rendezvous for one machine. torch's own listens on every interface; this one listens on loopback alone."""
 
+import os
 import socket
+import tempfile
 
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo, RendezvousStoreInfo
 
+from meshwright.comm.store import TRANSPORT_TIMEOUT
+
 LOOPBACK = "127.0.0.1"
+
+
+def connect_on_loopback(port: int) -> dist.Store:
+    """For a rank's process, which from here on uses no other network."""
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback_interface()
+    # For every connection torch asks DNS for the address's name, and one lost answer holds all ranks for 5 s. When a
+    # look-up fails it prints one warning, hidden here, and stops asking.
+    os.environ["RES_OPTIONS"] = "attempts:0"
+    with tempfile.TemporaryFile() as sink, os.fdopen(os.dup(2)) as stderr:
+        os.dup2(sink.fileno(), 2)
+        try:
+            return dist.TCPStore(LOOPBACK, port, timeout=TRANSPORT_TIMEOUT)
+        finally:
+            os.dup2(stderr.fileno(), 2)
 
 
 def loopback_interface() -> str:
