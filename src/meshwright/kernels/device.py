@@ -9,9 +9,9 @@ from typing import Literal
 import torch
 
 from meshwright.errors import InputError
+from meshwright.spec.cluster import DeviceType
 from meshwright.spec.settings import Precision
 
-DeviceType = Literal["cpu", "cuda"]
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _MATMUL_TRIALS = 12
 

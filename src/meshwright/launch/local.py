@@ -4,11 +4,12 @@ import functools
 from multiprocessing.context import ForkServerContext
 
 from meshwright.errors import InputError
-from meshwright.kernels.device import DeviceType, choose_device_type, gpu_count
+from meshwright.kernels.device import choose_device_type, gpu_count
 from meshwright.launch.agent import run_locally
 from meshwright.launch.failure import Failure
 from meshwright.launch.rank import run_rank
 from meshwright.launch.restarts import DEFAULT_MAX_RESTARTS, RestartPolicy
+from meshwright.spec.cluster import DeviceType
 from meshwright.spec.layout import devices_named
 from meshwright.spec.settings import RunConfig
 from meshwright.trainer.compatibility import has_work_left

@@ -8,8 +8,9 @@ from typing import Any
 from meshwright.data.corpus import Corpus, open_corpus
 from meshwright.data.tokenizer import TOKENIZER_FILES, Tokenizer, has_tokenizer, load_tokenizer
 from meshwright.errors import InputError
-from meshwright.kernels.device import DeviceType, choose_precision
+from meshwright.kernels.device import choose_precision
 from meshwright.model.pretrained import WEIGHT_FILES, PretrainedWeights, has_weights, open_pretrained
+from meshwright.spec.cluster import DeviceType
 from meshwright.spec.durations import parse_duration
 from meshwright.spec.files import is_hub_name, read_json_object
 from meshwright.spec.layout import Layout, check_layout, complete_layout

@@ -1,0 +1,82 @@
+"""What is to be trained, and one rank's share of it under a layout."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from meshwright.spec.layout import Layout
+from meshwright.spec.model import ModelSpec
+from meshwright.spec.partition import head_share, stage_blocks, width_share
+from meshwright.spec.settings import Precision
+
+
+@dataclass(frozen=True)
+class Traits:
+    """How a trainer and its model work. The defaults are Meshwright's; the others let published runs be priced."""
+
+    gated_mlp: bool = True
+    """Else it has two matrices."""
+    fused_attention: bool = True
+    """Else the scores are written to memory, all of them, and selective recomputation means redoing those."""
+    chunked_loss: bool = True
+    """Else a micro-batch's logits exist whole."""
+    overlaps_tensor_traffic: bool = False
+    """Whether a matrix product runs beside the gather that feeds it and the scatter that it feeds."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: ModelSpec
+    seq_len: int
+    global_batch: int
+    precision: Precision = "bf16"
+    dropout: bool = False
+    traits: Traits = Traits()
+
+    @property
+    def item_bytes(self) -> int:
+        """Of activations and working weights."""
+        return 4 if self.precision == "fp32" else 2
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.seq_len * self.global_batch
+
+
+class Widths(NamedTuple):
+    """One tensor rank's slice of a layer and of the vocabulary."""
+
+    heads: int
+    kv_heads: int
+    mlp: int
+    vocab: int
+
+
+@lru_cache(maxsize=1024)
+def widths(model: ModelSpec, tp: int, index: int) -> Widths:
+    heads, kv_heads, _ = head_share(model, tp, index)
+    mlp, vocab = (len(width_share(size, tp, index)) for size in (model.mlp_width, model.vocab))
+    return Widths(len(heads), len(kv_heads), mlp, vocab)
+
+
+@lru_cache(maxsize=1024)
+def widest(model: ModelSpec, tp: int) -> Widths:
+    """The largest share of each, which is what the group waits for."""
+    return Widths(*map(max, zip(*(widths(model, tp, index) for index in range(tp)), strict=True)))
+
+
+@lru_cache(maxsize=1024)
+def stage_layers(model: ModelSpec, seq_len: int, stages: int) -> tuple[int, ...]:
+    """The layers in each stage. The first stage also has the embedding, and the last the output layer."""
+    blocks = stage_blocks(model, seq_len, stages)
+    return tuple(len(stage) - (0 in stage) - (model.layers + 1 in stage) for stage in blocks)
+
+
+def micro_batch_tokens(workload: Workload, layout: Layout) -> int:
+    """The rows of a rank's matrix products."""
+    return layout.micro_batch * workload.seq_len // layout.cp
+
+
+def stream_rows(workload: Workload, layout: Layout) -> int:
+    """The rows of a rank's residual stream."""
+    return -(-micro_batch_tokens(workload, layout) // (layout.tp if layout.sequence_parallel else 1))
