@@ -1,0 +1,247 @@
+"""A cluster as a TOML file."""
+
+import difflib
+import json
+import os
+import re
+import reprlib
+import textwrap
+import tomllib
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from meshwright.errors import InputError
+from meshwright.spec.cluster import Cluster, Device, Tier
+from meshwright.spec.cluster_presets import CLUSTERS, DEVICES
+from meshwright.spec.overrides import read_toml
+from meshwright.spec.units import BANDWIDTH, FLOPS, MEMORY, TIME, Kind, rounded
+
+MOST_DEVICES, MOST_TIERS = 2_000_000, 16
+_VERSION = 1
+_LONGEST_NAME = 255
+_NAME = re.compile(rf"[^\x00-\x1f\x7f\ud800-\udfff]{{1,{_LONGEST_NAME}}}")
+# The file's key: the field of Device, and its kind.
+_FIGURES = {
+    "memory": ("memory_bytes", MEMORY),
+    "peak": ("peak_flops", FLOPS),
+    "matmul": ("matmul_flops", FLOPS),
+    "fp32": ("fp32_flops", FLOPS),
+    "attention": ("attention_flops", FLOPS),
+    "memory_bandwidth": ("memory_bandwidth", BANDWIDTH),
+    "kernel_overhead": ("kernel_overhead_s", TIME),
+}
+
+
+def load_cluster(source: str) -> Cluster:
+    """`source` is a preset's name or a TOML file."""
+    if source in CLUSTERS:
+        return CLUSTERS[source]
+    # Unlike Path's, these two never raise, whatever the name.
+    path = Path(os.path.expanduser(source))  # noqa: PTH111
+    if not source or not os.path.exists(path):  # noqa: PTH110
+        if source.lower() in CLUSTERS:
+            return CLUSTERS[source.lower()]
+        raise InputError(f"The cluster {source!r} is neither a file nor a preset. {_suggest(source, CLUSTERS)}")
+    return _cluster(_Table(read_toml(path), f"{path}: "), default_name=path.stem)
+
+
+def cluster_to_toml(cluster: Cluster) -> str:
+    """Text that `load_cluster` reads back as the same cluster, with every figure spelled out."""
+    top: dict[str, object] = {"version": _VERSION, "name": cluster.name}
+    top |= {"devices": cluster.devices, "islands": cluster.islands or None}
+    device = {key: kind.format(getattr(cluster.device, field)) for key, (field, kind) in _FIGURES.items()}
+    sections: list[tuple[str, Mapping[str, object]]] = [("", top)]
+    sections += [("[device]", {"name": cluster.device.name, "type": cluster.device.type} | device)]
+    for tier in cluster.tiers:
+        speeds = {"bandwidth": BANDWIDTH.format(tier.bandwidth), "latency": TIME.format(tier.latency_s)}
+        sections.append(("[[tiers]]", {"name": tier.name, "size": tier.size} | speeds))
+    hosts_under: dict[tuple[str, ...], list[str]] = {}
+    for host, path in cluster.switches.items():
+        hosts_under.setdefault(path, []).append(host)
+    sections += [("[[switches]]", {"path": path, "hosts": hosts}) for path, hosts in hosts_under.items()]
+    return "\n".join(_section(header, values) for header, values in sections).lstrip()
+
+
+def check_cluster(cluster: Cluster, origin: str) -> None:
+    """Refuse a computed cluster whose file `load_cluster` would refuse."""
+    _cluster(_Table(tomllib.loads(cluster_to_toml(cluster)), f"{origin}: "), cluster.name)
+
+
+def _section(header: str, values: Mapping[str, object]) -> str:
+    lines = [header]
+    for key, value in values.items():
+        # JSON's strings, numbers and lists are also TOML's.
+        line = f"{key} = {json.dumps(value, ensure_ascii=False)}"
+        if key == "hosts":
+            lines += textwrap.wrap(line, 120, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
+        elif value is not None:
+            lines.append(line)
+    return "\n".join(lines) + "\n"
+
+
+@dataclass(frozen=True)
+class _Table:
+    """A table of the file, whose errors name the file and the key."""
+
+    values: Mapping[str, Any]
+    place: str
+
+    def error(self, key: str, reason: str) -> InputError:
+        try:
+            found = f" = {reprlib.repr(self.values[key])}" if key in self.values else " is missing"
+        except ValueError:  # Python will not print a number of thousands of digits.
+            found = " is far too large"
+        return InputError(f"{self.place}{key}{found}: {reason}.")
+
+    def allow(self, *keys: str) -> None:
+        for key in self.values:
+            if key not in keys:
+                raise InputError(f"{self.place}{key[:_LONGEST_NAME]} is not a key here. {_suggest(key, keys)}")
+
+    def name(self, key: str, default: str | None = None) -> str:
+        value = self.values.get(key, default)
+        if not _is_name(value):
+            raise self.error(key, "it must be a short line of text, in quotes")
+        return str(value)
+
+    def names(self, key: str) -> tuple[str, ...]:
+        value = self.values.get(key)
+        if not isinstance(value, list) or not value or not all(_is_name(item) and " " not in item for item in value):
+            raise self.error(key, 'it must be a list of names without spaces, such as ["a", "b"]')
+        return tuple(value)
+
+    def count(self, key: str) -> int | None:
+        value = _unquoted(self.values.get(key))
+        if value is not None and (type(value) not in (int, float) or not 1 <= value <= MOST_DEVICES or value % 1):
+            raise self.error(key, f"it must be a whole number of devices from 1 to {MOST_DEVICES:,}")
+        return None if value is None else int(value)
+
+    def quantity(self, key: str, kind: Kind) -> float:
+        try:
+            return kind.parse(self.values.get(key))
+        except ValueError as error:
+            raise self.error(key, str(error)) from None
+
+    def tables(self, key: str) -> list["_Table"]:
+        value = self.values.get(key, [])
+        if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+            raise self.error(key, f"each one must be a table that begins with [[{key}]], in double brackets")
+        return [_Table(item, f"{self.place}[[{key}]] number {number}, ") for number, item in enumerate(value, 1)]
+
+
+def _unquoted(value: Any) -> Any:
+    """The figures around a count need quotes, so people quote it too."""
+    return int(value) if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value) else value
+
+
+def _is_name(value: object) -> bool:
+    return isinstance(value, str) and bool(value.strip()) and bool(_NAME.fullmatch(value))
+
+
+def _suggest(word: str, known: Collection[str]) -> str:
+    nearest = difflib.get_close_matches(word[:_LONGEST_NAME].lower(), known, n=1)
+    return (f"Did you mean {nearest[0]}? " if nearest else "") + f"The choices are {', '.join(known)}."
+
+
+def _cluster(top: _Table, default_name: str) -> Cluster:
+    version = _unquoted(top.values.get("version", _VERSION))
+    if type(version) is int and version > _VERSION:
+        raise top.error("version", f"this Meshwright reads version {_VERSION}. Upgrade Meshwright")
+    if type(version) is not int or version != _VERSION:
+        raise top.error("version", f"write version = {_VERSION}")
+    top.allow("version", "name", "devices", "islands", "device", "tiers", "switches")
+    if not isinstance(top.values.get("device"), dict):
+        raise top.error("device", 'it must be a [device] table, holding for example preset = "h100"')
+    device = _device(_Table(top.values["device"], f"{top.place}device."))
+    tiers, devices = _tiers(top)
+    name = top.name("name", default_name if _is_name(default_name) else "cluster")
+    return Cluster(name, device, tiers, devices, _islands(top), _switches(top))
+
+
+def _device(table: _Table) -> Device:
+    table.allow("preset", "name", "type", *_FIGURES)
+    fields: dict[str, Any] = {
+        field: table.quantity(key, kind) for key, (field, kind) in _FIGURES.items() if key in table.values
+    }
+    if "preset" in table.values:
+        preset = table.name("preset").lower()
+        if preset not in DEVICES:
+            raise table.error("preset", f"there is no such device. {_suggest(preset, DEVICES).removesuffix('.')}")
+        fields = asdict(DEVICES[preset]) | fields
+    else:
+        for key in ("name", "memory", "peak"):
+            if key not in table.values:
+                raise table.error(key, f"give a name, a memory and a peak, or a preset out of {', '.join(DEVICES)}")
+        fields = _typical_figures(fields["peak_flops"]) | fields
+    fields["name"] = table.name("name", fields.get("name"))
+    fields["type"] = table.name("type", fields.get("type", "cuda")).lower()
+    fields["memory_bytes"] = round(fields["memory_bytes"])
+    if fields["type"] not in ("cuda", "cpu"):
+        raise table.error("type", 'it must be "cuda" or "cpu"')
+    # A CPU without bf16 instructions is faster in fp32 than its bf16 peak.
+    for key in ("matmul", "fp32", "attention") if fields["type"] == "cuda" else ("matmul",):
+        rate, peak = fields[_FIGURES[key][0]], fields["peak_flops"]
+        if rate > peak:
+            raise InputError(
+                f"{table.place}{key} is {FLOPS.format(rate)}, above the peak of {FLOPS.format(peak)}. "
+                f"A sustained rate cannot exceed the peak: set a lower device.{key} or a higher device.peak."
+            )
+    return Device(**fields)
+
+
+def _typical_figures(peak: float) -> dict[str, Any]:
+    """About the proportions of NVIDIA's data-centre cards."""
+    rates = {"matmul_flops": 0.7, "fp32_flops": 0.05, "attention_flops": 0.5, "memory_bandwidth": 1 / 300}
+    figures = {field: max(rounded(peak * share), FLOPS.least) for field, share in rates.items()}
+    return figures | {"memory_bandwidth": min(figures["memory_bandwidth"], BANDWIDTH.most), "kernel_overhead_s": 6e-6}
+
+
+def _tiers(top: _Table) -> tuple[tuple[Tier, ...], int | None]:
+    """The tiers, and how many devices there are."""
+    tables = top.tables("tiers")
+    if not 1 <= len(tables) <= MOST_TIERS:
+        raise InputError(
+            f"{top.place}there are {len(tables):,} [[tiers]]. Give 1 to {MOST_TIERS}: one for each level of links, "
+            "nearest first, with its name, size, bandwidth and latency."
+        )
+    tiers: list[Tier] = []
+    for table in tables:
+        table.allow("name", "size", "bandwidth", "latency")
+        name, size, last = table.name("name"), table.count("size"), table is tables[-1]
+        if any(tier.name == name for tier in tiers):
+            raise table.error("name", "an earlier tier has that name. Give each its own")
+        if size is None and not last:
+            raise table.error("size", "give the devices in one domain. Only the last tier may leave it out")
+        if size and tiers and (below := tiers[-1].size) and size % below:
+            example = (size // below + 1) * below
+            raise table.error(
+                "size", f"it counts devices, nearest tier first, so it must be a multiple of {below}, such as {example}"
+            )
+        speeds = table.quantity("bandwidth", BANDWIDTH), table.quantity("latency", TIME)
+        tiers.append(Tier(name, None if last else size, *speeds))
+    devices = top.count("devices")
+    if devices and size and devices != size:
+        raise top.error("devices", f"the last tier's size says {size}. Keep only one of the two")
+    return tuple(tiers), devices or size
+
+
+def _islands(top: _Table) -> tuple[tuple[int, ...], ...]:
+    islands = top.values.get("islands", [])
+    if isinstance(islands, list) and all(isinstance(island, list) and island for island in islands):
+        gpus = [gpu for island in islands for gpu in island]
+        if all(type(gpu) is int and 0 <= gpu < MOST_DEVICES for gpu in gpus) and len(set(gpus)) == len(gpus):
+            return tuple(map(tuple, islands))
+    raise top.error("islands", "it must group a node's GPU indices, each once, such as [[0, 1], [2, 3]]")
+
+
+def _switches(top: _Table) -> dict[str, tuple[str, ...]]:
+    switches: dict[str, tuple[str, ...]] = {}
+    for table in top.tables("switches"):
+        table.allow("path", "hosts")
+        path = table.names("path")
+        for host in table.names("hosts"):
+            if switches.setdefault(host, path) != path:
+                raise table.error("hosts", f"{host} is also under {switches[host][-1]}. List each host once")
+    return switches
