@@ -1,0 +1,103 @@
+"""The allocator's peak on the heaviest rank. docs/memory-model.md says what is counted."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from meshwright.planner.memory_activations import Footprint, footprint
+from meshwright.planner.memory_buckets import rank_buckets
+from meshwright.planner.memory_moments import Moments, made_whole
+from meshwright.planner.memory_pipeline import heavy_ranks
+from meshwright.planner.workload import Workload, micro_batch_tokens, stage_layers, widths
+from meshwright.spec.cluster import DeviceType
+from meshwright.spec.layout import Layout
+from meshwright.spec.model import ModelSpec
+from meshwright.spec.partition import even_share
+
+_FP32, _INT64 = 4, 8
+# Two sends stay referenced until later ones replace them, and one receive is posted ahead.
+_BOUNDARIES_IN_FLIGHT = 3
+
+
+@dataclass(frozen=True)
+class Memory:
+    weights_bytes: int
+    gradients_bytes: int
+    optimizer_bytes: int
+    """Adam's two moments, and the fp32 master weights where the working weights are narrower."""
+    activations_bytes: int
+    """What forward passes have kept at the moment of the peak."""
+    buffers_bytes: int
+    """All else at that moment: a block's work, logits, what ZeRO has made whole, and tensors on their way."""
+    pp_index: int
+
+    @property
+    def total_bytes(self) -> int:
+        state = self.weights_bytes + self.gradients_bytes + self.optimizer_bytes
+        return state + self.activations_bytes + self.buffers_bytes
+
+
+def peak_memory(workload: Workload, layout: Layout, device_type: DeviceType) -> Memory:
+    model = workload.model
+    tp_index = heaviest_tp_index(model, layout.tp)
+    sizes = footprint(workload, layout, widths(model, layout.tp, tp_index), device_type)
+    split = stage_layers if workload.traits.balanced_stages else _even_stage_layers
+    ranks = heavy_ranks(split(model, workload.seq_len, layout.stages), layout.pp)
+    peaks = [_rank_peak(workload, layout, device_type, sizes, tp_index, *rank) for rank in ranks]
+    heaviest = max(peaks, key=sum)
+    return Memory(*heaviest, pp_index=ranks[peaks.index(heaviest)][0])
+
+
+@lru_cache(maxsize=1024)
+def heaviest_tp_index(model: ModelSpec, tp: int) -> int:
+    def layer_columns(index: int) -> int:
+        share = widths(model, tp, index)
+        return 2 * (share.heads + share.kv_heads) * model.head_dim + 3 * share.mlp
+
+    return max(range(tp), key=layer_columns)
+
+
+@lru_cache(maxsize=256)
+def _even_stage_layers(model: ModelSpec, seq_len: int, stages: int) -> tuple[int, ...]:
+    """The two ends are the first to go short."""
+    shares = [len(even_share(model.layers, stages, stage)) for stage in range(stages)]
+    return (shares[-1], *shares[:-1])
+
+
+def _rank_peak(
+    workload: Workload,
+    layout: Layout,
+    device_type: DeviceType,
+    sizes: Footprint,
+    tp_index: int,
+    pp_index: int,
+    stages: tuple[int, ...],
+) -> tuple[int, int, int, int, int]:
+    """The byte counts of `Memory`."""
+    model, item, layers, parts = workload.model, workload.item_bytes, sum(stages), layout.dp * layout.cp
+    zero, is_first, is_last = layout.zero if parts > 1 else 0, pp_index == 0, pp_index == layout.pp - 1
+    buckets = rank_buckets(model, workload.traits.gated_mlp, layout.tp, tp_index, parts, layers, is_last)
+    layer, vectors = sum([size for _, size in buckets.layer]), sum([size for _, size in buckets.vectors])
+    matrices = layers * layer + buckets.table * ((is_first or is_last) if model.tied else is_first + is_last)
+
+    weights = (matrices // (parts if zero == 3 else 1) + vectors) * item
+    gradients = (matrices // (parts if zero >= 2 else 1) + vectors) * _FP32
+    optimizer = (matrices + vectors) // (parts if zero else 1) * _FP32 * (3 if item < _FP32 else 2)
+
+    whole_layer, whole_table = (
+        made_whole(elements, item, zero, parts, device_type) for elements in (layer, buckets.table)
+    )
+    micro_batches = layout.accumulation(workload.global_batch)
+    activations, buffers = Moments(layout, micro_batches, pp_index, stages, sizes, whole_layer, whole_table).peak()
+    buffers += _lasting_bytes(workload, layout, micro_batches, sizes)
+    if not workload.traits.chunked_loss:
+        # Megatron-LM adds up gradients in place, and hands autograd a placeholder for each shape of matrix.
+        buffers += (layer + is_last * buckets.table) * item
+    return weights, gradients, optimizer, activations, buffers
+
+
+def _lasting_bytes(workload: Workload, layout: Layout, micro_batches: int, sizes: Footprint) -> int:
+    """The step's tokens and labels, the rotary table, and what is on its way between stages."""
+    ids = 2 * _INT64 * micro_batches * micro_batch_tokens(workload, layout)
+    rotations = workload.seq_len // layout.cp * workload.model.head_dim * _FP32
+    boundaries = min(_BOUNDARIES_IN_FLIGHT, micro_batches * layout.virtual_stages) if layout.pp > 1 else 0
+    return ids + rotations + boundaries * sizes.stream

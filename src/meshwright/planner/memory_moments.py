@@ -1,0 +1,102 @@
+"""The few moments of a step at which a rank's memory can peak."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from meshwright.planner.memory_activations import Footprint
+from meshwright.planner.memory_pipeline import held_layers
+from meshwright.spec.cluster import DeviceType
+from meshwright.spec.layout import Layout
+
+Moment = tuple[int, int]
+"""The bytes of activations and of buffers."""
+
+_FP32 = 4
+
+
+class Whole(NamedTuple):
+    """The bytes that ZeRO holds for a block for a while, beyond what the rank keeps between steps."""
+
+    weights: int
+    """From the visit before the block's own."""
+    gradient: int
+    reducing: int
+    """The gradient again, with the buffers of its reduction. It lasts through the next visit."""
+    staged: int
+    """The buffer of a reduction that happens once a step. It lasts until the next reduction but one."""
+
+
+def made_whole(elements: int, item_bytes: int, zero: int, parts: int, device_type: DeviceType) -> Whole:
+    gradient = elements * _FP32
+    # gloo's reduce-scatter receives into a buffer as large as its input.
+    staged = gradient if device_type == "cpu" and zero else 0
+    if zero < 2:
+        return Whole(0, 0, 0, staged)
+    return Whole(elements * item_bytes if zero == 3 else 0, gradient, gradient + gradient // parts + staged, 0)
+
+
+class Moments:
+    """`stages` are the layers in each of the rank's stages. A table is the embedding or the output layer."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        micro_batches: int,
+        pp_index: int,
+        stages: tuple[int, ...],
+        sizes: Footprint,
+        layer: Whole,
+        table: Whole,
+    ) -> None:
+        self._layout, self._micro_batches, self._pp_index, self._stages = layout, micro_batches, pp_index, stages
+        self._sizes, self._layer, self._table = sizes, layer, table
+        self._held = held_layers(stages, layout, micro_batches, pp_index)
+        self._in_layer = sizes.layer_work + layer.gradient + 2 * layer.weights
+        self._next_layer = layer.weights if self._held.most else 0
+
+    def peak(self) -> Moment:
+        moments = list(self._in_layers()) if self._held.most else []
+        if self._pp_index == self._layout.pp - 1:
+            moments += self._around_the_loss()
+        if self._pp_index == 0:
+            moments += self._around_the_embedding()
+        return max(moments, key=sum)
+
+    def _in_layers(self) -> Iterator[Moment]:
+        """The first two of a backward pass. Later ones have less to hold, and nothing more."""
+        kept, layer = self._sizes.kept, self._layer
+        yield self._held.most * kept, self._in_layer
+        yield (self._held.most - 1) * kept, self._in_layer + layer.reducing
+        # Reductions that happen once do so in the last backward pass, when one micro-batch is left.
+        yield max(0, self._stages[0] - 2) * kept, self._in_layer + 2 * layer.staged
+
+    def _around_the_loss(self) -> Iterator[Moment]:
+        sizes, layer, table, layers = self._sizes, self._layer, self._table, self._stages[-1]
+        waiting = self._micro_batches if self._layout.schedule == "gpipe" else 1
+        # The last stage keeps its output as well, for the loss.
+        kept = self._held.at_last_stage * sizes.kept + waiting * sizes.stream
+        in_loss = sizes.loss_work + table.gradient + table.weights + self._next_layer
+        yield kept, in_loss
+        yield kept - sizes.stream, table.weights + self._next_layer + table.reducing + table.staged
+        if waiting > 1:
+            previous = layer if layers and self._layout.pp > 1 else table
+            yield kept - layers * sizes.kept - sizes.stream, in_loss + previous.reducing
+        elif not layers and self._micro_batches > 1:
+            # No forward visit comes between one loss and the next.
+            yield kept, in_loss + table.reducing
+        if layers:
+            # After a stage's only layer, the next visit may be the embedding's.
+            fetched = max(0, table.weights - layer.weights) if layers == 1 and self._pp_index == 0 else 0
+            yield kept - sizes.stream, self._in_layer + table.reducing + fetched
+            yield (layers - 1) * sizes.kept, self._in_layer + table.staged + layer.staged
+
+    def _around_the_embedding(self) -> Iterator[Moment]:
+        sizes, layer, table = self._sizes, self._layer, self._table
+        kept = self._held.after_first_stage * sizes.kept
+        yield kept, sizes.embedding_work + table.gradient + table.weights + layer.reducing
+        yield 0, table.weights + table.reducing + table.staged + layer.staged
+        if self._micro_batches > 1:
+            # Its reduction runs into the next pass: a forward one, or a backward one while the pipeline drains.
+            yield kept, sizes.lookup_work + table.weights + self._next_layer + table.reducing
+            if kept:
+                yield kept, self._in_layer + table.reducing
