@@ -27,7 +27,9 @@ from meshwright.comm.mesh import build_mesh
 from meshwright.data.samples import Samples
 from meshwright.kernels.device import choose_device_type, device_name, synchronize
 from meshwright.launch.rendezvous import loopback_interface
+from meshwright.launch.survey import locate, survey_hardware
 from meshwright.model.random_init import RandomWeights
+from meshwright.planner.nominal import nominal_cluster
 from meshwright.spec.presets import PRESETS
 from meshwright.trainer.batch import read_batch
 from meshwright.trainer.job import resolve_job
@@ -56,7 +58,8 @@ class Bench:
             checkpoint={"every": 1},
             run={"dir": scratch / "run"},
         )
-        job, store = resolve_job(settings, 1, self.device.type), dist.HashStore()
+        cluster = nominal_cluster(survey_hardware(self.device.type, 1, ()), [locate(0, (), None)])
+        job, store = resolve_job(settings, cluster, 1), dist.HashStore()
         os.environ["GLOO_SOCKET_IFNAME"] = loopback_interface()
         dist.init_process_group("gloo", store=store, rank=0, world_size=1)
         self.mesh = build_mesh(job.layout, job.source.spec, self.device)

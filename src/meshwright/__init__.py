@@ -3,8 +3,21 @@
 The names in `__all__` are the public interface. Everything else is private.
 """
 
-from meshwright.api import ExportResult, TrainResult, export, train
+from meshwright.api import ExportResult, TrainResult, export, plan, train
 from meshwright.errors import InputError, RunError
+from meshwright.planner.result import AxisPlan, LayoutPlan, PlanResult
 from meshwright.spec.settings import RunConfig
 
-__all__ = ["ExportResult", "InputError", "RunConfig", "RunError", "TrainResult", "export", "train"]
+__all__ = [
+    "AxisPlan",
+    "ExportResult",
+    "InputError",
+    "LayoutPlan",
+    "PlanResult",
+    "RunConfig",
+    "RunError",
+    "TrainResult",
+    "export",
+    "plan",
+    "train",
+]

@@ -1,4 +1,4 @@
-"""The public functions. Each imports torch only when it is called."""
+"""The public functions. Those that need torch import it only when they are called."""
 
 import math
 import os
@@ -8,9 +8,14 @@ from pathlib import Path
 from typing import get_args
 
 from meshwright.errors import InputError
-from meshwright.launch.forkserver import rank_server
-from meshwright.launch.seat import seat_from_environment
+from meshwright.launch.ranks import open_ranks
+from meshwright.planner.request import make_request
+from meshwright.planner.result import PlanResult, make_plan
+from meshwright.spec.cluster_file import load_cluster
+from meshwright.spec.cluster_presets import CLUSTERS
+from meshwright.spec.layout import devices_named
 from meshwright.spec.settings import Precision, RunConfig
+from meshwright.spec.source import open_model_source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,21 +39,38 @@ def train(config: RunConfig, *, nproc: int | None = None) -> TrainResult:
 
     Raises InputError for bad settings or files, and RunError when the run fails.
     """
-    if seat := seat_from_environment():
-        from meshwright.launch.seated import take_seat
+    with open_ranks(config, nproc) as ranks:
+        from meshwright.launch.training import train_on
 
-        folder = take_seat(config, nproc, seat)
-    else:
-        with rank_server("meshwright.launch.local") as context:
-            from meshwright.launch.local import start_ranks
-
-            folder = start_ranks(config, nproc, context)
+        folder = train_on(ranks, config)
     # Only a finished checkpoint that was copied without its metrics leaves no line.
     step, loss = config.train.steps, math.nan
     for last in deque(folder.metrics.records(), maxlen=1):
         step, loss = last["step"], last["loss"]
     model_dir = folder.model if step == config.train.steps else None
     return TrainResult(run_dir=folder.path, model_dir=model_dir, step=step, loss=loss)
+
+
+def plan(
+    config: RunConfig,
+    cluster: str | os.PathLike[str] | None = None,
+    *,
+    devices: int | None = None,
+    tokens: int | None = None,
+) -> PlanResult:
+    """Rank the layouts that `config` allows on a preset or a cluster file, by default `run.cluster`."""
+    if not (source := cluster or config.run.cluster):
+        raise InputError(f"Name a cluster with --cluster or run.cluster: a file, or one of {', '.join(CLUSTERS)}.")
+    if tokens is not None and not 1 <= tokens < 10**24:
+        raise InputError(f"A budget of {tokens} tokens cannot be planned for. Give a positive number, such as 15T.")
+    machines, model = load_cluster(os.fspath(source)), open_model_source(config.model).spec
+    if devices is None:
+        named = devices_named(config.layout)
+        devices = named if config.layout.dp else machines.devices or math.lcm(named, machines.tiers[0].size or 1)
+    precision = config.train.precision or ("bf16" if machines.device.type == "cuda" else "fp32")
+    request = make_request(config, model, precision, machines, devices)
+    budget = tokens or config.train.steps * request.workload.tokens_per_step
+    return make_plan(request, config.model.source or "", config.checkpoint, budget)
 
 
 def export(

@@ -21,12 +21,12 @@ from meshwright.spec.layout import Layout
 from meshwright.spec.settings import RunConfig
 from meshwright.spec.shard import whole_box
 from meshwright.trainer.batch import read_batch
-from meshwright.trainer.job import resolve_job
 from meshwright.trainer.resume import restore
 from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.saving import Checkpointer
 from meshwright.trainer.step import Trainer
 from tests.checkpoint.saved import SEQ_LEN, TINY, contents, known_tensors, save
+from tests.support.attempts import local_job
 from tests.support.cases import held_pieces, merge_pieces
 from tests.support.program import save_tokens
 
@@ -52,7 +52,7 @@ LAYOUTS = [
 
 class Rank:
     def __init__(self, device, config, store_path):
-        self.job = job = resolve_job(config, dist.get_world_size(), "cpu")
+        self.job = job = local_job(config, dist.get_world_size())
         self.mesh = build_mesh(job.layout, job.source.spec, device)
         self.trainer = Trainer(job.config, job.source.spec, self.mesh)
         self.folder, self.store = RunFolder(job.run_dir), dist.FileStore(str(store_path))

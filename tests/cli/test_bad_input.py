@@ -46,6 +46,8 @@ def refusal(tmp_path, monkeypatch, capsys):
         ("layout.pp=5", "Use pp=4 or less"),
         ("layout.dp=3", "Use dp=2 or dp=4, or global_batch=9"),
         ("layout.tp=2 --nproc 3", "--nproc 2"),
+        ("model.source=llama3-405b", "It would fit on"),
+        ("run.cluster=dgx-h100", "describes cuda devices"),
         ("--nproc 0", "1 to 256 ranks"),
         ("layout.dp=100000", "use torchrun"),
         ("layout.schedule=gpipe layout.virtual_stages=2", "interleaved"),

@@ -65,14 +65,16 @@ def test_the_run_folder_and_its_settings_repeat_the_run_on_another_layout(tmp_pa
     import transformers
 
     (tmp_path / "run.toml").write_text('model.source = "tiny"\nmodel.dropout = 0.1\n[data]\nseq_len = 32\n')
-    words = ["run.toml", "data.train=some text", "train.steps=6", "optimizer.lr=3e-3", "layout.tp=2", "--nproc", 4]
+    words = ["run.toml", "data.train=some text", "train.steps=6", "optimizer.lr=3e-3", "layout.dp=2", "--nproc", 4]
     program = run(*MESHWRIGHT, "train", *words, cwd=tmp_path)
     first = tmp_path / "runs" / "tiny"
     assert program.stdout.splitlines() == [program.stdout.strip()]
     assert str(first / "model") in program.stdout
     assert "step 6/6" in program.stderr
     resolved = tomllib.loads((first / "run.toml").read_text())
-    assert (resolved["version"], resolved["layout"]["dp"], resolved["data"]["tokenizer"]) == (1, 2, "bytes")
+    devices = math.prod(resolved["layout"][axis] for axis in ("tp", "cp", "pp", "dp"))
+    assert (resolved["version"], devices, resolved["data"]["tokenizer"]) == (1, 4, "bytes")
+    assert "Planned for nominal speeds: tp, cp, pp, micro_batch" in program.stderr
     assert all(event.keys() >= {"time", "kind", "severity", "message"} for event in read_lines(first / "events.jsonl"))
     metrics = read_lines(first / "metrics.jsonl")
     assert metrics[-1]["loss"] < metrics[0]["loss"] - 0.5

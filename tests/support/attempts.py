@@ -6,6 +6,9 @@ from types import SimpleNamespace
 import torch.distributed as dist
 
 from meshwright.errors import MeshwrightError
+from meshwright.launch.survey import survey_hardware
+from meshwright.planner.nominal import nominal_cluster
+from meshwright.planner.placement import Location
 from meshwright.spec.layout import devices_named
 from meshwright.spec.settings import RunConfig
 from meshwright.trainer.compatibility import has_work_left
@@ -14,6 +17,13 @@ from meshwright.trainer.loop import Loop, RankContext
 from meshwright.trainer.run_folder import RunFolder
 from meshwright.watch.watchdog import Watchdog
 from tests.support.program import read_lines
+
+
+def local_job(config, devices=None):
+    """On CPU ranks: by default as many as the degrees name."""
+    devices = devices or devices_named(config.layout)
+    cluster = nominal_cluster(survey_hardware("cpu", devices, ()), [Location((), "here", 0)] * devices)
+    return resolve_job(config, cluster, devices)
 
 
 class _Killed(Exception):
@@ -50,7 +60,7 @@ class Run:
     def attempt(self, *changes, stop_at=None, die_at=None, plant=None):
         """`stop_at` is as a signal during that step, and `die_at` as a kill. `plant` makes a context for each rank."""
         config = RunConfig.load(None, *self.settings, *changes)
-        job, folder = resolve_job(config, devices_named(config.layout), self.pool.device), RunFolder(self.path)
+        job, folder = local_job(config), RunFolder(self.path)
         with folder.claimed():
             if has_work_left(job, folder):
                 for error in self.pool.run(job.layout.devices, _attempt_on_rank, job, stop_at, die_at, plant):

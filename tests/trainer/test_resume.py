@@ -2,12 +2,18 @@
 
 import errno
 import shutil
+import time
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import numpy as np
 import pytest
+import torch.distributed as dist
 
 from meshwright import InputError, RunError
+from meshwright.checkpoint.shard_file import ShardWriter
+from meshwright.trainer import saving
+from meshwright.trainer.run_folder import RunFolder
 from tests.support.attempts import Run, numbers
 from tests.support.program import save_tokens
 
@@ -61,9 +67,9 @@ def test_every_other_layout_sees_the_same_batches_and_agrees_to_rounding(new_run
 
 
 def test_a_save_in_every_step_changes_nothing_and_keeps_the_newest(new_run):
-    saving, plain = new_run("layout.dp=2", "checkpoint.every=1", "checkpoint.keep=2"), new_run("layout.dp=2")
-    assert numbers(saving.attempt().path) == numbers(plain.attempt("checkpoint.every=never").path)
-    assert (saving.saved_steps(), len(saving.events("checkpoint")), plain.saved_steps()) == ([15, 16], STEPS, [])
+    often, plain = new_run("layout.dp=2", "checkpoint.every=1", "checkpoint.keep=2"), new_run("layout.dp=2")
+    assert numbers(often.attempt().path) == numbers(plain.attempt("checkpoint.every=never").path)
+    assert (often.saved_steps(), len(often.events("checkpoint")), plain.saved_steps()) == ([15, 16], STEPS, [])
 
 
 def test_more_steps_extend_a_finished_run_and_fewer_are_refused(new_run):
@@ -175,8 +181,6 @@ class FullDiskAt:
         self.marks = [f"scratch-{step}-" for step in steps]
 
     def __call__(self):
-        from meshwright.checkpoint.shard_file import ShardWriter
-
         write = ShardWriter.write
 
         def failing(writer, path):
@@ -196,9 +200,49 @@ def test_training_goes_on_after_failed_saves_until_three_fail_in_a_row(new_run, 
     assert numbers(run.attempt().path) == numbers(uninterrupted.path)
 
 
-def test_a_stop_that_cannot_save_is_a_failure(new_run):
-    with pytest.raises(RunError, match="could not save"):
+def test_a_stop_or_a_finish_that_cannot_save_is_a_failure(new_run):
+    with pytest.raises(RunError, match="Stopped after step 2, but could not save"):
         new_run().attempt(stop_at=2, plant=FullDiskAt(2))
+    with pytest.raises(RunError, match=r"The model is in .*, but could not save"):
+        new_run().attempt(plant=FullDiskAt(STEPS))
+
+
+@contextmanager
+def _rank_1_writes_only_after_a_warning():
+    write, log, warned = ShardWriter.write, RunFolder.log_event, "storage is back"
+    store = dist.distributed_c10d._get_default_store()
+
+    def waiting(writer, path):
+        while dist.get_rank() == 1 and not store.check([warned]):
+            time.sleep(0.01)
+        return write(writer, path)
+
+    def logging(folder, kind, *args, **keys):
+        log(folder, kind, *args, **keys)
+        if kind == "checkpoint_slow":
+            store.set(warned, "yes")
+
+    with (
+        patch.object(ShardWriter, "write", waiting),
+        patch.object(RunFolder, "log_event", logging),
+        patch.object(saving, "SLOW_SAVE_S", 0.0),
+    ):
+        yield
+
+
+def test_a_save_that_is_stuck_is_reported_with_its_rank(new_run):
+    run = new_run("layout.dp=2").attempt(plant=_rank_1_writes_only_after_a_warning)
+    assert run.events("checkpoint_slow")[0].endswith(" 1.")
+
+
+def test_an_earlier_finish_neither_hides_lost_checkpoints_nor_is_overwritten(new_run):
+    run = new_run().attempt("train.steps=4").attempt("train.steps=4", "optimizer.lr=0.5")
+    assert "lr = 0.003" in (run.path / "run.toml").read_text()
+    with pytest.raises(InputError, match="is from step 9"):
+        run.attempt("train.steps=9", "checkpoint.every=never").attempt("train.steps=6")
+    shutil.rmtree(run.attempt(stop_at=12).path / "checkpoints")
+    with pytest.raises(InputError, match="now has none"):
+        run.attempt()
 
 
 def test_weights_that_the_last_update_ruined_reach_no_model_and_no_checkpoint(new_run):

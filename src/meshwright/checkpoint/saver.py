@@ -52,6 +52,7 @@ class Saver:
         self._shelf, self._store, self._attempt, self._rank, self._world_size = shelf, store, attempt, rank, world_size
         self._writer, self._publisher = ShardWriter(pieces), publisher
         self._running: Future[None] | None = None
+        self._last_step = 0
 
     @property
     def is_busy(self) -> bool:
@@ -61,7 +62,10 @@ class Saver:
     def start(self, state: RunState, when_ready: Callable[[], None]) -> None:
         """`when_ready` returns once the pieces hold the state. All ranks call this, and none may be busy."""
         self.wait()
+        if self._publisher and self._last_step:
+            self._store.delete_key(f"save/{self._last_step}/reports")
         running = self._running = Future()
+        self._last_step = state.step
 
         def save() -> None:
             try:
@@ -76,6 +80,15 @@ class Saver:
         """A storage error is reported and is not raised. Anything else is a fault of the program, and is."""
         if self._running is not None:
             self._running.result()
+
+    def late_ranks(self) -> list[int]:
+        """Those that have not finished their file of the last save."""
+        key = f"save/{self._last_step}"
+        done = self._reports(key) if self._store.check([f"{key}/reports"]) else {}
+        return [rank for rank in range(self._world_size) if rank not in done]
+
+    def _reports(self, key: str) -> dict[int, str | dict[str, object]]:
+        return dict(map(json.loads, self._store.get(f"{key}/reports").splitlines()))
 
     def _save(self, state: RunState, when_ready: Callable[[], None]) -> None:
         began, key = time.perf_counter(), f"save/{state.step}"
@@ -102,8 +115,7 @@ class Saver:
         # Polled, because a blocking wait would hold the store's connection against this rank's other threads.
         while self._store.add(f"{key}/count", 0) < self._world_size:
             time.sleep(_POLL_S)
-        reports = dict(map(json.loads, self._store.get(f"{key}/reports").splitlines()))
-        self._store.delete_key(f"{key}/reports")
+        reports = self._reports(key)
         self._store.delete_key(f"{key}/count")
         return [reports[rank] for rank in range(self._world_size)]
 

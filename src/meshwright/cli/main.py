@@ -9,8 +9,11 @@ from typing import Annotated
 
 import typer
 
+from meshwright.cli.cluster import cluster
 from meshwright.cli.export import export
 from meshwright.cli.inspect import inspect
+from meshwright.cli.plan import plan
+from meshwright.cli.probe import probe
 from meshwright.cli.train import train
 from meshwright.errors import InputError, MeshwrightError, ReportedElsewhere
 from meshwright.launch.seat import Seat, seat_from_environment
@@ -19,7 +22,7 @@ from meshwright.notices import tell
 _TIME_TO_REPORT_S = 3.0
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, export, inspect):
+for command in (train, plan, probe, cluster, export, inspect):
     app.command()(command)
 
 

@@ -1,12 +1,23 @@
+import sys
+
 from meshwright import api
 from meshwright.cli.arguments import Nproc, Settings, load_settings
 from meshwright.launch.seat import seat_from_environment
+from meshwright.launch.signals import on_stop_signals
+from meshwright.notices import tell
 
 
 def train(settings: Settings = None, nproc: Nproc = None) -> None:
     """Train a model. Run again on the same run.dir, it resumes."""
-    result = api.train(load_settings(settings), nproc=nproc)
+    # Once ranks run, they take these signals over, and save first.
+    with on_stop_signals(_stop_early):
+        result = api.train(load_settings(settings), nproc=nproc)
     seat = seat_from_environment()
     if seat is None or seat.rank == 0:
         outcome = f"The model is in {result.model_dir}" if result.model_dir else "Run the same command to go on."
         print(f"Trained to step {result.step}, loss {result.loss:.4f}. {outcome}")
+
+
+def _stop_early(_: int) -> None:
+    tell("Stopped while no step was running. Nothing is lost.")
+    sys.exit(0)

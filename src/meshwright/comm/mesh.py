@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -57,28 +58,35 @@ def leave_world() -> None:
     dist.destroy_process_group()
 
 
+def world_group(ledger: Ledger) -> Group:
+    return Group("world", range(dist.get_world_size()), dist.get_rank(), None, ledger)
+
+
+def join_groups(name: str, groups: Sequence[list[int]], ledger: Ledger) -> Group:
+    """This rank's group among `groups`, or itself alone. Every rank of the world must call this at the same point."""
+    rank = dist.get_rank()
+    mine = Group(name, [rank], rank, None, ledger)
+    for ranks in groups:
+        if len(ranks) > 1:
+            handle = dist.new_group(ranks, TRANSPORT_TIMEOUT, group_desc=name)
+            if rank in ranks:
+                mine = Group(name, ranks, rank, handle, ledger)
+    return mine
+
+
 def build_mesh(layout: Layout, model: ModelSpec, device: torch.device, ledger: Ledger | None = None) -> Mesh:
     """Every rank of the world must call this at the same point."""
-    rank, ledger = dist.get_rank(), ledger or Ledger()
     if dist.get_world_size() != layout.devices:
         raise ValueError(f"The layout {layout} does not describe {dist.get_world_size()} ranks.")
-
-    def join(name: str, groups: Sequence[list[int]]) -> Group:
-        mine = Group(name, [rank], rank, None, ledger)
-        for ranks in groups:
-            if len(ranks) > 1:
-                handle = dist.new_group(ranks, TRANSPORT_TIMEOUT, group_desc=name)
-                if rank in ranks:
-                    mine = Group(name, ranks, rank, handle, ledger)
-        return mine
-
+    ledger = ledger or Ledger()
+    join = partial(join_groups, ledger=ledger)
     tensor_groups, pipelines = layout.groups(["tp"]), layout.groups(["pp"])
     kv_holders = dict.fromkeys(head_share(model, layout.tp, index).kv_holders for index in range(layout.tp))
     return Mesh(
         layout,
         device,
         ledger,
-        world=Group("world", range(layout.devices), rank, None, ledger),
+        world=world_group(ledger),
         tp=join("tp", tensor_groups),
         cp=join("cp", layout.groups(["cp"])),
         pp=join("pp", pipelines),

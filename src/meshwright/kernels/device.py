@@ -33,8 +33,8 @@ def choose_precision(wanted: Precision | None, device_type: DeviceType) -> Preci
     return wanted or ("bf16" if has_bf16 else "fp32")
 
 
-def make_deterministic(device_type: DeviceType) -> None:
-    """Before the device's first use. The CPU kernels repeat as they are."""
+def make_deterministic(device_type: str) -> None:
+    """Before the first kernel. The CPU kernels repeat as they are."""
     if device_type == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         # Else the compiler picks among kernels by timing them, and a reduction's order of additions goes with the pick.

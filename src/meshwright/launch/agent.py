@@ -15,49 +15,41 @@ from torch.distributed.elastic.agent.server import RunResult, SimpleElasticAgent
 
 from meshwright.errors import RunError
 from meshwright.launch.failure import Failure, post_failure, posted_failure
-from meshwright.launch.forkserver import end_with_parent, without_main_module
+from meshwright.launch.forkserver import end_with_parent, wake_server, without_main_module
 from meshwright.launch.rendezvous import LoopbackRendezvous, connect_on_loopback
 from meshwright.launch.seat import Seat
 from meshwright.launch.signals import on_stop_signals
+from meshwright.launch.task import Task
 from meshwright.notices import tell
 from meshwright.watch.heartbeat import Stillness, read_heartbeat, silence_limit_s
 
-RankMain = Callable[[Seat, dist.Store, Callable[[Failure], None]], None]
+OnFailure = Callable[[Failure], Failure | None]
+_RESULT = "result"
 _POLL_S = 0.05
 
 
-def run_locally(
-    context: ForkServerContext,
-    rank_main: RankMain,
-    nproc: int,
-    hang_timeout_s: float,
-    on_failure: Callable[[Failure], Failure | None],
-) -> None:
-    """Run `rank_main` on `nproc` ranks. `on_failure` returns the failure to raise, or None for another attempt."""
-    agent = _Agent(context, rank_main, nproc, hang_timeout_s, on_failure)
+def run_locally(context: ForkServerContext, task: Task, seats: list[Seat], on_failure: OnFailure) -> str:
+    """Returns rank 0's result. `on_failure` returns the failure to raise, or None for another attempt."""
+    agent = _Agent(context, task, seats, on_failure)
     with on_stop_signals(agent.request_stop):
-        agent.run()
+        return str(agent.run().return_values[0])
 
 
 class _Agent(SimpleElasticAgent):
     """Unlike the stock agent, it shows one cause and not every rank's, and it wastes no time on a stuck rank."""
 
-    def __init__(
-        self,
-        context: ForkServerContext,
-        rank_main: RankMain,
-        nproc: int,
-        hang_timeout_s: float,
-        on_failure: Callable[[Failure], Failure | None],
-    ) -> None:
+    def __init__(self, context: ForkServerContext, task: Task, seats: list[Seat], on_failure: OnFailure) -> None:
         # The limit on restarts is `on_failure`'s.
-        super().__init__(
-            WorkerSpec(
-                "rank", nproc, LoopbackRendezvous(), None, _rank_process, (), sys.maxsize, monitor_interval=_POLL_S
-            )
+        spec = WorkerSpec(
+            "rank",
+            len(seats),
+            LoopbackRendezvous(),
+            entrypoint=_rank_process,
+            max_restarts=sys.maxsize,
+            monitor_interval=_POLL_S,
         )
-        self._context, self._rank_main = context, rank_main
-        self._hang_timeout_s, self._on_failure = hang_timeout_s, on_failure
+        super().__init__(spec)
+        self._context, self._task, self._seats, self._on_failure = context, task, seats, on_failure
         self._processes: list[BaseProcess] = []
         self._silence = Stillness(_POLL_S)
         self._stop_signals: list[int] = []
@@ -69,10 +61,9 @@ class _Agent(SimpleElasticAgent):
         self._stop_signals.append(number)
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        size = len(worker_group.workers)
-        for rank in range(size):
-            arguments = (self._rank_main, Seat(rank, size, rank, size), worker_group.master_port)
-            process = self._context.Process(target=_rank_process, args=arguments, name=f"rank {rank}")
+        for seat in self._seats:
+            arguments = (self._task, seat, worker_group.master_port)
+            process = self._context.Process(target=_rank_process, args=arguments, name=f"rank {seat.rank}")
             # A rank that is killed before it has read its job shows up at the first look, like any other.
             with without_main_module(), suppress(BrokenPipeError):
                 process.start()
@@ -82,9 +73,11 @@ class _Agent(SimpleElasticAgent):
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         assert worker_group.store is not None
+        wake_server()
         statuses = self._statuses()
         if all(status == 0 for status in statuses):
-            return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(range(len(statuses))))
+            result = worker_group.store.get(_RESULT).decode()
+            return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(range(len(statuses)), result))
         failure = self._diagnose(worker_group.store) if any(statuses) else self._notice_silence(worker_group.store)
         if failure is None:
             self._pass_on_stop_request()
@@ -109,7 +102,7 @@ class _Agent(SimpleElasticAgent):
         rank = next((rank for rank, status in enumerate(self._statuses()) if status is None), 0)
         beat = read_heartbeat(store, rank)
         silent_s = self._silence.observe((rank, beat and beat.number))
-        if silent_s < 1.5 * silence_limit_s(self._hang_timeout_s, len(self._processes), beat):
+        if silent_s < 1.5 * silence_limit_s(self._task.hang_timeout_s, len(self._processes), beat):
             return None
         return Failure(f"Rank {rank} has given no sign of life for {silent_s:.0f} s.", "hang")
 
@@ -139,7 +132,7 @@ class _Agent(SimpleElasticAgent):
         self._processes = []
 
 
-def _rank_process(rank_main: RankMain, seat: Seat, port: int) -> None:
+def _rank_process(task: Task, seat: Seat, port: int) -> None:
     end_with_parent()
     store = connect_on_loopback(port)
 
@@ -149,6 +142,9 @@ def _rank_process(rank_main: RankMain, seat: Seat, port: int) -> None:
         os._exit(1)
 
     try:
-        rank_main(seat, store, give_up)
+        result = task.run(seat, store, give_up)
+        if seat.rank == 0:
+            # Unlike `set`, this waits for the store's answer.
+            store.compare_set(_RESULT, "", result)
     except Exception as error:
         give_up(Failure.of(error, seat.rank))

@@ -10,7 +10,8 @@ import uuid
 import torch.distributed as dist
 
 from meshwright.comm.store import TRANSPORT_TIMEOUT
-from meshwright.errors import RunError
+from meshwright.errors import ReportedElsewhere, RunError
+from meshwright.launch.failure import posted_failure
 from meshwright.launch.seat import Seat
 
 _POLL_S = 0.05
@@ -35,3 +36,18 @@ def join_attempt(store: dist.Store, seat: Seat) -> dist.Store:
             return attempt
         time.sleep(max(_POLL_S, seat.world_size / 8192))
     raise RunError(f"Not all {seat.world_size} ranks arrived within {TRANSPORT_TIMEOUT}. See the other nodes' logs.")
+
+
+def wait_for(store: dist.Store, key: str) -> bytes:
+    """The key's value, unless the attempt fails first."""
+    deadline, pause_s = time.monotonic() + TRANSPORT_TIMEOUT.total_seconds(), 0.001
+    while not store.check([key]):
+        if failure := posted_failure(store):
+            raise ReportedElsewhere(failure.message)
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"Another rank has not given its {key} within {TRANSPORT_TIMEOUT}. See the other nodes' logs."
+            )
+        time.sleep(pause_s)
+        pause_s = min(1.0, pause_s * 1.2)
+    return store.get(key)

@@ -6,12 +6,15 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.context import ForkServerContext
 from types import ModuleType
+from typing import Any
 
 from meshwright.launch.signals import stop_signals_blocked
+
+_server: Any = forkserver._forkserver
 
 
 @contextmanager
@@ -19,7 +22,7 @@ def rank_server(*preload: str) -> Iterator[ForkServerContext]:
     """The server starts importing at once, while the caller goes on. It is gone when the block ends."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(list(preload))
-    is_ours = forkserver._forkserver._forkserver_pid is None  # type: ignore[attr-defined]
+    is_ours = _server._forkserver_pid is None
     # Stop signals often go to a whole process group. The helpers must outlive them, and a rank must not see one before
     # it can handle it. Starting the first helper lifts the block, so each gets its own.
     for helper in (resource_tracker, forkserver):
@@ -30,8 +33,14 @@ def rank_server(*preload: str) -> Iterator[ForkServerContext]:
     finally:
         # multiprocessing has no public way to stop its helpers. They end only when their other children have.
         if is_ours and not multiprocessing.active_children():
-            os.kill(forkserver._forkserver._forkserver_pid, signal.SIGKILL)  # type: ignore[attr-defined]
-            forkserver._forkserver._stop()  # type: ignore[attr-defined]
+            os.kill(_server._forkserver_pid, signal.SIGKILL)
+            _server._stop()
+
+
+def wake_server() -> None:
+    """The ranks' exit statuses come through the server, so if it were stopped nothing would be noticed."""
+    with suppress(ProcessLookupError):
+        os.kill(_server._forkserver_pid, signal.SIGCONT)
 
 
 @contextmanager

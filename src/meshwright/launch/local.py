@@ -1,50 +1,69 @@
-"""Running a job on ranks that this process starts."""
+"""Ranks that this process starts."""
 
-import functools
+from collections.abc import Callable
 from multiprocessing.context import ForkServerContext
 
 from meshwright.errors import InputError
 from meshwright.kernels.device import choose_device_type, gpu_count
 from meshwright.launch.agent import run_locally
 from meshwright.launch.failure import Failure
-from meshwright.launch.rank import run_rank
-from meshwright.launch.restarts import DEFAULT_MAX_RESTARTS, RestartPolicy
-from meshwright.spec.cluster import DeviceType
+from meshwright.launch.seat import Seat
+from meshwright.launch.survey import cluster_in_use, find_islands, locate, survey_hardware
+from meshwright.launch.task import Task, hang_timeout_s
+from meshwright.planner.placement import nearest_first
+from meshwright.spec.cluster import Cluster, DeviceType
 from meshwright.spec.layout import devices_named
 from meshwright.spec.settings import RunConfig
-from meshwright.trainer.compatibility import has_work_left
-from meshwright.trainer.job import resolve_job, run_dir_of
-from meshwright.trainer.run_folder import RunFolder
+from meshwright.trainer.loop import RankContext
 
 _MOST_LOCAL_RANKS = 256
 
 
-def start_ranks(config: RunConfig, nproc: int | None, context: ForkServerContext) -> RunFolder:
-    device_type = choose_device_type(config.run.device)
-    nproc = count_local_ranks(config, nproc, device_type)
-    folder = RunFolder(run_dir_of(config))
-    folder.check_usable()
-    job = resolve_job(config, nproc, device_type)
-    with folder.claimed():
-        max_restarts = DEFAULT_MAX_RESTARTS if config.run.max_restarts is None else config.run.max_restarts
-        policy = RestartPolicy(max_restarts, lambda: max(folder.shelf.steps(), default=0))
+class LocalRanks:
+    is_leader = True
 
+    def __init__(
+        self,
+        config: RunConfig,
+        nproc: int | None,
+        cpu_default: int,
+        described: Cluster | None,
+        context: ForkServerContext,
+    ) -> None:
+        device_type = choose_device_type(config.run.device)
+        if nproc is None:
+            nproc = gpu_count() if device_type == "cuda" else max(cpu_default, devices_named(config.layout))
+        check_local_ranks(nproc, device_type)
+        islands = find_islands(device_type, described)
+        locations = [locate(local_rank, islands, described) for local_rank in range(nproc)]
+        self.count, self.launcher_ranks = nproc, nearest_first(locations)
+        self.cluster = cluster_in_use(described, survey_hardware(device_type, nproc, islands), locations)
+        self._config, self._context = config, context
+
+    def decide(self, question: Callable[[], bool]) -> bool:
+        return question()
+
+    def agree_on(self, what: str, value: str) -> None:
+        """The ranks get everything from this process."""
+
+    def run(
+        self,
+        work: Callable[[RankContext], str | None],
+        record: Callable[[Failure], None] | None = None,
+        restarts: Callable[[Failure], Failure | None] | None = None,
+    ) -> str:
         def on_failure(failure: Failure) -> Failure | None:
-            if failure.kind != "bad input":
-                folder.events.cut()
-                folder.log_event(failure.event_kind, "error", failure.message, show=False)
-            return policy.refusal(failure)
+            if record:
+                record(failure)
+            return restarts(failure) if restarts else failure
 
-        if has_work_left(job, folder):
-            run_locally(context, functools.partial(run_rank, job), nproc, job.hang_timeout_s, on_failure)
-    return folder
+        seats = [Seat(rank, self.count, local_rank, self.count) for rank, local_rank in enumerate(self.launcher_ranks)]
+        task = Task(work, self.cluster.device.type, hang_timeout_s(self._config))
+        return run_locally(self._context, task, seats, on_failure)
 
 
-def count_local_ranks(config: RunConfig, nproc: int | None, device_type: DeviceType) -> int:
-    if nproc is None:
-        nproc = gpu_count() if device_type == "cuda" else devices_named(config.layout)
+def check_local_ranks(nproc: int, device_type: DeviceType) -> None:
     if not 1 <= nproc <= _MOST_LOCAL_RANKS:
         raise InputError(f"One machine runs 1 to {_MOST_LOCAL_RANKS} ranks, not {nproc}. For more, use torchrun.")
     if device_type == "cuda" and nproc > gpu_count():
         raise InputError(f"{nproc} ranks need as many GPUs, and there are {gpu_count()}. Use fewer, or run.device=cpu.")
-    return nproc

@@ -1,10 +1,12 @@
-"""Running a job as one of the ranks that torchrun or srun started."""
+"""Ranks that torchrun or srun started, as seen from one of them."""
 
 import json
 import os
 import signal
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 import torch.distributed as dist
@@ -13,89 +15,105 @@ import xxhash
 from meshwright.comm.store import TRANSPORT_TIMEOUT, another_connection
 from meshwright.errors import InputError, ReportedElsewhere
 from meshwright.kernels.device import choose_device_type, gpu_count
-from meshwright.launch.attempt import join_attempt
+from meshwright.launch.attempt import join_attempt, wait_for
 from meshwright.launch.failure import Failure, post_failure, posted_failure
-from meshwright.launch.local import count_local_ranks
-from meshwright.launch.rank import run_rank
+from meshwright.launch.local import check_local_ranks
 from meshwright.launch.seat import Seat, meeting_point
+from meshwright.launch.seating import find_places
+from meshwright.launch.task import Task, hang_timeout_s
 from meshwright.notices import tell
+from meshwright.spec.cluster import Cluster
 from meshwright.spec.settings import RunConfig
-from meshwright.trainer.compatibility import has_work_left
-from meshwright.trainer.job import Job, resolve_job
-from meshwright.trainer.run_folder import RunFolder
+from meshwright.trainer.loop import RankContext
 from meshwright.watch.watchdog import this_process
 
 _TIME_TO_UNWIND_S = 2.0
 
 
-def take_seat(config: RunConfig, nproc: int | None, seat: Seat) -> RunFolder:
+@contextmanager
+def seated_ranks(
+    config: RunConfig, nproc: int | None, described: Cluster | None, seat: Seat
+) -> Iterator["SeatedRanks"]:
+    """Whatever fails inside, one rank of the job tells of it."""
     if nproc not in (None, seat.local_ranks):
         raise InputError(f"--nproc {nproc} has no effect here: the launcher has started the ranks. Leave it out.")
     if config.run.max_restarts is not None:
         raise InputError("run.max_restarts has no effect under another launcher. Use torchrun's --max-restarts.")
-    device_type = choose_device_type(config.run.device)
-    if device_type == "cuda" and gpu_count() > 1:
-        count_local_ranks(config, seat.local_ranks, device_type)
-    job = resolve_job(config, seat.world_size, device_type)
-    host, port = meeting_point()
-    store, _, _ = next(dist.rendezvous(f"tcp://{host}:{port}", seat.rank, seat.world_size, timeout=TRANSPORT_TIMEOUT))
-    job_name = os.environ.get("TORCHELASTIC_RUN_ID", "") + job.config.to_toml()
-    _SeatedRank(job, seat, dist.PrefixStore(xxhash.xxh3_64_hexdigest(job_name.encode()), store)).run()
-    return RunFolder(job.run_dir)
+    ranks = SeatedRanks(config, seat)
+    try:
+        ranks.take_places(described)
+        yield ranks
+    except ReportedElsewhere:
+        raise
+    except Exception as error:
+        failure = Failure.of(error, ranks.seat.rank)
+        raise (failure.as_error() if ranks.report(failure) else ReportedElsewhere(failure.message)) from error
 
 
-class _SeatedRank:
-    def __init__(self, job: Job, seat: Seat, job_store: dist.Store) -> None:
-        self._job, self._seat, self._job_store, self._folder = job, seat, job_store, RunFolder(job.run_dir)
+class SeatedRanks:
+    def __init__(self, config: RunConfig, seat: Seat) -> None:
+        self.seat, self.count, self.is_leader = seat, seat.world_size, seat.rank == 0
+        host, port = meeting_point()
+        store, _, _ = next(dist.rendezvous(f"tcp://{host}:{port}", seat.rank, self.count, timeout=TRANSPORT_TIMEOUT))
+        self._job_store = dist.PrefixStore(f"meshwright/{os.environ.get('TORCHELASTIC_RUN_ID', '')}", store)
         # torchrun restarts whatever fails. An attempt that would only fail again ends before it does any work.
-        if job_store.check(["lasting failure"]):
-            message = Failure.from_json(job_store.get("lasting failure")).message
-            raise ReportedElsewhere(message)
-        self._store = join_attempt(job_store, seat)
+        self._lasting_key = f"lasting failure/{xxhash.xxh3_64_hexdigest(config.to_toml().encode())}"
+        if self._job_store.check([self._lasting_key]):
+            raise ReportedElsewhere(Failure.from_json(self._job_store.get(self._lasting_key)).message)
+        self._config, self._store = config, join_attempt(self._job_store, seat)
         self._watch_store = another_connection(self._store)
-        self._may_write = False
+        self._rounds = count()
+        self._record: Callable[[Failure], None] | None = None
         self._failure_seen_at: float | None = None
 
-    def run(self) -> None:
-        try:
-            with ExitStack() as stack:
-                if self._seat.rank == 0:
-                    stack.enter_context(self._folder.claimed())
-                    self._store.set("verdict", "train" if has_work_left(self._job, self._folder) else "done")
-                verdict = self._hear_verdict()
-                if verdict == b"train":
-                    self._may_write = True
-                    run_rank(self._job, self._seat, self._store, self._give_up, self._leave_if_others_failed)
-                elif verdict == b"refused":
-                    raise ReportedElsewhere("Rank 0 has refused the run's folder.")
-        except ReportedElsewhere:
-            raise
-        except Exception as error:
-            failure = Failure.of(error, self._seat.rank)
-            is_first = self._report(failure)
-            raise (failure.as_error() if is_first else ReportedElsewhere(failure.message)) from error
+    def take_places(self, described: Cluster | None) -> None:
+        device_type = choose_device_type(self._config.run.device)
+        if device_type == "cuda" and gpu_count() > 1:
+            check_local_ranks(self.seat.local_ranks, device_type)
+        self.seat, self.cluster, self.launcher_ranks = find_places(self._store, self.seat, device_type, described)
 
-    def _hear_verdict(self) -> bytes:
-        verdict = self._store.get("verdict")
+    def decide(self, question: Callable[[], bool]) -> bool:
+        key = f"decision/{next(self._rounds)}"
+        if self.is_leader:
+            self._store.set(key, json.dumps(question()))
+        answer = bool(json.loads(wait_for(self._store, key)))
         # Under srun the store lives in rank 0, which must not leave before the others have heard.
-        if self._store.add("heard", 1) == self._seat.world_size:
-            self._store.set("all heard", "yes")
-        if verdict == b"done" and self._seat.rank == 0:
-            self._store.wait(["all heard"])
-        return bytes(verdict)
+        if self._store.add(f"{key}/heard", 1) == self.count:
+            self._store.set(f"{key}/all heard", "yes")
+        if self.is_leader:
+            wait_for(self._store, f"{key}/all heard")
+        return answer
 
-    def _report(self, failure: Failure) -> bool:
-        is_first = post_failure(self._watch_store, failure, self._seat.rank)
-        with suppress(dist.DistError):
-            self._watch_store.compare_set("verdict", "", "refused")
-            if is_first and failure.would_recur:
-                self._job_store.set("lasting failure", json.dumps(failure))
-        if is_first and self._may_write and failure.kind != "bad input":
-            self._folder.log_event(failure.event_kind, "error", failure.message, show=False)
+    def agree_on(self, what: str, value: str) -> None:
+        if self._store.compare_set(f"agreement/{what}", "", value) != value.encode():
+            raise InputError(
+                f"Rank {self.seat.rank} on {this_process()[0]} differs from another rank in {what}. "
+                "Give every node the same command and the same files."
+            )
+
+    def run(
+        self,
+        work: Callable[[RankContext], str | None],
+        record: Callable[[Failure], None] | None = None,
+        restarts: Callable[[Failure], Failure | None] | None = None,
+    ) -> str:
+        self._record = record
+        task = Task(work, self.cluster.device.type, hang_timeout_s(self._config))
+        store = dist.PrefixStore(f"task/{next(self._rounds)}", self._store)
+        return task.run(self.seat, store, self._give_up, self._leave_if_others_failed)
+
+    def report(self, failure: Failure) -> bool:
+        """Returns whether this is the failure to show."""
+        is_first = post_failure(self._watch_store, failure, self.seat.rank)
+        if is_first and failure.would_recur:
+            with suppress(dist.DistError):
+                self._job_store.set(self._lasting_key, json.dumps(failure))
+        if is_first and self._record:
+            self._record(failure)
         return is_first
 
     def _give_up(self, failure: Failure) -> None:
-        if self._report(failure):
+        if self.report(failure):
             tell(f"error: {failure.message}")
         _end_frozen_siblings(failure)
         os._exit(1)

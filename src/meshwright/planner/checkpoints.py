@@ -21,3 +21,12 @@ def estimate_mtbf_s(devices: int, failures: int = 0, trained_s: float = 0.0) -> 
 def checkpoint_interval_s(cost_s: float, mtbf_s: float, flush_s: float = 0.0) -> float:
     """Young's rule, which balances time spent saving against work lost, but no faster than storage takes a save."""
     return max(math.sqrt(2 * cost_s * mtbf_s), flush_s)
+
+
+def goodput(interval_s: float, cost_s: float, mtbf_s: float, recovery_s: float) -> float:
+    """The share of wall time that goes into steps that are kept, when failures strike at random (Daly, 2006).
+
+    `recovery_s` is what a failure costs beside the interrupted interval.
+    """
+    exponent = (interval_s + cost_s) / mtbf_s
+    return interval_s / mtbf_s * math.exp(-exponent - recovery_s / mtbf_s) / -math.expm1(-exponent)

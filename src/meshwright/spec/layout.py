@@ -65,6 +65,8 @@ class Layout:
             parts.append(f"schedule={self.schedule}")
         if self.virtual_stages > 1:
             parts.append(f"virtual_stages={self.virtual_stages}")
+        if self.order != AXES:
+            parts.append(f"order={','.join(self.order)}")
         return " ".join(parts)
 
 

@@ -106,6 +106,7 @@ class CheckpointSettings(Section):
 class RunSettings(Section):
     dir: Text | None = None
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    cluster: Text | None = None
     max_restarts: Whole | None = None
     hang_timeout: Duration | None = None
 

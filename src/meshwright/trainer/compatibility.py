@@ -58,13 +58,19 @@ def check_checkpoint(job: Job, state: RunState, folder: Path) -> None:
 
 def has_work_left(job: Job, folder: RunFolder) -> bool:
     """Refuses a job that would misread or overwrite what is in the folder. It reads manifests, and no shards."""
+    finished_at = max((event["step"] for event in folder.events.records() if event["kind"] == "finish"), default=0)
+    if finished_at > job.config.train.steps and folder.model.exists():
+        raise InputError(
+            f"{folder.model} is from step {finished_at}, and would be replaced by an earlier one. "
+            f"Use train.steps={finished_at} or more, or choose another run.dir."
+        )
     if steps := folder.shelf.steps():
         for path in map(folder.shelf.folder, steps):
             with suppress(DamagedCheckpoint):
                 check_checkpoint(job, read_manifest(path).state, path)
                 break
         return True
-    if folder.model.exists():
+    if folder.model.exists() and max((line["step"] for line in folder.metrics.records()), default=0) <= finished_at:
         stored = read_toml(folder.settings)
         changes = differences(stored, job.config.model_dump(mode="json") | {"run": {}, "layout": {}})
         if changes:
@@ -73,10 +79,10 @@ def has_work_left(job: Job, folder: RunFolder) -> bool:
                 "checkpoint to go on from. Choose another run.dir."
             )
         return False
-    if any(event["kind"] == "checkpoint" for event in folder.events.records()):
+    if folder.model.exists() or any(event["kind"] == "checkpoint" for event in folder.events.records()):
         raise InputError(
-            f"The run in {folder.path} saved checkpoints, and {folder.shelf.path} now has none. "
-            "Put them back, or choose another run.dir to begin again."
+            f"The run in {folder.path} has come some way, and {folder.shelf.path} now has none to go on from. "
+            "Put the checkpoints back, or choose another run.dir to begin again."
         )
     if next(folder.metrics.records(), None):
         changes = differences(

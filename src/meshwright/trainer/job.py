@@ -1,6 +1,7 @@
 """From settings to a job: whatever was left out is filled in, and bad input is refused, before any rank starts."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,18 @@ from meshwright.data.tokenizer import TOKENIZER_FILES, Tokenizer, has_tokenizer,
 from meshwright.errors import InputError
 from meshwright.kernels.device import choose_precision
 from meshwright.model.pretrained import WEIGHT_FILES, PretrainedWeights, has_weights, open_pretrained
-from meshwright.spec.cluster import DeviceType
-from meshwright.spec.durations import parse_duration
+from meshwright.planner.request import Request, make_request
+from meshwright.planner.search import Priced, search
+from meshwright.planner.warnings import Caution, warnings_about
+from meshwright.spec.cluster import Cluster
+from meshwright.spec.cluster_presets import CLUSTERS
 from meshwright.spec.files import is_hub_name, read_json_object
-from meshwright.spec.layout import Layout, check_layout, complete_layout
+from meshwright.spec.layout import Layout
 from meshwright.spec.presets import PRESETS
 from meshwright.spec.settings import ModelSettings, RunConfig
 from meshwright.spec.source import ModelSource, open_model_source
-from meshwright.watch.heartbeat import DEFAULT_TIMEOUT_S
 
-_DEFAULT_SEQ_LEN = 2048
+_HOPELESS = 1.1
 
 
 @dataclass(frozen=True)
@@ -27,24 +30,30 @@ class Job:
     config: RunConfig
     """Resolved: as it is written to run.toml."""
     source: ModelSource
-    layout: Layout
-    seq_len: int
     corpus: Corpus
     tokenizer: Tokenizer | None
     pretrained: PretrainedWeights | None
-    device_type: DeviceType
+    request: Request
+    prediction: Priced
+    cautions: list[Caution]
+    launcher_ranks: Sequence[int]
+    """On rank 0: for each rank of the mesh, the number that the launcher gave it."""
     exported_config: dict[str, Any]
     generation_config: dict[str, Any] | None
     allow_data_change: bool
     """It holds for this command alone, so `config` never has it."""
 
     @property
-    def run_dir(self) -> Path:
-        return run_dir_of(self.config)
+    def layout(self) -> Layout:
+        return self.prediction.layout
 
     @property
-    def hang_timeout_s(self) -> float:
-        return parse_duration(self.config.run.hang_timeout) if self.config.run.hang_timeout else DEFAULT_TIMEOUT_S
+    def seq_len(self) -> int:
+        return self.request.workload.seq_len
+
+    @property
+    def run_dir(self) -> Path:
+        return run_dir_of(self.config)
 
 
 def run_dir_of(config: RunConfig) -> Path:
@@ -52,49 +61,31 @@ def run_dir_of(config: RunConfig) -> Path:
     return Path(config.run.dir or f"runs/{name}").expanduser().absolute()
 
 
-def resolve_job(config: RunConfig, devices: int, device_type: DeviceType) -> Job:
+def resolve_job(config: RunConfig, cluster: Cluster, devices: int, launcher_ranks: Sequence[int] = ()) -> Job:
     """The cheap checks come first, so that a wrong layout is refused before a download or a tokenization."""
     source = open_model_source(config.model, TOKENIZER_FILES)
     if config.data.train is None:
         raise InputError("data.train is not set. Give a text file, a folder of them, or a .npy of token ids.")
-    model, global_batch = source.spec, config.train.global_batch
-    seq_len = config.data.seq_len or min(_DEFAULT_SEQ_LEN, model.max_positions)
-    if model.sliding_window is not None and seq_len > model.sliding_window:
-        raise InputError(
-            f"{config.model.source} has sliding_window={model.sliding_window}, which is not implemented and would "
-            f"take effect at data.seq_len={seq_len}. Use data.seq_len={model.sliding_window} or less."
-        )
-    precision = choose_precision(config.train.precision, device_type)
-    if config.checkpoint.every != "auto" and (config.checkpoint.mtbf or config.checkpoint.cost):
-        raise InputError(
-            f"checkpoint.mtbf and .cost have no effect with checkpoint.every={config.checkpoint.every}. "
-            "Use auto, or leave them out."
-        )
-    layout = complete_layout(config.layout, devices)
-    check_layout(layout, model, seq_len, global_batch)
+    precision = choose_precision(config.train.precision, cluster.device.type)
+    request = make_request(config, source.spec, precision, cluster, devices)
+    prediction, seq_len = search(request, 1)[0], request.workload.seq_len
+    cautions = warnings_about(request, prediction)
+    # The prediction is good to a few percent. Short of hopeless, the job may try.
+    if prediction.memory.total_bytes > _HOPELESS * cluster.device.memory_bytes:
+        raise InputError(f"{config.model.source} does not fit at {prediction.layout}. {cautions[0].message}")
     corpus, tokenizer, tokenizer_name = _open_data(config, config.data.train, source)
-    corpus.check_fits(model.vocab, seq_len, global_batch)
+    corpus.check_fits(source.spec.vocab, seq_len, config.train.global_batch)
     pretrained = _open_weights(config.model, source)
     resolved = config.replace(data={"allow_change": False}).replace(
         model={"source": _anchored(config.model.source), "init": "pretrained" if pretrained else "random"},
         data={"train": _absolute(config.data.train), "seq_len": seq_len, "tokenizer": _anchored(tokenizer_name)},
         train={"precision": precision},
-        layout=asdict(layout),
-        run={"dir": run_dir_of(config), "device": device_type},
+        layout=asdict(prediction.layout),
+        run={"dir": run_dir_of(config), "device": cluster.device.type, "cluster": _anchored(config.run.cluster)},
     )
     described = _describe_for_export(source, tokenizer if tokenizer_name != config.model.source else None)
-    return Job(
-        resolved,
-        source,
-        layout,
-        seq_len,
-        corpus,
-        tokenizer,
-        pretrained,
-        device_type,
-        *described,
-        config.data.allow_change,
-    )
+    planned = (request, prediction, cautions, launcher_ranks)
+    return Job(resolved, source, corpus, tokenizer, pretrained, *planned, *described, config.data.allow_change)
 
 
 def _describe_for_export(
@@ -142,4 +133,4 @@ def _absolute(path: str) -> str:
 
 def _anchored(name: str | None) -> str | None:
     """A path made absolute, so that run.toml works from any folder. Presets, `bytes` and hub names stay."""
-    return name if name is None or name in (*PRESETS, "bytes") or is_hub_name(name) else _absolute(name)
+    return name if name is None or name in (*PRESETS, *CLUSTERS, "bytes") or is_hub_name(name) else _absolute(name)

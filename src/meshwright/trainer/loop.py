@@ -112,12 +112,13 @@ class Loop:
         if self._mesh.rank > 0:
             return
         self._folder.metrics.sync()
+        if self._saves and self._saves.last_error:
+            done = f"The model is in {self._folder.model}" if finished else f"Stopped after step {self._step}"
+            raise RunError(f"{done}, but could not save a checkpoint to go on from: {self._saves.last_error}.")
         if finished:
             self._folder.log_event("finish", "info", f"Finished {self._step} steps.", show=False, step=self._step)
-        elif self._saves is None:
+        elif self._saves:
+            self._folder.log_event("stop", "info", f"Saved step {self._step} and stopped.", step=self._step)
+        else:
             message = f"Stopped after step {self._step}. With checkpoint.every=never, nothing is saved."
             self._folder.log_event("stop", "warning", message, step=self._step)
-        elif self._saves.last_error:
-            raise RunError(f"Stopped after step {self._step}, but could not save: {self._saves.last_error}.")
-        else:
-            self._folder.log_event("stop", "info", f"Saved step {self._step} and stopped.", step=self._step)

@@ -5,6 +5,7 @@ from typing import Any
 
 from meshwright.checkpoint.storage import replace_file, sync
 from meshwright.model.pretrained import has_weights
+from meshwright.planner.nominal import NOMINAL
 from meshwright.spec.parameters import parameter_count
 from meshwright.trainer.compatibility import data_differences, differences
 from meshwright.trainer.job import Job
@@ -24,7 +25,9 @@ def open_attempt(job: Job, folder: RunFolder, start: Start) -> None:
         folder.log_event("checkpoint_damaged", "warning", message)
     folder.shelf.clear_scratch()
     folder.metrics.cut(start.step)
-    replace_file(folder.settings, job.config.to_toml().encode())
+    # With no step left to train, the settings that made the model stay on record.
+    if start.step < job.config.train.steps or not folder.settings.exists():
+        replace_file(folder.settings, job.config.to_toml().encode())
     _keep_tokenizer(job, folder)
     if previous:
         _announce_return(folder, previous[-1], start.step, max(0, steps_logged - start.step))
@@ -63,7 +66,7 @@ def _announce_job(job: Job, folder: RunFolder) -> None:
         f"Training {config.model.source} ({parameter_count(model):,} parameters, {config.model.init} weights, "
         f"{config.train.precision}) for {epochs:.3g} epochs of {job.corpus.tokens:,} tokens.",
     )
-    folder.log_event("layout", "info", f"Layout on {job.layout.devices} {job.device_type} rank(s): {job.layout}.")
+    _announce_layout(job, folder)
     if config.optimizer.warmup_steps > config.train.steps:
         message = f"The run ends at step {config.train.steps}, before the warm-up reaches optimizer.lr."
         folder.log_event("warmup", "warning", message)
@@ -75,6 +78,21 @@ def _announce_job(job: Job, folder: RunFolder) -> None:
     if job.tokenizer and job.pretrained and config.data.tokenizer != config.model.source:
         message = f"These pretrained weights get the tokenizer {config.data.tokenizer}, which did not come with them."
         folder.log_event("tokenizer", "warning", message)
+
+
+def _announce_layout(job: Job, folder: RunFolder) -> None:
+    cluster, planned = job.request.cluster, [key for key, value in job.request.fixed if value is None]
+    message = f"Layout on {job.layout.devices} {cluster.device.type} rank(s): {job.layout}."
+    if planned:
+        basis = "nominal speeds" if cluster.name == NOMINAL else f"the cluster {cluster.name}"
+        message += f" Planned for {basis}: {', '.join(planned)}."
+    folder.log_event("layout", "info", message)
+    if moved := sum(place != rank for place, rank in enumerate(job.launcher_ranks)):
+        message = f"Renumbered {moved} of the launcher's ranks, so that neighbours in the mesh share the fastest links."
+        folder.log_event("rank_map", "info", message, launcher_ranks=job.launcher_ranks)
+    for kind, message in job.cautions:
+        hint = " These speeds are nominal; `meshwright probe` and run.cluster give the real ones."
+        folder.log_event(kind, "warning", message + hint * (kind == "placement" and cluster.name == NOMINAL))
 
 
 def _announce_changes(job: Job, folder: RunFolder, start: Start) -> None:

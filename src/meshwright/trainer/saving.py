@@ -22,6 +22,7 @@ from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.step import Trainer
 
 MOST_FAILED_SAVES = 3
+SLOW_SAVE_S, STUCK_SAVE_S = 5 * 60.0, 60 * 60.0
 
 
 class Checkpointer:
@@ -46,7 +47,7 @@ class Checkpointer:
         self._cadence = self._new_cadence() if mesh.rank == 0 else None
         self._outcomes: deque[SaveOutcome] = deque()
         self._errors_in_a_row: list[str] = []
-        self._pause_s = 0.0
+        self._pause_s, self._flush_s, self._saving_for_s = 0.0, 0.0, 0.0
 
     @property
     def is_busy(self) -> bool:
@@ -65,6 +66,8 @@ class Checkpointer:
             self._cadence.step_done(step_time_s)
         if not self.is_busy:
             self.wait()
+        elif self._cadence:
+            self._notice_a_stuck_save(step_time_s)
 
     def save(self, step: int, position: int) -> None:
         """All ranks call this, when none is busy. It returns as soon as training may go on."""
@@ -79,7 +82,7 @@ class Checkpointer:
             config=job.exported_config,
             generation_config=job.generation_config,
         )
-        self._pause_s = time.perf_counter() - began
+        self._pause_s, self._saving_for_s = time.perf_counter() - began, 0.0
         self._saver.start(state, self._when_ready)
         if self._cadence:
             self._cadence.save_began(self._pause_s, time.monotonic())
@@ -91,6 +94,7 @@ class Checkpointer:
             return
         while self._outcomes:
             outcome = self._outcomes.popleft()
+            self._flush_s = outcome.flush_s
             self._cadence.save_ended(outcome.flush_s, failed=outcome.error is not None)
             self._errors_in_a_row = [*self._errors_in_a_row, outcome.error] if outcome.error else []
         if len(self._errors_in_a_row) >= MOST_FAILED_SAVES:
@@ -100,6 +104,17 @@ class Checkpointer:
             )
         if news := self._cadence.news():
             self._folder.log_event("checkpoint_interval", "info", news, interval_s=self._cadence.interval_s())
+
+    def _notice_a_stuck_save(self, step_time_s: float) -> None:
+        """No other save can start while this one runs, so the work at risk grows with every step."""
+        earlier_s, self._saving_for_s = self._saving_for_s, self._saving_for_s + step_time_s
+        slow_s, stuck_s = (max(limit_s, 5 * self._flush_s) for limit_s in (SLOW_SAVE_S, STUCK_SAVE_S))
+        if earlier_s <= slow_s < self._saving_for_s or self._saving_for_s > stuck_s:
+            late = ", ".join(map(str, self._saver.late_ranks()[:8] or [0]))
+            message = f"A save has been running for {format_duration(self._saving_for_s)}, held up by rank {late}."
+            self._folder.log_event("checkpoint_slow", "warning", message)
+        if self._saving_for_s > stuck_s:
+            raise TimeoutError("a save is stuck in the storage")
 
     def _new_cadence(self) -> Cadence:
         failures = sum(event["kind"] == "restart" for event in self._folder.events.records())

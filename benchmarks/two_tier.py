@@ -1,0 +1,66 @@
+"""A cluster of two nodes on one machine: network namespaces joined by a shaped link. It needs root and iproute2."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from itertools import count
+
+_ADDRESSES = ("10.77.0.1", "10.77.0.2")
+_PORTS = count(29_600)
+
+
+def _run(command):
+    subprocess.run(command.split(), check=True)
+
+
+@contextmanager
+def two_nodes(rate):
+    """The namespaces' names. They have no route to anywhere else."""
+    nodes = [f"meshwright-{os.getpid()}-{side}" for side in "ab"]
+    try:
+        for node in nodes:
+            _run(f"ip netns add {node}")
+        _run(f"ip link add eth0 netns {nodes[0]} type veth peer name eth0 netns {nodes[1]}")
+        for node, address in zip(nodes, _ADDRESSES, strict=True):
+            _run(f"ip -n {node} address add {address}/24 dev eth0")
+            _run(f"ip -n {node} link set lo up")
+            _run(f"ip -n {node} link set eth0 up")
+            _run(f"tc -n {node} qdisc replace dev eth0 root tbf rate {rate} burst 256kb latency 50ms")
+        yield nodes
+    finally:
+        for node in nodes:
+            subprocess.run(["ip", "netns", "delete", node], check=False)
+
+
+def bytes_across(nodes):
+    """That the first node has sent to the second so far."""
+    text = subprocess.check_output(["tc", "-n", nodes[0], "-s", "-j", "qdisc", "show", "dev", "eth0"])
+    return json.loads(text)[0]["bytes"]
+
+
+def launch(nodes, node_of_rank, *words, timeout_s=600):
+    """Run `python *words` with rank r on `nodes[node_of_rank[r]]`. Returns rank 0's standard output and error."""
+    shared = {
+        "MASTER_ADDR": _ADDRESSES[node_of_rank[0]],
+        "MASTER_PORT": str(next(_PORTS)),
+        "WORLD_SIZE": str(len(node_of_rank)),
+        "GLOO_SOCKET_IFNAME": "eth0",
+        "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    ranks = []
+    try:
+        for rank, node in enumerate(node_of_rank):
+            own = {"RANK": str(rank), "LOCAL_RANK": str(node_of_rank[:rank].count(node))}
+            command = ["ip", "netns", "exec", nodes[node], sys.executable, *map(str, words)]
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            ranks.append(subprocess.Popen(command, env=os.environ | shared | own, text=True, **pipes))
+        outputs = [rank.communicate(timeout=timeout_s) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    if any(rank.returncode not in (0, 3) for rank in ranks):
+        sys.exit("\n".join(error for _, error in outputs))
+    return outputs[0]

@@ -1,0 +1,40 @@
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from meshwright import api
+from meshwright.cli.arguments import AsJson, Settings, load_settings
+from meshwright.errors import InputError
+
+_SUFFIXES = {"k": "e3", "m": "e6", "b": "e9", "t": "e12"}
+
+
+def plan(
+    settings: Settings = None,
+    cluster: Annotated[
+        str | None, typer.Option(help="A preset such as dgx-h100, or a file. By default run.cluster.")
+    ] = None,
+    devices: Annotated[
+        int | None, typer.Option(help="By default all that the cluster describes, or one domain.")
+    ] = None,
+    tokens: Annotated[str | None, typer.Option(help="A budget such as 15T. By default that of train.steps.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rank the layouts for a model, a batch and a cluster. Any layout.* key that is set stays fixed."""
+    result = api.plan(load_settings(settings), cluster, devices=devices, tokens=_count(tokens) if tokens else None)
+    if as_json:
+        print(json.dumps(asdict(result), indent=2))
+    else:
+        from meshwright.cli.plan_tables import print_plan
+
+        print_plan(result)
+
+
+def _count(text: str) -> int:
+    suffix = _SUFFIXES.get(text[-1].lower())
+    try:
+        return int(float(text[:-1].strip() + suffix if suffix else text))
+    except (ValueError, OverflowError):
+        raise InputError(f"--tokens {text} is not a number of tokens. Write 300B, 15T or 2e12.") from None

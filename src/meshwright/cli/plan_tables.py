@@ -1,0 +1,77 @@
+"""A plan as a person reads it."""
+
+from rich.table import Table
+
+from meshwright.cli.tables import bar, output, table
+from meshwright.planner.advice import PART_NAMES
+from meshwright.planner.result import LayoutPlan, PlanResult
+from meshwright.spec.durations import format_duration
+from meshwright.spec.sizes import format_bytes
+
+
+def print_plan(plan: PlanResult) -> None:
+    console, best = output(), plan.layouts[0]
+    console.print(
+        f"{plan.model} ({plan.parameters:,} parameters, {plan.precision}) on {plan.devices:,} x {plan.device} "
+        f"({plan.cluster}), {plan.global_batch:,} sequences of {plan.seq_len:,} tokens a step.\n"
+        "All figures are predictions."
+    )
+    console.print("" if best.fits else "\nNothing fits. This comes closest:")
+    for part in (_ranking(plan), _time(best), _memory(best, plan.usable_memory_bytes)):
+        console.print(part)
+        console.print()
+    for line in (_long_run(plan, best), *plan.notes, *(f"warning: {warning}" for warning in best.warnings)):
+        console.print(line)
+    words = (f"layout.{key}={str(value).lower()}" for key, value in best.settings().items())
+    console.print(f"\n{' '.join(words)}", soft_wrap=True)
+
+
+def _ranking(plan: PlanResult) -> Table:
+    headers = ("tp", "cp", "pp", "dp", "micro", "zero", "<recompute", "<schedule", "step", "MFU", "memory", "bubble")
+    rows = [
+        (
+            *(entry.tp, entry.cp, entry.pp, entry.dp, f"{entry.micro_batch}x{entry.accumulation}", entry.zero),
+            entry.recompute,
+            "-" if entry.pp == 1 else entry.schedule + (f" {entry.virtual_stages}" if entry.virtual_stages > 1 else ""),
+            format_duration(entry.step_time_s),
+            f"{entry.mfu:.1%}",
+            format_bytes(entry.peak_memory_bytes),
+            f"{entry.bubble_fraction:.1%}",
+        )
+        for entry in plan.layouts
+    ]
+    return table(headers, rows)
+
+
+def _time(best: LayoutPlan) -> Table:
+    rows = []
+    for part, seconds in best.time_s.items():
+        axis = best.axes.get(part)
+        if seconds > 0 or (axis and axis.bytes):
+            traffic = (format_bytes(axis.bytes), f"{axis.bytes_per_flop:.1e}", axis.slowest_link) if axis else ()
+            share = seconds / best.step_time_s
+            rows.append((PART_NAMES[part], format_duration(seconds), f"{share:.0%}", bar(share), *traffic))
+    return table(("<Time", "", "", "<", "sent", "bytes/FLOP", "<slowest link"), rows)
+
+
+def _memory(best: LayoutPlan, usable_bytes: int) -> Table:
+    parts = best.memory_bytes | {"free": max(0, usable_bytes - best.peak_memory_bytes)}
+    rows = [
+        (part, format_bytes(size), f"{size / usable_bytes:.0%}", bar(size / usable_bytes))
+        for part, size in parts.items()
+    ]
+    return table(("<Memory", "", "", f"<of {format_bytes(usable_bytes)} usable, on the heaviest rank"), rows)
+
+
+def _long_run(plan: PlanResult, best: LayoutPlan) -> str:
+    interval_s = best.checkpoint_interval_s
+    saves = (
+        f"a save of {format_bytes(best.checkpoint_bytes)} every {format_duration(interval_s)}"
+        if interval_s
+        else "no saves"
+    )
+    duration = "for ever" if best.days is None else format_duration(best.days * 86_400)
+    return (
+        f"With a failure every {format_duration(best.mtbf_s)} and {saves}, goodput is {best.goodput:.1%}, "
+        f"and {plan.tokens:,} tokens take {duration}."
+    )

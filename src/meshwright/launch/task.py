@@ -1,0 +1,56 @@
+"""The life of one rank in one attempt, whoever started it and whatever its task is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from threading import Event
+
+import torch.distributed as dist
+
+from meshwright.comm.mesh import join_world, leave_world
+from meshwright.comm.store import another_connection
+from meshwright.kernels.device import claim_device
+from meshwright.launch.failure import Failure
+from meshwright.launch.seat import Seat
+from meshwright.launch.signals import on_stop_signals
+from meshwright.spec.cluster import DeviceType
+from meshwright.spec.durations import parse_duration
+from meshwright.spec.settings import RunConfig
+from meshwright.trainer.loop import RankContext
+from meshwright.watch.diagnosis import Hang
+from meshwright.watch.heartbeat import DEFAULT_TIMEOUT_S
+from meshwright.watch.watchdog import Watchdog
+
+
+def hang_timeout_s(config: RunConfig) -> float:
+    return parse_duration(config.run.hang_timeout) if config.run.hang_timeout else DEFAULT_TIMEOUT_S
+
+
+@dataclass(frozen=True)
+class Task:
+    work: Callable[[RankContext], str | None]
+    """Every rank runs it. What rank 0 returns is the result."""
+    device_type: DeviceType
+    hang_timeout_s: float
+
+    def run(
+        self,
+        seat: Seat,
+        store: dist.Store,
+        give_up: Callable[[Failure], None],
+        on_beat: Callable[[], None] = lambda: None,
+    ) -> str:
+        """The watchdog's thread calls `give_up`, which must end the process, and `on_beat`."""
+
+        def on_hang(hang: Hang) -> None:
+            give_up(Failure(hang.message, "hang", tuple(hang.frozen_processes)))
+
+        stop_request = Event()
+        watchdog = Watchdog(
+            another_connection(store), seat.rank, seat.world_size, self.hang_timeout_s, on_hang, on_beat
+        )
+        with on_stop_signals(lambda _: stop_request.set()), watchdog:
+            device = claim_device(self.device_type, seat.local_rank, seat.local_ranks)
+            join_world(dist.PrefixStore("world", another_connection(store)), seat.rank, seat.world_size, device)
+            result = self.work(RankContext(device, seat.local_ranks, another_connection(store), watchdog, stop_request))
+            leave_world()
+        return result or ""

@@ -1,0 +1,49 @@
+"""`train`, from the launcher's side: resolve the job, claim its folder, and run it until it ends or must."""
+
+import functools
+from contextlib import ExitStack
+
+from meshwright.kernels.device import make_deterministic
+from meshwright.launch.failure import Failure
+from meshwright.launch.ranks import Ranks
+from meshwright.launch.restarts import DEFAULT_MAX_RESTARTS, RestartPolicy
+from meshwright.spec.settings import RunConfig
+from meshwright.trainer.compatibility import has_work_left
+from meshwright.trainer.job import Job, resolve_job, run_dir_of
+from meshwright.trainer.loop import Loop, RankContext
+from meshwright.trainer.run_folder import RunFolder
+
+
+def agreed_job(config: RunConfig, ranks: Ranks) -> Job:
+    job = resolve_job(config, ranks.cluster, ranks.count, ranks.launcher_ranks)
+    ranks.agree_on("the data", job.corpus.fingerprint)
+    ranks.agree_on("the model", repr(job.source.spec))
+    shared = {"model": {"dropout", "init"}, "data": {"seq_len"}, "train": True, "optimizer": True, "layout": True}
+    ranks.agree_on("the settings", job.config.model_dump_json(include=shared | {"checkpoint": True}))  # type: ignore[arg-type]
+    return job
+
+
+def train_on(ranks: Ranks, config: RunConfig) -> RunFolder:
+    folder = RunFolder(run_dir_of(config))
+    if ranks.is_leader:
+        folder.check_usable()
+    job = agreed_job(config, ranks)
+
+    def record(failure: Failure) -> None:
+        if failure.kind != "bad input":
+            folder.log_event(failure.event_kind, "error", failure.message, show=False)
+
+    with ExitStack() as stack:
+        if ranks.is_leader:
+            stack.enter_context(folder.claimed())
+        if ranks.decide(lambda: has_work_left(job, folder)):
+            limit = DEFAULT_MAX_RESTARTS if config.run.max_restarts is None else config.run.max_restarts
+            policy = RestartPolicy(limit, lambda: max(folder.shelf.steps(), default=0))
+            ranks.run(functools.partial(_train, job), record, policy.refusal)
+    return folder
+
+
+def _train(job: Job, context: RankContext) -> None:
+    if job.config.train.deterministic:
+        make_deterministic(context.device.type)
+    Loop(job, context).run()

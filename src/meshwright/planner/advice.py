@@ -1,0 +1,81 @@
+"""Why the best layout is the best, in sentences."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from meshwright.planner.request import Request
+from meshwright.planner.search import Priced, price
+from meshwright.planner.timing import Timing
+from meshwright.planner.warnings import settings_between
+from meshwright.spec.durations import format_duration
+from meshwright.spec.layout import divisors
+from meshwright.spec.sizes import format_bytes
+
+PART_NAMES = {
+    "compute": "compute",
+    "recompute": "recomputation",
+    "tp": "tensor traffic",
+    "cp": "context traffic",
+    "pp": "pipeline traffic",
+    "dp": "data traffic",
+    "bubble": "pipeline bubble",
+    "optimizer": "optimizer",
+}
+
+
+def time_parts(timing: Timing) -> dict[str, float]:
+    """They add up to the step."""
+    parts = {"compute": timing.compute_s, "recompute": timing.recompute_s, **timing.exposed_s}
+    return parts | {"bubble": timing.bubble_s, "optimizer": timing.optimizer_s}
+
+
+def advice(request: Request, found: Sequence[Priced]) -> list[str]:
+    best = found[0]
+    notes = [_why_it_lost(best, found[1]) if len(found) > 1 else None, _one_more_stage(request, best)]
+    return [note for note in (*notes, _on_recomputation(request, best)) if note]
+
+
+def _why_it_lost(best: Priced, second: Priced) -> str:
+    ours, theirs = time_parts(best.timing), time_parts(second.timing)
+    extra_s = {part: theirs[part] - ours[part] for part in ours}
+    lost, gained = max(extra_s, key=lambda part: extra_s[part]), min(extra_s, key=lambda part: extra_s[part])
+    note = f"The runner-up ({settings_between(best.layout, second.layout).replace('layout.', '')})"
+    if extra_s[lost] <= 0:
+        return f"{note} is just as fast."
+    note += f" is {second.step_time_s / best.step_time_s - 1:.1%} slower: "
+    note += f"{format_duration(extra_s[lost])} more of {PART_NAMES[lost]}"
+    if extra_s[gained] < 0:
+        note += f" for {format_duration(-extra_s[gained])} less of {PART_NAMES[gained]}"
+    return f"{note}."
+
+
+def _one_more_stage(request: Request, best: Priced) -> str | None:
+    """On the same devices where dp can give them up, and else on more."""
+    layout, workload = best.layout, request.workload
+    ranks, layers = layout.pp * layout.dp, workload.model.layers
+    deeper = [pp for pp in divisors(ranks) if layout.pp < pp <= layers]
+    pp = next((pp for pp in deeper if workload.global_batch % (ranks // pp * layout.micro_batch) == 0), None)
+    other = replace(layout, pp=pp, dp=ranks // pp) if pp else replace(layout, pp=layout.pp + 1)
+    if other.pp > layers:
+        return None
+    virtual_stages = min(other.virtual_stages, (layers + 2) // other.pp)
+    schedule = "1f1b" if virtual_stages == 1 and other.schedule == "interleaved" else other.schedule
+    then = price(request, replace(other, virtual_stages=virtual_stages, schedule=schedule))
+    counts = [each.accumulation(workload.global_batch) for each in (layout, other)]
+    return (
+        f"A deeper pipeline (pp={other.pp} dp={other.dp}, on {other.devices:,} devices) would take memory from "
+        f"{format_bytes(best.memory.total_bytes)} to {format_bytes(then.memory.total_bytes)}, micro-batches from "
+        f"{counts[0]} to {counts[1]}, and the bubble from {best.timing.bubble_fraction:.1%} to "
+        f"{then.timing.bubble_fraction:.1%}."
+    )
+
+
+def _on_recomputation(request: Request, best: Priced) -> str | None:
+    if best.layout.recompute != "none" or not best.fits:
+        return None
+    now, full = price(request, best.layout), price(request, replace(best.layout, recompute="full"))
+    return (
+        "Recomputation buys nothing here: fused attention already stores no scores, and the rest fits. In full it "
+        f"would free {format_bytes(max(0, now.memory.total_bytes - full.memory.total_bytes))} for "
+        f"{full.step_time_s / now.step_time_s - 1:.0%} more time."
+    )

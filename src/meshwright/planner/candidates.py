@@ -1,0 +1,97 @@
+"""The layouts that a request allows. Every one of them passes the trainer's own check."""
+
+from collections.abc import Iterator, Sequence
+from itertools import permutations, product
+from typing import TypeVar
+
+from meshwright.errors import InputError
+from meshwright.planner.request import Request
+from meshwright.spec.layout import Layout, check_layout, complete_layout, divisors
+from meshwright.spec.settings import AXES, PipelineSchedule, Recompute
+
+T = TypeVar("T")
+_MOST_VIRTUAL_STAGES = 16
+# Matrix products gain nothing from more rows than this.
+_MOST_MICRO_BATCH_TOKENS = 2**16
+
+
+def _unless_fixed(fixed: T | None, choices: Sequence[T]) -> Sequence[T]:
+    return choices if fixed is None else [fixed]
+
+
+def shapes(request: Request) -> Iterator[Layout]:
+    """Every way to meet the two identities: the four degrees and the micro-batch. The rest is left at its simplest."""
+    workload, fixed, model = request.workload, request.fixed, request.workload.model
+    most_tp, factors = min(model.heads, model.mlp_width, model.vocab), divisors(request.devices)
+    tps = _unless_fixed(fixed.tp, [tp for tp in factors if tp <= most_tp])
+    pps = _unless_fixed(fixed.pp, [pp for pp in factors if pp <= model.layers])
+    dps = _unless_fixed(fixed.dp, [dp for dp in factors if workload.global_batch % dp == 0])
+    for dp in dps:
+        sizes = _unless_fixed(fixed.micro_batch, divisors(max(1, workload.global_batch // dp)))
+        for tp, pp in product(tps, pps):
+            cp, left_over = divmod(request.devices, tp * pp * dp)
+            if left_over or fixed.cp not in (None, cp) or (cp > 1 and workload.seq_len % (2 * cp)):
+                continue
+            schedule, virtual_stages = schedules(request, pp)[0]
+            for size in sizes:
+                layout = Layout(tp, cp, pp, dp, size, 0, fixed.sequence_parallel, "none", schedule, virtual_stages)
+                try:
+                    check_layout(layout, model, workload.seq_len, workload.global_batch)
+                except InputError:
+                    break
+                yield layout
+                if size * workload.seq_len // cp >= _MOST_MICRO_BATCH_TOKENS:
+                    break
+
+
+def explain_no_shape(request: Request) -> InputError:
+    workload = request.workload
+    try:
+        check_layout(
+            complete_layout(request.fixed, request.devices), workload.model, workload.seq_len, workload.global_batch
+        )
+    except InputError as error:
+        return error
+    raise AssertionError("the simplest layout is valid, and the search did not find it")
+
+
+def schedules(request: Request, pp: int) -> list[tuple[PipelineSchedule, int]]:
+    """GPipe is as fast as 1F1B in more memory, so it is never offered unasked."""
+    fixed = request.fixed
+    if fixed.virtual_stages is not None:
+        return [(fixed.schedule or ("interleaved" if fixed.virtual_stages > 1 else "1f1b"), fixed.virtual_stages)]
+    most = min(_MOST_VIRTUAL_STAGES, (request.workload.model.layers + 2) // pp) if pp > 1 else 1
+    interleaved: list[tuple[PipelineSchedule, int]] = [("interleaved", count) for count in range(2, most + 1)]
+    if fixed.schedule == "interleaved":
+        return interleaved or [("interleaved", 2)]
+    return [(fixed.schedule, 1)] if fixed.schedule else [("1f1b", 1), *interleaved]
+
+
+def zero_stages(request: Request, shape: Layout) -> Sequence[int]:
+    """From the most memory to the least."""
+    return _unless_fixed(request.fixed.zero, (0, 1, 2, 3) if shape.dp * shape.cp > 1 else (0,))
+
+
+def recomputations(request: Request) -> Sequence[Recompute]:
+    """From the most memory to the least."""
+    every: tuple[Recompute, ...] = ("none", "selective", "full")
+    return _unless_fixed(request.fixed.recompute, every)
+
+
+def likely_orders(request: Request, shape: Layout) -> Sequence[tuple[str, ...]]:
+    """tp and cp move the most bytes for their work. Whether pp or dp comes next depends on the job."""
+    both = shape.pp > 1 and shape.dp > 1 and _spans_tiers(request)
+    return _unless_fixed(request.fixed.order, [AXES, ("tp", "cp", "dp", "pp")] if both else [AXES])
+
+
+def all_orders(request: Request, shape: Layout) -> Sequence[tuple[str, ...]]:
+    """Those that differ in the axes that are split at all."""
+    orders = permutations(AXES) if _spans_tiers(request) else [AXES]
+    distinct: dict[tuple[str, ...], tuple[str, ...]] = {}
+    for order in orders:
+        distinct.setdefault(tuple(axis for axis in order if shape.degree(axis) > 1), order)
+    return _unless_fixed(request.fixed.order, list(distinct.values()))
+
+
+def _spans_tiers(request: Request) -> bool:
+    return request.devices > (request.cluster.tiers[0].size or request.devices)

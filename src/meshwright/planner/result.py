@@ -1,0 +1,176 @@
+"""A plan: the best layouts with everything that is predicted about them. `plan --json` prints these fields."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from meshwright.planner.advice import advice, time_parts
+from meshwright.planner.checkpoints import checkpoint_interval_s, estimate_mtbf_s, goodput
+from meshwright.planner.flops import flops_per_token, step_flops
+from meshwright.planner.links import slowest_tier
+from meshwright.planner.request import Request
+from meshwright.planner.search import Priced, search, usable_bytes
+from meshwright.planner.traffic import axis_bytes
+from meshwright.planner.warnings import warnings_about
+from meshwright.spec.durations import parse_duration
+from meshwright.spec.parameters import parameter_count
+from meshwright.spec.settings import AXES, CheckpointSettings
+
+LISTED = 5
+_STATE_BYTES_PER_PARAMETER = 12
+# Assumed where checkpoint.cost is left out. A run measures its own.
+_HOST_COPY_BYTES_PER_S, _RANK_WRITE_BYTES_PER_S, _STORAGE_BYTES_PER_S = 25e9, 250e6, 200e9
+_SLOWDOWN_WHILE_FLUSHING, _RESTART_S = 0.1, 120.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class AxisPlan:
+    bytes: int
+    """That the busiest rank sends in a step."""
+    bytes_per_flop: float
+    slowest_link: str | None
+    exposed_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayoutPlan:
+    tp: int
+    cp: int
+    pp: int
+    dp: int
+    micro_batch: int
+    zero: int
+    sequence_parallel: bool
+    recompute: str
+    schedule: str
+    virtual_stages: int
+    order: str
+    accumulation: int
+    step_time_s: float
+    time_s: dict[str, float]
+    """The parts of the step."""
+    bubble_fraction: float
+    mfu: float
+    mfu_causal: float
+    tokens_per_s: float
+    flops: int
+    """That all ranks execute in a step."""
+    peak_memory_bytes: int
+    memory_bytes: dict[str, int]
+    """The parts of the peak, on the heaviest rank."""
+    fits: bool
+    axes: dict[str, AxisPlan]
+    checkpoint_bytes: int
+    checkpoint_interval_s: float | None
+    mtbf_s: float
+    goodput: float
+    days: float | None
+    """To train the plan's tokens. None where failures would never let the run finish."""
+    warnings: list[str]
+
+    def settings(self) -> dict[str, Any]:
+        """For `RunConfig.replace(layout=...)`."""
+        keys = (*AXES, "micro_batch", "zero", "sequence_parallel", "recompute", "schedule", "virtual_stages", "order")
+        return {key: getattr(self, key) for key in keys}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanResult:
+    model: str
+    parameters: int
+    cluster: str
+    device: str
+    devices: int
+    usable_memory_bytes: int
+    seq_len: int
+    global_batch: int
+    precision: str
+    tokens: int
+    layouts: list[LayoutPlan]
+    """Best first."""
+    notes: list[str]
+
+
+def make_plan(request: Request, model_name: str, checkpoint: CheckpointSettings, tokens: int) -> PlanResult:
+    found, workload = search(request, LISTED), request.workload
+    return PlanResult(
+        model=model_name,
+        parameters=parameter_count(workload.model),
+        cluster=request.cluster.name,
+        device=request.cluster.device.name,
+        devices=request.devices,
+        usable_memory_bytes=usable_bytes(request),
+        seq_len=workload.seq_len,
+        global_batch=workload.global_batch,
+        precision=workload.precision,
+        tokens=tokens,
+        layouts=[describe(request, priced, checkpoint, tokens) for priced in found],
+        notes=advice(request, found),
+    )
+
+
+def predicted_mfu(request: Request, priced: Priced, causal: bool = False) -> float:
+    workload, device = request.workload, request.cluster.device
+    peak = device.fp32_flops if workload.precision == "fp32" else device.peak_flops
+    flops = workload.tokens_per_step * flops_per_token(workload.model, workload.seq_len, causal=causal)
+    return flops / (priced.step_time_s * request.devices * peak)
+
+
+def describe(request: Request, priced: Priced, checkpoint: CheckpointSettings, tokens: int) -> LayoutPlan:
+    workload, (layout, timing, memory, fits) = request.workload, priced
+    flops, sent = step_flops(workload, layout), axis_bytes(workload, layout)
+    axes = {}
+    for axis in AXES:
+        tier = slowest_tier(request.cluster, layout, ["dp", "cp"] if axis == "dp" else [axis])
+        axes[axis] = AxisPlan(
+            bytes=sent[axis],
+            bytes_per_flop=sent[axis] * request.devices / flops,
+            slowest_link=tier.name if tier else None,
+            exposed_s=timing.exposed_s[axis],
+        )
+    training_s = tokens / workload.tokens_per_step * timing.step_time_s
+    state_bytes = _STATE_BYTES_PER_PARAMETER * parameter_count(workload.model)
+    mtbf_s = parse_duration(checkpoint.mtbf) if checkpoint.mtbf else estimate_mtbf_s(request.devices)
+    interval_s, kept = _saving(checkpoint, state_bytes, request.devices, mtbf_s, timing.step_time_s, training_s)
+    parts = ("weights", "gradients", "optimizer", "activations", "buffers")
+    return LayoutPlan(
+        **{key: value for key, value in vars(layout).items() if key != "order"},
+        order=",".join(layout.order),
+        accumulation=layout.accumulation(workload.global_batch),
+        step_time_s=timing.step_time_s,
+        time_s=time_parts(timing),
+        bubble_fraction=timing.bubble_fraction,
+        mfu=predicted_mfu(request, priced),
+        mfu_causal=predicted_mfu(request, priced, causal=True),
+        tokens_per_s=workload.tokens_per_step / timing.step_time_s,
+        flops=flops,
+        peak_memory_bytes=memory.total_bytes,
+        memory_bytes={part: getattr(memory, f"{part}_bytes") for part in parts},
+        fits=fits,
+        axes=axes,
+        checkpoint_bytes=state_bytes,
+        checkpoint_interval_s=interval_s,
+        mtbf_s=mtbf_s,
+        goodput=kept,
+        days=training_s / kept / 86_400 if kept > 1e-9 else None,
+        warnings=[caution.message for caution in warnings_about(request, priced)],
+    )
+
+
+def _saving(
+    settings: CheckpointSettings, state_bytes: int, devices: int, mtbf_s: float, step_s: float, training_s: float
+) -> tuple[float | None, float]:
+    """The interval and the goodput."""
+    if settings.every == "never":
+        return None, goodput(training_s, 0.0, mtbf_s, _RESTART_S)
+    flush_s = state_bytes / min(devices * _RANK_WRITE_BYTES_PER_S, _STORAGE_BYTES_PER_S)
+    cost_s = state_bytes / devices / _HOST_COPY_BYTES_PER_S + _SLOWDOWN_WHILE_FLUSHING * flush_s
+    if settings.cost:
+        cost_s, flush_s = parse_duration(settings.cost), 0.0
+    if isinstance(settings.every, int):
+        interval_s = settings.every * step_s
+        cost_s = max(cost_s, flush_s - interval_s)
+    elif settings.every == "auto":
+        interval_s = max(step_s, checkpoint_interval_s(cost_s, mtbf_s, flush_s))
+    else:
+        interval_s = max(step_s, flush_s, parse_duration(settings.every))
+    return interval_s, goodput(interval_s, cost_s, mtbf_s, _RESTART_S + flush_s)

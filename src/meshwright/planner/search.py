@@ -1,0 +1,135 @@
+"""The best layouts for a request: cheap lower bounds first, then full prices only where they could win."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from meshwright.planner import candidates
+from meshwright.planner.memory import Memory, peak_memory
+from meshwright.planner.request import Request
+from meshwright.planner.timing import Timing, compute_floor_s, step_time
+from meshwright.spec.layout import Layout
+
+USABLE_MEMORY_SHARE = 0.92
+"""The rest is for the allocator's fragments, the CUDA context and NCCL's buffers."""
+# Filling the whole device must gain this much speed to be worth it.
+_PRICE_OF_MEMORY = 0.01
+# Layouts this much slower than the best are of no interest, once there is a runner-up.
+_OF_INTEREST = 1.15
+_LONGEST_SIMULATION_PASSES = 70_000
+
+
+class Priced(NamedTuple):
+    layout: Layout
+    timing: Timing
+    memory: Memory
+    fits: bool
+
+    @property
+    def step_time_s(self) -> float:
+        return self.timing.step_time_s
+
+
+def usable_bytes(request: Request) -> int:
+    return int(USABLE_MEMORY_SHARE * request.cluster.device.memory_bytes)
+
+
+def price(request: Request, layout: Layout, *, from_table: bool = False) -> Priced:
+    memory = _memory(request, layout)
+    passes = 2 * layout.stages * layout.accumulation(request.workload.global_batch)
+    simulated = from_table and passes <= _LONGEST_SIMULATION_PASSES
+    timing = step_time(request.workload, layout, request.cluster, from_table=simulated)
+    return Priced(layout, timing, memory, memory.total_bytes <= usable_bytes(request))
+
+
+def search(request: Request, count: int) -> list[Priced]:
+    """Up to `count` layouts that fit, fastest first, each with other degrees. If none fits, the closest."""
+    shapes = list(candidates.shapes(request))
+    if not shapes:
+        raise candidates.explain_no_shape(request)
+    floors = [compute_floor_s(request.workload, shape, request.cluster) for shape in shapes]
+    best: dict[tuple[int, ...], Priced] = {}
+    tried: list[Priced] = []
+    bound = float("inf")
+    for floor_s, shape in sorted(zip(floors, shapes, strict=True), key=lambda pair: pair[0]):
+        if floor_s >= bound:
+            break
+        degrees = (shape.tp, shape.cp, shape.pp)
+        for priced in _variants_that_fit(request, shape):
+            tried.append(priced)
+            if degrees not in best or _cost(request, priced) < _cost(request, best[degrees]):
+                best[degrees] = priced
+        bound = _bound(sorted(priced.step_time_s for priced in best.values()), count)
+    if not best:
+        return [price(request, leanest(request, shapes), from_table=True)]
+
+    finalists = sorted(best.values(), key=lambda priced: priced.step_time_s)[:count]
+    if len(finalists) == 1:
+        slower = [priced for priced in tried if priced.step_time_s > finalists[0].step_time_s]
+        finalists += sorted(slower, key=lambda priced: priced.step_time_s)[: count - 1]
+    layouts = dict.fromkeys(best_order(request, priced.layout) for priced in finalists)
+    return sorted(
+        (price(request, layout, from_table=True) for layout in layouts), key=lambda priced: priced.step_time_s
+    )
+
+
+def best_order(request: Request, layout: Layout) -> Layout:
+    """The usual order wins a tie."""
+    reordered = (replace(layout, order=order) for order in candidates.all_orders(request, layout))
+    return min(reordered, key=lambda other: step_time(request.workload, other, request.cluster).step_time_s)
+
+
+def leanest(request: Request, shapes: list[Layout]) -> Layout:
+    """The layout that needs the least memory."""
+    return min((_lean(request, shape) for shape in shapes), key=lambda layout: _memory(request, layout).total_bytes)
+
+
+def anything_fits(request: Request) -> bool:
+    return any(_fits(request, _lean(request, shape)) for shape in candidates.shapes(request))
+
+
+def _bound(times_s: list[float], count: int) -> float:
+    """The step time that a layout must beat to be listed."""
+    if len(times_s) < min(count, 2):
+        return float("inf")
+    last_place_s = times_s[count - 1] if len(times_s) >= count else float("inf")
+    return min(last_place_s, max(times_s[:2][-1], _OF_INTEREST * times_s[0]))
+
+
+def _variants_that_fit(request: Request, shape: Layout) -> Iterator[Priced]:
+    """Higher ZeRO stages and recomputation only cost time, so each is raised no further than memory demands."""
+    if not _fits(request, _lean(request, shape)):
+        return
+    stages, orders = candidates.zero_stages(request, shape), candidates.likely_orders(request, shape)
+    for schedule, virtual_stages in candidates.schedules(request, shape.pp):
+        left = list(stages)
+        for recompute in candidates.recomputations(request):
+            for zero in left:
+                layout = replace(
+                    shape, zero=zero, recompute=recompute, schedule=schedule, virtual_stages=virtual_stages
+                )
+                if (memory := _memory(request, layout)).total_bytes > usable_bytes(request):
+                    continue
+                for ordered in (replace(layout, order=order) for order in orders):
+                    yield Priced(ordered, step_time(request.workload, ordered, request.cluster), memory, True)
+                # Stage 1 moves no more bytes than stage 0, so it gets its turn too.
+                if zero > 0 or len(stages) == 1:
+                    left = [lower for lower in left if lower < zero] if zero > 1 else []
+                    break
+
+
+def _lean(request: Request, shape: Layout) -> Layout:
+    zero, recompute = candidates.zero_stages(request, shape)[-1], candidates.recomputations(request)[-1]
+    return replace(shape, zero=zero, recompute=recompute, order=candidates.likely_orders(request, shape)[0])
+
+
+def _cost(request: Request, priced: Priced) -> float:
+    return priced.step_time_s * (1 + _PRICE_OF_MEMORY * priced.memory.total_bytes / usable_bytes(request))
+
+
+def _memory(request: Request, layout: Layout) -> Memory:
+    return peak_memory(request.workload, layout, request.cluster.device.type)
+
+
+def _fits(request: Request, layout: Layout) -> bool:
+    return _memory(request, layout).total_bytes <= usable_bytes(request)

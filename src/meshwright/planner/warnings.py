@@ -1,0 +1,156 @@
+"""What is wrong with a layout, how much it costs, and which setting mends it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from meshwright.planner.links import slowest_tier
+from meshwright.planner.request import Request
+from meshwright.planner.search import Priced, anything_fits, best_order, price, search, usable_bytes
+from meshwright.planner.workload import widest
+from meshwright.spec.layout import Layout, divisors
+from meshwright.spec.settings import AXES
+from meshwright.spec.sizes import format_bytes
+
+# A predicted loss below this is within the model's error.
+_NOTABLE_SLOWDOWN = 1.05
+_NOTABLE_BUBBLE = 0.25
+_NOTABLE_IMBALANCE = 1.1
+_GROUP_NAMES = {"tp": "tensor", "cp": "context", "pp": "pipeline", "dp": "data"}
+_MOST_RANKS_SHOWN = 4
+
+
+class Caution(NamedTuple):
+    kind: str
+    message: str
+
+
+def warnings_about(request: Request, priced: Priced) -> list[Caution]:
+    checks = {
+        "memory": _too_large,
+        "placement": _misplaced,
+        "recompute": _needless_recomputation,
+        "bubble": _large_bubble,
+        "imbalance": _uneven_heads,
+    }
+    return [Caution(kind, message) for kind, check in checks.items() for message in check(request, priced)]
+
+
+def freeing(request: Request, *keys: str) -> Request:
+    return replace(request, fixed=request.fixed.model_copy(update=dict.fromkeys(keys)))
+
+
+def settings_between(old: Layout, new: Layout) -> str:
+    changed = {key: value for key, value in vars(new).items() if value != getattr(old, key)}
+    return " ".join(f"layout.{key}={','.join(v) if isinstance(v, tuple) else v}" for key, v in changed.items())
+
+
+def _too_large(request: Request, priced: Priced) -> Iterator[str]:
+    if not priced.fits:
+        yield (
+            f"It needs {format_bytes(priced.memory.total_bytes)} on its heaviest rank, and "
+            f"{format_bytes(usable_bytes(request))} of the {format_bytes(request.cluster.device.memory_bytes)} are "
+            f"usable. {_smallest_change(request, priced.layout)}"
+        )
+
+
+def _smallest_change(request: Request, layout: Layout) -> str:
+    """One setting if that is enough, then all of the layout, then the hardware or the sequence."""
+    single = [("micro_batch",), ("zero",), ("recompute",), ("schedule", "virtual_stages")]
+    for keys in (*single, (*AXES,), tuple(set(vars(layout)) - {"sequence_parallel"})):
+        if anything_fits(freed := freeing(request, *keys)):
+            return f"It would fit with {settings_between(layout, search(freed, 1)[0].layout)}."
+    free = freeing(request, *(set(vars(layout)) - {"sequence_parallel"}))
+    remedies = []
+    more = (request.devices * factor for factor in (2, 3, 4, 8, 16, 32, 64, 128, 256, 512, 1024))
+    if devices := next((n for n in more if n <= 2**17 and anything_fits(replace(free, devices=n))), None):
+        remedies.append(f"on {devices:,} devices")
+    for seq_len in (request.workload.seq_len >> halvings for halvings in (1, 2, 3, 4)):
+        if seq_len and anything_fits(replace(free, workload=replace(request.workload, seq_len=seq_len))):
+            remedies.append(f"with data.seq_len={seq_len}")
+            break
+    return f"It would fit {' or '.join(remedies)}." if remedies else "Use a smaller model, or devices with more memory."
+
+
+def _misplaced(request: Request, priced: Priced) -> Iterator[str]:
+    layout, first_tier = priced.layout, request.cluster.tiers[0]
+    now = price(request, layout)
+    better = price(request, best_order(freeing(request, "order"), layout))
+    axis = max(AXES, key=lambda axis: now.timing.exposed_s[axis] - better.timing.exposed_s[axis])
+    tensor_tier, best_tensor_tier = (slowest_tier(request.cluster, p.layout, ["tp"]) for p in (now, better))
+    is_striped = tensor_tier != best_tensor_tier and better.step_time_s < now.step_time_s
+    if is_striped or now.step_time_s > _NOTABLE_SLOWDOWN * better.step_time_s:
+        yield (
+            f"{_crossing(request, layout, 'tp' if is_striped else axis)} That is predicted to make a step "
+            f"{now.step_time_s / better.step_time_s:.2f} times as long as with "
+            f"{settings_between(layout, better.layout)}, which leaving layout.order out would choose."
+        )
+    elif first_tier.size and tensor_tier not in (None, first_tier):
+        yield f"{_crossing(request, layout, 'tp')} {_narrower_tensor_group(request, now, first_tier.size)}"
+
+
+def _narrower_tensor_group(request: Request, now: Priced, domain: int) -> str:
+    where = f"layout.tp={now.layout.tp} does not fit the {request.cluster.tiers[0].name} domain of {domain}"
+    free = freeing(request, "cp", "pp", "dp", "order", "micro_batch", "schedule", "virtual_stages")
+    sizes = [tp for tp in divisors(domain) if request.devices % tp == 0]
+    narrower = [replace(free, fixed=free.fixed.model_copy(update={"tp": tp})) for tp in sizes]
+    options = [search(option, 1)[0] for option in narrower if anything_fits(option)]
+    best = min(options, key=lambda option: option.step_time_s, default=None)
+    if best is None or best.step_time_s >= now.step_time_s:
+        return f"{where}, but no layout with a smaller tensor group is predicted to do better."
+    return (
+        f"{where}. That is predicted to make a step {now.step_time_s / best.step_time_s:.2f} times as long as with "
+        f"{settings_between(now.layout, best.layout)}."
+    )
+
+
+def _crossing(request: Request, layout: Layout, axis: str) -> str:
+    axes = ["dp", "cp"] if axis == "dp" else [axis]
+    tiers = request.cluster.tiers
+    tier = slowest_tier(request.cluster, layout, axes) or tiers[0]
+    inner = tiers[max(0, tiers.index(tier) - 1)].size or 1
+    groups = layout.groups(axes)
+    ranks = next((group for group in groups if group[0] // inner != group[-1] // inner), groups[0])
+    shown = ranks if len(ranks) <= _MOST_RANKS_SHOWN else [*ranks[:2], "...", ranks[-1]]
+    return (
+        f"The {_GROUP_NAMES[axis]} ({axis}) group of ranks {', '.join(map(str, shown))} crosses the {tier.name} link, "
+        f"at {tier.bandwidth / 1e9:.3g} GB/s against {tiers[0].bandwidth / 1e9:.3g} GB/s for {tiers[0].name}."
+    )
+
+
+def _needless_recomputation(request: Request, priced: Priced) -> Iterator[str]:
+    layout = priced.layout
+    if layout.recompute == "none":
+        return
+    now, without = price(request, layout), price(request, replace(layout, recompute="none"))
+    if without.fits:
+        yield (
+            f"layout.recompute={layout.recompute} buys nothing here: fused attention already stores no scores, and the "
+            f"rest fits in {format_bytes(without.memory.total_bytes)}. layout.recompute=none is predicted to be "
+            f"{now.step_time_s / without.step_time_s - 1:.0%} faster."
+        )
+
+
+def _large_bubble(request: Request, priced: Priced) -> Iterator[str]:
+    layout = priced.layout
+    if layout.pp == 1 or priced.timing.bubble_fraction < _NOTABLE_BUBBLE:
+        return
+    count = layout.accumulation(request.workload.global_batch)
+    idle = priced.timing.bubble_fraction
+    message = f"The pipeline idles {idle:.0%} of the time, with {count} micro-batch(es) for {layout.pp} ranks."
+    pinned = request.fixed.model_copy(update={axis: layout.degree(axis) for axis in AXES})
+    other = search(freeing(replace(request, fixed=pinned), "micro_batch", "schedule", "virtual_stages"), 1)[0]
+    if other.fits and priced.step_time_s > _NOTABLE_SLOWDOWN * other.step_time_s:
+        yield f"{message} {settings_between(layout, other.layout)} brings that to {other.timing.bubble_fraction:.0%}."
+    elif count < 4 * layout.pp:
+        yield f"{message} Raise train.global_batch, or lower layout.pp."
+
+
+def _uneven_heads(request: Request, priced: Priced) -> Iterator[str]:
+    model, tp = request.workload.model, priced.layout.tp
+    most = widest(model, tp).heads
+    if most * tp > _NOTABLE_IMBALANCE * model.heads:
+        yield (
+            f"At layout.tp={tp} one rank has {most} of the {model.heads} heads, and the others wait for it. "
+            f"A tp that divides the {model.kv_heads} KV heads shares them evenly."
+        )

@@ -1,0 +1,51 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from meshwright.planner.nominal import Hardware, nominal_cluster
+from meshwright.planner.placement import Location, as_occupied, nearest_first
+from meshwright.spec.cluster_presets import CLUSTERS
+from meshwright.spec.layout import Layout
+
+H100 = Hardware("cuda", "NVIDIA H100 80GB HBM3", 80 * 2**30, has_nvlink=True)
+
+
+def machines(leaves, nodes, islands, gpus):
+    return [
+        Location(("spine", f"leaf{leaf}"), f"node{leaf}-{node}", island)
+        for leaf in range(leaves)
+        for node in range(nodes)
+        for island in range(islands)
+        for _ in range(gpus)
+    ]
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.tuples(*[st.integers(1, 3)] * 4), st.randoms(use_true_random=False))
+def test_any_launch_order_puts_each_axis_on_its_own_tier(sizes, random):
+    locations = machines(*sizes)
+    assert nearest_first(locations) == list(range(len(locations)))
+    random.shuffle(locations)
+    order = nearest_first(locations)
+    assert (order[0], sorted(order)) == (0, list(range(len(locations))))
+    layout = Layout(*reversed(sizes))
+    for axes, depth in ((["tp"], 4), (["tp", "cp"], 3), (["tp", "cp", "pp"], 2)):
+        assert all(len({locations[order[rank]].path[:depth] for rank in group}) == 1 for group in layout.groups(axes))
+
+
+def shape(cluster):
+    return [(tier.name, tier.size) for tier in cluster.tiers]
+
+
+def test_a_nominal_cluster_has_the_tiers_that_the_job_really_spans():
+    assert shape(nominal_cluster(H100, machines(1, 1, 1, 8))) == [("nvlink", None)]
+    assert shape(nominal_cluster(H100, machines(1, 1, 4, 2))) == [("nvlink", 2), ("pcie", None)]
+    assert shape(nominal_cluster(H100, machines(2, 3, 1, 8))) == [("nvlink", 8), ("switch 2", 24), ("switch 1", None)]
+    uneven = [Location((), node, 0) for node in "aaaaaabbbb"]
+    assert shape(nominal_cluster(H100, uneven)) == [("nvlink", 2), ("network", None)]
+    assert nominal_cluster(H100, uneven).device.peak_flops == 989e12
+
+
+def test_half_filled_nodes_have_smaller_domains():
+    assert as_occupied(CLUSTERS["dgx-h100"], 4, 16).tiers[0].size == 4
+    assert as_occupied(CLUSTERS["dgx-h100"], 1, 16).tiers[0].size is None
+    assert as_occupied(CLUSTERS["gb200-nvl72"], 4, 144) == CLUSTERS["gb200-nvl72"]
