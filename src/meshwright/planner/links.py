@@ -1,9 +1,36 @@
-"""Which links the ranks of a layout talk over, when ranks fill the cluster's domains in order."""
+"""Which links the ranks of a layout talk over, when ranks fill the cluster's domains in order, and for how long."""
 
+import math
 from collections.abc import Collection
+from functools import lru_cache
+from typing import NamedTuple
 
+from meshwright.planner import constants
 from meshwright.spec.cluster import Cluster, Tier
 from meshwright.spec.layout import Layout
+
+
+class Route(NamedTuple):
+    """What one group's traffic costs. The sizes are the whole tensor's, and a group of one pays nothing."""
+
+    ring_latency_s: float = 0.0
+    gather_s_per_byte: float = 0.0
+    scatter_s_per_byte: float = 0.0
+    hop_latency_s: float = 0.0
+    hop_s_per_byte: float = 0.0
+
+    def gather_s(self, size_bytes: float) -> float:
+        return self.ring_latency_s + size_bytes * self.gather_s_per_byte
+
+    def scatter_s(self, size_bytes: float) -> float:
+        return self.ring_latency_s + size_bytes * self.scatter_s_per_byte
+
+    def all_reduce_s(self, size_bytes: float) -> float:
+        return 2 * self.gather_s(size_bytes)
+
+    def hop_s(self, size_bytes: float) -> float:
+        """To a neighbour, over the group's slowest link."""
+        return self.hop_latency_s + size_bytes * self.hop_s_per_byte
 
 
 def slowest_tier(cluster: Cluster, layout: Layout, axes: Collection[str]) -> Tier | None:
@@ -16,3 +43,53 @@ def slowest_tier(cluster: Cluster, layout: Layout, axes: Collection[str]) -> Tie
     return next(
         tier for tier in cluster.tiers if not tier.size or layout.devices <= tier.size or tier.size % block == 0
     )
+
+
+def route(cluster: Cluster, layout: Layout, axes: Collection[str]) -> Route:
+    """A ring leaves each domain once, so a group with k members in it has k devices' share of the tier above."""
+    farthest = slowest_tier(cluster, layout, axes)
+    if farthest is None:
+        return Route()
+    members = math.prod(map(layout.degree, axes))
+    below = 1.0
+    latency_s = gather = all_to_all = hop_latency_s = hop = 0.0
+    for tier in cluster.tiers:
+        inside = members if tier is farthest else _members_inside(layout, axes, tier.size or layout.devices)
+        if inside > below:
+            latency_s += (members / below - members / inside) * tier.latency_s
+            gather = max(gather, (1 - 1 / members) / (below * tier.bandwidth))
+            all_to_all = max(all_to_all, (1 - below / members) / tier.bandwidth)
+            hop_latency_s, hop = max(hop_latency_s, tier.latency_s), max(hop, 1 / tier.bandwidth)
+        if tier is farthest:
+            break
+        below = inside
+    # Under gloo a reduce-scatter is an all-to-all and a local sum.
+    return Route(latency_s, gather, all_to_all if cluster.device.type == "cpu" else gather, hop_latency_s, hop)
+
+
+@lru_cache(maxsize=256)
+def best_route(cluster: Cluster, members: int) -> Route:
+    """Collectives that no placement of this many ranks beats."""
+    # Some tier must be crossed first, with one device's share of it. No domain holds more than its size.
+    per_byte = 1 / max(tier.bandwidth for tier in cluster.tiers)
+    for index, tier in enumerate(cluster.tiers):
+        if tier.size and tier.size < members:
+            per_byte = max(per_byte, 1 / (tier.size * max(above.bandwidth for above in cluster.tiers[index + 1 :])))
+    per_byte *= 1 - 1 / members
+    return Route((members - 1) * min(tier.latency_s for tier in cluster.tiers), per_byte, per_byte)
+
+
+def exposed_s(transfer_s: float, behind_s: float) -> float:
+    """What a transfer adds to the work that it runs behind."""
+    return transfer_s - (1 - constants.CONTENTION) * min(transfer_s, behind_s)
+
+
+def _members_inside(layout: Layout, axes: Collection[str], size: int) -> float:
+    """In one domain. Where the domains cut the groups unevenly, in the smallest piece."""
+    inside = 1.0
+    for axis in axes:
+        stride, degree = layout.stride(axis), layout.degree(axis)
+        block = stride * degree
+        piece = block if layout.devices <= size else math.gcd(size, block)
+        inside *= max(1, piece // stride)
+    return inside

@@ -22,6 +22,26 @@ class Traits:
     """Else a micro-batch's logits exist whole."""
     overlaps_tensor_traffic: bool = False
     """Whether a matrix product runs beside the gather that feeds it and the scatter that it feeds."""
+    overlaps_tensor_gradients: bool = True
+    """Whether an input gradient is summed over the tensor group behind the weight gradient's product."""
+    overlaps_data_traffic: bool = True
+    """Else gradients are reduced after the last backward pass, and weights gathered before the first forward pass."""
+    overlaps_pipeline_traffic: bool = True
+    """Else a rank waits for each of its transfers."""
+    fused_pointwise: bool = True
+    """Else norms, rotations, activations and the loss are a kernel for each arithmetic operation, as on a CPU."""
+    fp32_gradients: bool = True
+    """Else they travel in the precision of the weights."""
+    balanced_stages: bool = True
+    """Else the layers are dealt out evenly, and the last stage has the output layer on top of its share."""
+    recomputes_last_product: bool = False
+    """Whether full recomputation redoes a layer's last matrix product too, although nothing reads its result."""
+    selective_products: bool = False
+    """Whether selective recomputation also redoes every other matrix product."""
+    autograd: bool = False
+    """Whether kernels are launched through modules and autograd, which takes the host longer."""
+    splits_backward: bool = False
+    """Whether weight gradients are put off to fill the pipeline's idle time, as zero-bubble schedules do."""
 
 
 @dataclass(frozen=True)

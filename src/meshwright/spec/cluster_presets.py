@@ -1,30 +1,36 @@
-"""Clusters that can be named instead of described."""
+"""Clusters that can be named instead of described. docs/cost-model.md gives the source of every figure."""
 
 from meshwright.spec.cluster import Cluster, Device, Tier
 
 _GIB, _T, _G = 2**30, 1e12, 1e9
 
+NETWORK_EFFICIENCY = 0.9
+"""The share of a network card's line rate that collectives reach."""
+
+# Memory; dense bf16 peak; sustained bf16, fp32 and attention rates; memory bandwidth; a kernel's overhead.
 DEVICES = {
-    "a100": Device("A100-SXM4-80GB", "cuda", 79 * _GIB, 312 * _T, 250 * _T, 19 * _T, 190 * _T, 1.7 * _T, 8e-6),
-    "h100": Device("H100 SXM", "cuda", 79 * _GIB, 989 * _T, 679 * _T, 50 * _T, 490 * _T, 2.9 * _T, 6e-6),
-    "h200": Device("H200 SXM", "cuda", 139 * _GIB, 989 * _T, 690 * _T, 50 * _T, 490 * _T, 4.2 * _T, 6e-6),
-    "b200": Device("B200", "cuda", 178 * _GIB, 2250 * _T, 1400 * _T, 65 * _T, 1000 * _T, 6.5 * _T, 6e-6),
-    "gb200": Device("GB200", "cuda", 184 * _GIB, 2500 * _T, 1550 * _T, 70 * _T, 1100 * _T, 6.5 * _T, 6e-6),
+    "a100": Device("A100-SXM4-80GB", "cuda", 79 * _GIB, 312 * _T, 250 * _T, 19 * _T, 165 * _T, 1.7 * _T, 8e-6),
+    "h100": Device("H100 SXM", "cuda", 79 * _GIB, 989 * _T, 679 * _T, 50 * _T, 423 * _T, 2.9 * _T, 6e-6),
+    "h200": Device("H200 SXM", "cuda", 139 * _GIB, 989 * _T, 679 * _T, 50 * _T, 423 * _T, 4.2 * _T, 6e-6),
+    "b200": Device("B200", "cuda", 178 * _GIB, 2250 * _T, 1008 * _T, 65 * _T, 787 * _T, 6.5 * _T, 6e-6),
+    "gb200": Device("GB200", "cuda", 184 * _GIB, 2500 * _T, 1560 * _T, 70 * _T, 880 * _T, 6.5 * _T, 6e-6),
 }
 
 
-def _cluster(name: str, device: str, domain: int, nvlink: float, network: float) -> Cluster:
-    tiers = (Tier("nvlink", domain, nvlink * _G, 2e-6), Tier("network", None, network * _G, 8e-6))
-    return Cluster(name, DEVICES[device], tiers)
+def _cluster(name: str, device: str, domain: int, nvlink_gb_s: float, card_gbit_s: float) -> Cluster:
+    """Each GPU has a network card of its own."""
+    nvlink = Tier("nvlink", domain, nvlink_gb_s * _G, 2e-6)
+    network = Tier("network", None, NETWORK_EFFICIENCY * card_gbit_s * _G / 8, 8e-6)
+    return Cluster(name, DEVICES[device], (nvlink, network))
 
 
 CLUSTERS = {
     cluster.name: cluster
     for cluster in (
-        _cluster("dgx-a100", "a100", 8, 230, 23),
-        _cluster("dgx-h100", "h100", 8, 360, 45),
-        _cluster("dgx-h200", "h200", 8, 360, 45),
-        _cluster("dgx-b200", "b200", 8, 680, 45),
-        _cluster("gb200-nvl72", "gb200", 72, 680, 45),
+        _cluster("dgx-a100", "a100", 8, 230, 200),
+        _cluster("dgx-h100", "h100", 8, 360, 400),
+        _cluster("dgx-h200", "h200", 8, 360, 400),
+        _cluster("dgx-b200", "b200", 8, 680, 400),
+        _cluster("gb200-nvl72", "gb200", 72, 680, 400),
     )
 }

@@ -1,0 +1,86 @@
+"""Fits the step-time model's constants to published runs, from round first guesses."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+
+from benchmarks.published_rows import Row, Run, cluster_of
+from meshwright.planner import compute, constants, timing
+from meshwright.spec.cluster_presets import DEVICES
+
+Values = Mapping[str, float]
+Sample = tuple[Row, Run, float]
+"""With its measured step time."""
+
+# Rates that are measured or published are not here. The others begin at the H100's share of its peak.
+GUESSES = {
+    "TAIL_OUTPUTS": 1.5e6,
+    "RAMP_DEPTH": 200.0,
+    "ATTENTION_RAMP_KEYS": 500.0,
+    "SCORE_PASSES": 4.5,
+    "UNFUSED_PASSES": 3.0,
+    "CONTENTION": 0.2,
+    "SPEED_SPREAD": 0.02,
+    "AUTOGRAD_LAUNCH_S": 1e-4,
+    "a100.matmul_flops": 0.69 * 312e12,
+    "b200.matmul_flops": 0.69 * 2250e12,
+    "b200.attention_flops": 0.43 * 2250e12,
+}
+_WEIGHTS = {"korthikanti2022": 2}  # Its target is twice as tight as the others'.
+_PULL = 1e-3  # Towards the guesses, which then decide whatever the runs do not.
+_SMOOTH = 0.02  # Errors beyond this count by their size and not by its square, so that an outlier has little say.
+_MOST_ROWS = 50  # Of one source, evenly spaced, to keep the fit quick.
+_ROUNDS, _NUDGE, _LARGEST_STEP = 8, 0.02, 0.4
+
+
+def errors(samples: Sequence[Sample], values: Values) -> np.ndarray:
+    """Predicted over measured step time, less one."""
+    devices = dict(DEVICES)
+    for key, value in values.items():
+        if "." in key:
+            family, field = key.split(".")
+            devices[family] = replace(devices[family], **{field: value})
+    with _using({key: value for key, value in values.items() if "." not in key}):
+        predicted = [timing.step_time(*run[:2], cluster_of(row, devices)).step_time_s for row, run, _ in samples]
+    return np.array(predicted) / [measured for *_, measured in samples] - 1
+
+
+def fit(samples: Sequence[Sample]) -> dict[str, float]:
+    """Reweighted Gauss-Newton on the logarithms. A source's weight does not grow with its rows."""
+    if not samples:
+        return dict(GUESSES)
+    strides = {source: -(-n // _MOST_ROWS) for source, n in Counter(row["source"] for row, *_ in samples).items()}
+    samples = [sample for index, sample in enumerate(samples) if index % strides[sample[0]["source"]] == 0]
+    counts = Counter(row["source"] for row, *_ in samples)
+    shares = np.array([_WEIGHTS.get(row["source"], 1) / counts[row["source"]] for row, *_ in samples])
+    logs, unit = np.zeros(len(GUESSES)), np.eye(len(GUESSES))
+
+    def values(at: np.ndarray) -> dict[str, float]:
+        return {key: guess * float(scale) for (key, guess), scale in zip(GUESSES.items(), np.exp(at), strict=True)}
+
+    for _ in range(_ROUNDS):
+        misses = np.log1p(errors(samples, values(logs)))
+        slopes = np.array([np.log1p(errors(samples, values(logs + _NUDGE * one))) - misses for one in unit]) / _NUDGE
+        weighted = slopes * shares / np.hypot(misses, _SMOOTH) * _SMOOTH
+        step = np.linalg.solve(weighted @ slopes.T + _PULL * unit, -weighted @ misses - _PULL * logs)
+        logs += step.clip(-_LARGEST_STEP, _LARGEST_STEP)
+    return values(logs)
+
+
+@contextmanager
+def _using(values: Values) -> Iterator[None]:
+    try:
+        with patch.multiple(constants, **values):
+            _forget()
+            yield
+    finally:
+        _forget()
+
+
+def _forget() -> None:
+    compute.work.cache_clear()
+    timing._prices.cache_clear()

@@ -1,0 +1,150 @@
+"""The planner's predictions against published training runs. See docs/cost-model.md."""
+
+import argparse
+import csv
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import mean, median
+from typing import NamedTuple
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks.published_rows import GIB, Row, Run, describe, measured_s, number
+from meshwright.planner.memory import peak_memory
+from meshwright.planner.timing import step_time
+
+TIME_TARGETS = {
+    "korthikanti2022": 0.036,
+    "narayanan2021": 0.08,
+    "nvidia_dgxc": 0.08,
+    "vtrain_multi": 0.08,
+    "simumax_b200": 0.08,
+}
+MEMORY_TARGETS = {"simumax_b200": 0.05}
+MFU_TARGET = 0.05
+REGRET_TARGET = 0.05
+RANKING_ONLY = {"ultrascale"}
+"""One noisy step a run, so no constant is fitted to it."""
+
+_SWEEP_COLUMNS = ("source", "framework", "gpu", "gpus", "layers", "hidden", "seq_len", "global_batch", "dtype")
+_SMALLEST_SWEEP = 5
+
+
+class Result(NamedTuple):
+    row: Row
+    run: Run
+    step_time_s: float
+    memory_gib: float
+    measured_s: float | None
+
+    @property
+    def error(self) -> float:
+        return self.step_time_s / self.measured_s - 1
+
+
+def predict(row: Row) -> Result:
+    run = describe(row)
+    memory_gib = peak_memory(run.workload, run.layout, "cuda").total_bytes / GIB
+    return Result(row, run, step_time(*run).step_time_s, memory_gib, measured_s(row, run))
+
+
+def regrets(results: Sequence[Result]) -> list[float]:
+    """For each sweep of one job over layouts: how much slower the predicted best ran than the measured best."""
+    sweeps = defaultdict(list)
+    for result in results:
+        sweeps[tuple(result.row.get(column) for column in _SWEEP_COLUMNS)].append(result)
+    return [
+        min(sweep, key=lambda one: one.step_time_s).measured_s / min(one.measured_s for one in sweep) - 1
+        for sweep in sweeps.values()
+        if len(sweep) >= _SMALLEST_SWEEP
+    ]
+
+
+def report(sources: dict[str, list[Result]]) -> list[str]:
+    """Prints the errors, and returns the targets that were missed."""
+    misses = []
+    print(f"{'source':<18}{'rows':>5}{'mean':>8}{'median':>8}{'worst':>8}{'bias':>8}{'target':>8}{'memory':>8}")
+    for source, results in sources.items():
+        sizes = [abs(result.error) for result in results]
+        memory = [abs(one.memory_gib / gib - 1) for one in results if (gib := number(one.row, "peak_mem_gib"))]
+        cells = [mean(sizes), median(sizes), max(sizes), mean(result.error for result in results)]
+        cells += [TIME_TARGETS.get(source), mean(memory) if memory else None]
+        print(f"{source:<18}{len(results):>5}" + "".join(f"{'-':>8}" if c is None else f"{c:>8.1%}" for c in cells))
+        if mean(sizes) > TIME_TARGETS.get(source, float("inf")):
+            misses.append(f"step time on {source}")
+        if memory and mean(memory) > MEMORY_TARGETS.get(source, float("inf")):
+            misses.append(f"memory on {source}")
+
+    print()
+    for row, run, seconds, *_ in (result for results in sources.values() for result in results):
+        if not number(row, "step_time_s") and (published := number(row, "mfu")):
+            points = run.mfu(seconds) - published
+            print(f"{row['id']}: MFU {run.mfu(seconds):.1%} for {published:.1%}, {100 * points:+.1f} points")
+            if abs(points) > MFU_TARGET:
+                misses.append(f"MFU of {row['id']}")
+    for source, results in sources.items():
+        if found := regrets(results):
+            close = sum(regret <= REGRET_TARGET for regret in found)
+            print(f"{source}: the pick is within {REGRET_TARGET:.0%} of the best in {close} of {len(found)} sweeps")
+            print(f"  regret, mean {mean(found):.1%}: " + " ".join(f"{regret:.1%}" for regret in sorted(found)))
+    return misses
+
+
+def report_fit(sources: dict[str, list[Result]]) -> None:
+    from benchmarks.published_fit import errors, fit
+
+    samples = {source: [(r.row, r.run, r.measured_s) for r in results] for source, results in sources.items()}
+
+    def fit_without(left_out: set[str]) -> dict[str, float]:
+        return fit([sample for source, some in samples.items() if source not in left_out for sample in some])
+
+    print("\nConstants fitted to all sources")
+    for name, value in fit_without(RANKING_ONLY).items():
+        print(f"  {name} = {value:.3g}")
+    print("\nMean error with the constants fitted without that source")
+    for source, some in samples.items():
+        print(f"  {source:<18}{abs(errors(some, fit_without(RANKING_ONLY | {source}))).mean():>8.1%}", flush=True)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUNS.csv")
+    parser.add_argument("--predictions", type=Path, metavar="OUT.csv", help="write id, step time and memory")
+    parser.add_argument("--fit", action="store_true", help="refit the constants, and leave out each source in turn")
+    options = parser.parse_args(arguments)
+
+    results, predictions = [], []
+    for path in options.runs:
+        if not path.is_file():
+            parser.error(f"{path} is not a file")
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            for row in csv.DictReader(file):
+                try:
+                    results.append(result := predict(row))
+                    predictions.append([row["id"], f"{result.step_time_s:.6g}", f"{result.memory_gib:.6g}"])
+                except KeyError as error:
+                    parser.error(f"{path} has no column {error}")
+                except (ValueError, ZeroDivisionError) as error:
+                    print(f"{path}: no prediction for row {row.get('id')}: {error}", file=sys.stderr)
+                    predictions.append([row.get("id"), "", ""])
+    if options.predictions:
+        with options.predictions.open("w", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow(["id", "step_time_s", "peak_mem_gib"])
+            writer.writerows(predictions)
+
+    sources = defaultdict(list)
+    for result in results:
+        if result.measured_s:
+            sources[result.row["source"]].append(result)
+    misses = report(sources)
+    if options.fit:
+        report_fit(sources)
+    for miss in misses:
+        print(f"Missed: {miss}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""How long a pipeline takes over its micro-batches, given each block's passes."""
+
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+from meshwright.planner.compute import Passes
+from meshwright.planner.workload import Workload, stage_layers
+from meshwright.spec.layout import Layout
+from meshwright.spec.partition import even_share
+from meshwright.spec.schedule import pass_order, simulate
+
+
+class Blocks(NamedTuple):
+    """A figure for each kind of block: how many there are, or how long one takes."""
+
+    layer: float
+    embedding: float
+    output: float
+
+    def dot(self, other: "Blocks") -> float:
+        return self[0] * other[0] + self[1] * other[1] + self[2] * other[2]
+
+    def plus(self, other: "Blocks") -> "Blocks":
+        return Blocks(self[0] + other[0], self[1] + other[1], self[2] + other[2])
+
+
+class _Rank(NamedTuple):
+    own: Blocks
+    last_stage: Blocks
+    before: Blocks
+    """What the first micro-batch passes before it gets here, and the last one's gradient after it leaves."""
+    after: Blocks
+    """What lies beyond this rank's last stage."""
+    later_ranks: int
+
+
+class Stages(NamedTuple):
+    each: tuple[Blocks, ...]
+    kinds: dict[Blocks, Blocks]
+    """The different ones among them, each with what lies before the last of its kind."""
+    whole: Blocks
+    ranks: tuple[_Rank, ...]
+    """The first and the last of each run of equal ranks. The longest path goes through one of these."""
+
+
+@lru_cache(maxsize=1024)
+def stages_of(workload: Workload, pp: int, virtual_stages: int) -> Stages:
+    model, count = workload.model, pp * virtual_stages
+    layers = stage_layers(model, workload.seq_len, count)
+    if not workload.traits.balanced_stages:
+        # The ends are the first to go short, because they have the embedding and the output layer.
+        shares = [len(even_share(model.layers, count, index)) for index in range(count)]
+        layers = (shares[-1], *shares[:-1])
+    each = tuple(Blocks(n, index == 0, index == count - 1) for index, n in enumerate(layers))
+    own = [_total(each[rank::pp]) for rank in range(pp)]
+    prefix = list(accumulate(layers, initial=0))
+    ranks = tuple(
+        _Rank(
+            own[rank],
+            each[count - pp + rank],
+            Blocks(prefix[rank], rank > 0, 0),
+            Blocks(model.layers - prefix[count - pp + rank + 1], 0, rank < pp - 1),
+            pp - 1 - rank,
+        )
+        for rank in range(pp)
+        if rank in (0, pp - 1) or not own[rank - 1] == own[rank] == own[rank + 1]
+    )
+    kinds = {stage: Blocks(prefix[index], index > 0, 0) for index, stage in enumerate(each)}
+    return Stages(each, kinds, _total(each), ranks)
+
+
+def span_s(stages: Stages, layout: Layout, micro_batches: int, forward: Blocks, backward: Blocks) -> float:
+    """The longest of a few chains of passes that must follow one another. Interleaving unequal stages can add more."""
+    both = forward.plus(backward)
+    # The first micro-batch goes all the way, and the rest queue at the slowest stage: both ways, if they all wait.
+    queues_s = [max(kind.dot(way) for kind in stages.kinds) for way in (forward, backward)]
+    queue_s = sum(queues_s) if layout.schedule == "gpipe" else max(queues_s)
+    longest_s = stages.whole.dot(both) + (micro_batches - 1) * queue_s
+    for kind, before in stages.kinds.items():
+        longest_s = max(longest_s, before.dot(both) + micro_batches * kind.dot(both))
+    for own, last_stage, before, after, later_ranks in stages.ranks:
+        # While the first micro-batch is away the rank runs ahead, and while the last is, it catches up.
+        ahead = later_ranks * {"1f1b": 1, "interleaved": 2, "gpipe": micro_batches}[layout.schedule]
+        passes, away_s = min(ahead, micro_batches - 1), after.dot(both)
+        waits_s = [max(0.0, away_s - passes * last_stage.dot(way)) for way in (forward, backward)]
+        wait_s = sum(waits_s) if micro_batches > ahead + 1 else max(waits_s)
+        longest_s = max(longest_s, before.dot(both) + micro_batches * own.dot(both) + wait_s)
+    return longest_s
+
+
+def simulated_span_s(stages: Stages, layout: Layout, micro_batches: int, forward: Blocks, backward: Blocks) -> float:
+    """The same, from the order that the executor runs."""
+    durations = [Passes(stage.dot(forward), stage.dot(backward)) for stage in stages.each]
+    orders = [pass_order(layout.schedule, layout.pp, layout.virtual_stages, micro_batches, r) for r in range(layout.pp)]
+    return max(end for _, _, end in simulate(orders, layout.stages, lambda p: durations[p.stage][p.backward]))
+
+
+def _total(stages: tuple[Blocks, ...]) -> Blocks:
+    return Blocks(*map(sum, zip(*stages, strict=True)))

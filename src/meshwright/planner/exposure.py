@@ -1,0 +1,126 @@
+"""The time that each axis's traffic adds, once what runs behind other work is taken off."""
+
+from typing import NamedTuple
+
+from meshwright.planner.bubble import Blocks, Stages
+from meshwright.planner.compute import Work
+from meshwright.planner.links import Route, exposed_s
+from meshwright.planner.workload import Workload, micro_batch_tokens, stream_rows, widest
+from meshwright.spec.layout import Layout
+
+
+class Cost(NamedTuple):
+    """Seconds in each kind of block, for one micro-batch."""
+
+    forward: Blocks
+    backward: Blocks
+
+    def of(self, blocks: Blocks) -> float:
+        return blocks.dot(self.forward) + blocks.dot(self.backward)
+
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(self.forward.plus(other.forward), self.backward.plus(other.backward))
+
+
+FREE = Cost(Blocks(0, 0, 0), Blocks(0, 0, 0))
+
+
+def tensor_cost(workload: Workload, layout: Layout, work: Work, link: Route) -> Cost:
+    if layout.tp == 1:
+        return FREE
+    size_bytes = micro_batch_tokens(workload, layout) * workload.model.hidden * workload.item_bytes
+    gather_s = link.gather_s(size_bytes) if layout.sequence_parallel else 0.0
+    reduce_s = link.scatter_s(size_bytes) if layout.sequence_parallel else link.all_reduce_s(size_bytes)
+    # A product that is cut into a piece for each rank can hide all but one piece's transfer.
+    cover = 1 - 1 / layout.tp if workload.traits.overlaps_tensor_traffic else 0.0
+    forward_s = backward_s = last_s = 0.0
+    for up, down in (work.products[:2], work.products[2:]):
+        last_s = exposed_s(reduce_s, cover * down.forward_s)
+        forward_s += exposed_s(gather_s, cover * up.forward_s) + last_s
+        backward_s += exposed_s(gather_s, cover * down.input_grad_s)
+        if workload.traits.overlaps_tensor_gradients:
+            backward_s += exposed_s(gather_s, up.input_grad_s) + exposed_s(reduce_s, up.weight_grad_s)
+        else:
+            backward_s += gather_s + reduce_s
+    if layout.recompute == "full":
+        backward_s += forward_s - (0 if workload.traits.recomputes_last_product else last_s)
+    output_s = gather_s + reduce_s + link.ring_latency_s
+    return Cost(Blocks(forward_s, reduce_s, 0), Blocks(backward_s, gather_s, output_s))
+
+
+def context_cost(workload: Workload, layout: Layout, work: Work, link: Route) -> Cost:
+    if layout.cp == 1:
+        return FREE
+    model, hops = workload.model, layout.cp - 1
+    elements = 2 * micro_batch_tokens(workload, layout) * widest(model, layout.tp).kv_heads * model.head_dim
+    kv_s, grad_s = link.hop_s(elements * workload.item_bytes), link.hop_s(elements * 4)
+    block_s, block_backward_s = work.attention.forward_s / layout.cp, work.attention.backward_s / layout.cp
+    forward_s = hops * exposed_s(kv_s, block_s)
+    # Gradients set out two blocks after the first KV, and nothing is left to hide their last hop.
+    backward_s = exposed_s(kv_s, block_backward_s) + (hops - 1) * exposed_s(kv_s + grad_s, block_backward_s) + grad_s
+    if layout.recompute == "full":
+        backward_s += forward_s
+    return Cost(Blocks(forward_s, 0, 0), Blocks(backward_s, 0, 0))
+
+
+def pipeline_s(workload: Workload, layout: Layout, link: Route, stage_s: float) -> float:
+    """For a whole step. `stage_s` is a stage's forward and backward pass."""
+    if layout.pp == 1:
+        return 0.0
+    passes = layout.accumulation(workload.global_batch) * layout.virtual_stages
+    hop_s = link.hop_s(stream_rows(workload, layout) * workload.model.hidden * workload.item_bytes)
+    if not workload.traits.overlaps_pipeline_traffic:
+        # Megatron sends a slice from each tensor rank, with or without sequence parallelism.
+        sliced_bytes = micro_batch_tokens(workload, layout) * workload.model.hidden * workload.item_bytes / layout.tp
+        return 2 * link.hop_s(sliced_bytes) * (passes + layout.pp - 1)
+    if layout.schedule == "1f1b":
+        # It has no slack: only pp micro-batches are under way, and each one's round trip has 2 (pp - 1) hops.
+        return 2 * hop_s * (layout.pp - 1) * max(1, passes / layout.pp)
+    return 2 * hop_s * (layout.stages - 1) + (passes - 1) * exposed_s(2 * hop_s, stage_s)
+
+
+def block_parameters(workload: Workload, tp: int) -> Blocks:
+    """In the matrices of one tensor rank."""
+    model, share = workload.model, widest(workload.model, tp)
+    mlp_matrices = 3 if workload.traits.gated_mlp else 2
+    layer = model.hidden * (2 * (share.heads + share.kv_heads) * model.head_dim + mlp_matrices * share.mlp)
+    return Blocks(layer, share.vocab * model.hidden, share.vocab * model.hidden)
+
+
+def data_s(
+    workload: Workload, layout: Layout, link: Route, stages: Stages, busy: Cost, sizes: Blocks
+) -> tuple[float, float]:
+    """ZeRO's traffic over dp x cp: for each micro-batch on the rank that has most, and once a step."""
+    if layout.dp * layout.cp == 1:
+        return 0.0, 0.0
+    weight_bytes = workload.item_bytes
+    grad_bytes = 4 if workload.traits.fp32_gradients else weight_bytes
+    reduce = link.scatter_s if layout.zero else link.all_reduce_s
+    gathers = Blocks(*[link.gather_s(size * weight_bytes) for size in sizes])
+    reductions = Blocks(*[reduce(size * grad_bytes) for size in sizes])
+    cover = float(workload.traits.overlaps_data_traffic)
+    forward_s, backward_s = cover * busy.forward.layer, cover * busy.backward.layer
+
+    # The first rank starts first and ends last, so the others' traffic has the pipeline's idle time to hide in.
+    first, shared = stages.ranks[0].own, workload.model.tied and layout.pp == 1
+    micro_batches = layout.accumulation(workload.global_batch)
+    round_size = micro_batches / max(1, micro_batches // layout.pp)
+    passes = first.layer * (1 + (layout.virtual_stages - 1) * round_size) / layout.virtual_stages
+
+    def once_s(transfers: Blocks, layer_s: float) -> float:
+        """The embedding's bucket is needed first and complete last, and the first layer's is next to it."""
+        bare_s = transfers.embedding + min(1, first.layer) * transfers.layer
+        rest_s = first.dot(transfers) - bare_s - shared * transfers.output
+        return bare_s + exposed_s(rest_s, passes * layer_s)
+
+    step_s = once_s(gathers, forward_s) if layout.zero in (1, 2) else 0.0
+    if layout.zero < 2:
+        return 0.0, step_s + once_s(reductions, backward_s)
+    # Only one block's transfers are under way at a time, behind its neighbour's pass.
+    fetch = gathers if layout.zero == 3 else FREE.forward
+    each = Blocks(
+        exposed_s(fetch.layer, forward_s) + exposed_s(fetch.layer + reductions.layer, backward_s),
+        2 * fetch.embedding + reductions.embedding,
+        exposed_s(fetch.output, forward_s) + exposed_s(reductions.output, backward_s),
+    )
+    return max(rank.own.dot(each) for rank in stages.ranks), step_s + reductions.layer
