@@ -68,7 +68,8 @@ class Moments:
         yield self._held.most * kept, self._in_layer
         yield (self._held.most - 1) * kept, self._in_layer + layer.reducing
         # Reductions that happen once do so in the last backward pass, when one micro-batch is left.
-        yield max(0, self._stages[0] - 2) * kept, self._in_layer + 2 * layer.staged
+        staged = min(2, sum(self._stages) - 1)
+        yield max(0, self._stages[0] - staged) * kept, self._in_layer + staged * layer.staged
 
     def _around_the_loss(self) -> Iterator[Moment]:
         sizes, layer, table, layers = self._sizes, self._layer, self._table, self._stages[-1]
