@@ -5,9 +5,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from meshwright.planner.compute import Passes
-from meshwright.planner.workload import Workload, stage_layers
+from meshwright.planner.workload import Workload, layers_by_stage
 from meshwright.spec.layout import Layout
-from meshwright.spec.partition import even_share
 from meshwright.spec.schedule import pass_order, simulate
 
 
@@ -47,11 +46,7 @@ class Stages(NamedTuple):
 @lru_cache(maxsize=1024)
 def stages_of(workload: Workload, pp: int, virtual_stages: int) -> Stages:
     model, count = workload.model, pp * virtual_stages
-    layers = stage_layers(model, workload.seq_len, count)
-    if not workload.traits.balanced_stages:
-        # The ends are the first to go short, because they have the embedding and the output layer.
-        shares = [len(even_share(model.layers, count, index)) for index in range(count)]
-        layers = (shares[-1], *shares[:-1])
+    layers = layers_by_stage(workload, count)
     each = tuple(Blocks(n, index == 0, index == count - 1) for index, n in enumerate(layers))
     own = [_total(each[rank::pp]) for rank in range(pp)]
     prefix = list(accumulate(layers, initial=0))

@@ -1,16 +1,21 @@
 """The layouts that a request allows. Every one of them passes the trainer's own check."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import permutations, product
 from typing import TypeVar
 
 from meshwright.errors import InputError
 from meshwright.planner.request import Request
+from meshwright.planner.workload import stage_layers
 from meshwright.spec.layout import Layout, check_layout, complete_layout, divisors
+from meshwright.spec.model import ModelSpec
+from meshwright.spec.partition import layer_work
 from meshwright.spec.settings import AXES, PipelineSchedule, Recompute
 
 T = TypeVar("T")
 _MOST_VIRTUAL_STAGES = 16
+_WORTHWHILE_SPAN = 0.997
 # Matrix products gain nothing from more rows than this.
 _MOST_MICRO_BATCH_TOKENS = 2**16
 
@@ -65,6 +70,25 @@ def schedules(request: Request, pp: int) -> list[tuple[PipelineSchedule, int]]:
     if fixed.schedule == "interleaved":
         return interleaved or [("interleaved", 2)]
     return [(fixed.schedule, 1)] if fixed.schedule else [("1f1b", 1), *interleaved]
+
+
+def promising_schedules(request: Request, shape: Layout) -> Iterator[tuple[PipelineSchedule, int]]:
+    """More virtual stages mean more traffic, so they must shorten the pipeline's span to be worth pricing."""
+    workload, shortest = request.workload, float("inf")
+    for schedule, virtual_stages in schedules(request, shape.pp):
+        busiest, longest_stage = _loads(workload.model, workload.seq_len, shape.pp, virtual_stages)
+        span = shape.accumulation(workload.global_batch) * busiest + (shape.pp - 1) * longest_stage
+        if span < _WORTHWHILE_SPAN * shortest:
+            shortest = span
+            yield schedule, virtual_stages
+
+
+@lru_cache(maxsize=4096)
+def _loads(model: ModelSpec, seq_len: int, pp: int, virtual_stages: int) -> tuple[int, int]:
+    """The work of the busiest rank and of the longest stage, for one micro-batch."""
+    costs = [layers * layer_work(model, seq_len) for layers in stage_layers(model, seq_len, pp * virtual_stages)]
+    costs[-1] += model.output_parameters
+    return max(sum(costs[rank::pp]) for rank in range(pp)), max(costs)
 
 
 def zero_stages(request: Request, shape: Layout) -> Sequence[int]:

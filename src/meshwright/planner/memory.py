@@ -7,11 +7,10 @@ from meshwright.planner.memory_activations import Footprint, footprint
 from meshwright.planner.memory_buckets import rank_buckets
 from meshwright.planner.memory_moments import Moments, made_whole
 from meshwright.planner.memory_pipeline import heavy_ranks
-from meshwright.planner.workload import Workload, micro_batch_tokens, stage_layers, widths
+from meshwright.planner.workload import Workload, layers_by_stage, micro_batch_tokens, widths
 from meshwright.spec.cluster import DeviceType
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.partition import even_share
 
 _FP32, _INT64 = 4, 8
 # Two sends stay referenced until later ones replace them, and one receive is posted ahead.
@@ -40,8 +39,7 @@ def peak_memory(workload: Workload, layout: Layout, device_type: DeviceType) -> 
     model = workload.model
     tp_index = heaviest_tp_index(model, layout.tp)
     sizes = footprint(workload, layout, widths(model, layout.tp, tp_index), device_type)
-    split = stage_layers if workload.traits.balanced_stages else _even_stage_layers
-    ranks = heavy_ranks(split(model, workload.seq_len, layout.stages), layout.pp)
+    ranks = heavy_ranks(layers_by_stage(workload, layout.stages), layout.pp)
     peaks = [_rank_peak(workload, layout, device_type, sizes, tp_index, *rank) for rank in ranks]
     heaviest = max(peaks, key=sum)
     return Memory(*heaviest, pp_index=ranks[peaks.index(heaviest)][0])
@@ -54,13 +52,6 @@ def heaviest_tp_index(model: ModelSpec, tp: int) -> int:
         return 2 * (share.heads + share.kv_heads) * model.head_dim + 3 * share.mlp
 
     return max(range(tp), key=layer_columns)
-
-
-@lru_cache(maxsize=256)
-def _even_stage_layers(model: ModelSpec, seq_len: int, stages: int) -> tuple[int, ...]:
-    """The two ends are the first to go short."""
-    shares = [len(even_share(model.layers, stages, stage)) for stage in range(stages)]
-    return (shares[-1], *shares[:-1])
 
 
 def _rank_peak(

@@ -16,7 +16,8 @@ USABLE_MEMORY_SHARE = 0.92
 _PRICE_OF_MEMORY = 0.01
 # Layouts this much slower than the best are of no interest, once there is a runner-up.
 _OF_INTEREST = 1.15
-_LONGEST_SIMULATION_PASSES = 70_000
+_DISAPPOINTING = 1.01
+_LONGEST_SIMULATION_PASSES = 40_000
 
 
 class Priced(NamedTuple):
@@ -55,7 +56,9 @@ def search(request: Request, count: int) -> list[Priced]:
         if floor_s >= bound:
             break
         degrees = (shape.tp, shape.cp, shape.pp)
-        for priced in _variants_that_fit(request, shape):
+        # A lone set of degrees lists its slower variants too.
+        limit_s = min(bound, _cost(request, best[degrees])) if degrees in best and len(best) > 1 else bound
+        for priced in _variants_that_fit(request, shape, limit_s):
             tried.append(priced)
             if degrees not in best or _cost(request, priced) < _cost(request, best[degrees]):
                 best[degrees] = priced
@@ -67,10 +70,21 @@ def search(request: Request, count: int) -> list[Priced]:
     if len(finalists) == 1:
         slower = [priced for priced in tried if priced.step_time_s > finalists[0].step_time_s]
         finalists += sorted(slower, key=lambda priced: priced.step_time_s)[: count - 1]
-    layouts = dict.fromkeys(best_order(request, priced.layout) for priced in finalists)
-    return sorted(
-        (price(request, layout, from_table=True) for layout in layouts), key=lambda priced: priced.step_time_s
-    )
+    final = {priced.layout: priced for priced in (_settle(request, priced) for priced in finalists)}
+    return sorted(final.values(), key=lambda priced: priced.step_time_s)
+
+
+def _settle(request: Request, estimate: Priced) -> Priced:
+    """Price it from its table. Where unequal stages make that worse than the estimate, evener ones get their chance."""
+    best = price(request, best_order(request, estimate.layout), from_table=True)
+    if best.step_time_s > _DISAPPOINTING * estimate.step_time_s:
+        schedules = candidates.promising_schedules(request, best.layout)
+        others = [price(request, replace(best.layout, schedule=s, virtual_stages=v)) for s, v in schedules]
+        hopeful = [other for other in others if other.fits and other.layout != best.layout]
+        for other in sorted(hopeful, key=lambda other: other.step_time_s)[:2]:
+            if other.step_time_s < best.step_time_s:
+                best = min(best, price(request, other.layout, from_table=True), key=lambda priced: priced.step_time_s)
+    return best
 
 
 def best_order(request: Request, layout: Layout) -> Layout:
@@ -96,25 +110,32 @@ def _bound(times_s: list[float], count: int) -> float:
     return min(last_place_s, max(times_s[:2][-1], _OF_INTEREST * times_s[0]))
 
 
-def _variants_that_fit(request: Request, shape: Layout) -> Iterator[Priced]:
+def _variants_that_fit(request: Request, shape: Layout, limit_s: float) -> Iterator[Priced]:
     """Higher ZeRO stages and recomputation only cost time, so each is raised no further than memory demands."""
     if not _fits(request, _lean(request, shape)):
         return
     stages, orders = candidates.zero_stages(request, shape), candidates.likely_orders(request, shape)
-    for schedule, virtual_stages in candidates.schedules(request, shape.pp):
-        left = list(stages)
-        for recompute in candidates.recomputations(request):
-            for zero in left:
-                layout = replace(
-                    shape, zero=zero, recompute=recompute, schedule=schedule, virtual_stages=virtual_stages
-                )
-                if (memory := _memory(request, layout)).total_bytes > usable_bytes(request):
-                    continue
-                for ordered in (replace(layout, order=order) for order in orders):
-                    yield Priced(ordered, step_time(request.workload, ordered, request.cluster), memory, True)
+    # No schedule needs less memory than the shape's own, so what does not fit there is not tried elsewhere.
+    least_zero = {
+        recompute: next((z for z in stages if _fits(request, replace(shape, zero=z, recompute=recompute))), None)
+        for recompute in candidates.recomputations(request)
+    }
+    head = (shape.tp, shape.cp, shape.pp, shape.dp, shape.micro_batch)
+    for schedule, virtual_stages in candidates.promising_schedules(request, shape):
+        below = 4
+        for recompute, least in least_zero.items():
+            for zero in (z for z in stages if least is not None and least <= z < below):
+                rest = (zero, shape.sequence_parallel, recompute, schedule, virtual_stages)
+                layouts = (Layout(*head, *rest, order) for order in orders)
+                timed = ((layout, step_time(request.workload, layout, request.cluster)) for layout in layouts)
+                layout, timing = min(timed, key=lambda pair: pair[1].step_time_s)
+                if timing.step_time_s < limit_s:
+                    if (memory := _memory(request, layout)).total_bytes > usable_bytes(request):
+                        continue
+                    yield Priced(layout, timing, memory, True)
                 # Stage 1 moves no more bytes than stage 0, so it gets its turn too.
                 if zero > 0 or len(stages) == 1:
-                    left = [lower for lower in left if lower < zero] if zero > 1 else []
+                    below = zero if zero > 1 else 0
                     break
 
 

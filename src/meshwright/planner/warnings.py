@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from meshwright.planner.links import slowest_tier
@@ -92,16 +93,21 @@ def _misplaced(request: Request, priced: Priced) -> Iterator[str]:
 def _narrower_tensor_group(request: Request, now: Priced, domain: int) -> str:
     where = f"layout.tp={now.layout.tp} does not fit the {request.cluster.tiers[0].name} domain of {domain}"
     free = freeing(request, "cp", "pp", "dp", "order", "micro_batch", "schedule", "virtual_stages")
-    sizes = [tp for tp in divisors(domain) if request.devices % tp == 0]
-    narrower = [replace(free, fixed=free.fixed.model_copy(update={"tp": tp})) for tp in sizes]
-    options = [search(option, 1)[0] for option in narrower if anything_fits(option)]
-    best = min(options, key=lambda option: option.step_time_s, default=None)
+    best = _best_within(free, domain)
     if best is None or best.step_time_s >= now.step_time_s:
         return f"{where}, but no layout with a smaller tensor group is predicted to do better."
     return (
         f"{where}. That is predicted to make a step {now.step_time_s / best.step_time_s:.2f} times as long as with "
         f"{settings_between(now.layout, best.layout)}."
     )
+
+
+@lru_cache(maxsize=8)
+def _best_within(request: Request, domain: int) -> Priced | None:
+    """With the largest tensor group that stays in the domain."""
+    sizes = (tp for tp in reversed(divisors(domain)) if request.devices % tp == 0)
+    narrower = (replace(request, fixed=request.fixed.model_copy(update={"tp": tp})) for tp in sizes)
+    return next((search(option, 1)[0] for option in narrower if anything_fits(option)), None)
 
 
 def _crossing(request: Request, layout: Layout, axis: str) -> str:

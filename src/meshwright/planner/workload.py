@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.partition import head_share, stage_blocks, width_share
+from meshwright.spec.partition import even_share, head_share, stage_blocks, width_share
 from meshwright.spec.settings import Precision
 
 
@@ -90,6 +90,16 @@ def stage_layers(model: ModelSpec, seq_len: int, stages: int) -> tuple[int, ...]
     """The layers in each stage. The first stage also has the embedding, and the last the output layer."""
     blocks = stage_blocks(model, seq_len, stages)
     return tuple(len(stage) - (0 in stage) - (model.layers + 1 in stage) for stage in blocks)
+
+
+@lru_cache(maxsize=1024)
+def layers_by_stage(workload: Workload, stages: int) -> tuple[int, ...]:
+    """As the workload's trainer would cut them."""
+    if workload.traits.balanced_stages:
+        return stage_layers(workload.model, workload.seq_len, stages)
+    # The ends are the first to go short, because they have the embedding and the output layer.
+    shares = [len(even_share(workload.model.layers, stages, stage)) for stage in range(stages)]
+    return (shares[-1], *shares[:-1])
 
 
 def micro_batch_tokens(workload: Workload, layout: Layout) -> int:

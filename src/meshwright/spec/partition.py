@@ -49,6 +49,11 @@ def zigzag_positions(seq_len: int, cp: int, index: int) -> list[int]:
     return [*range(index * piece, (index + 1) * piece), *range(late * piece, (late + 1) * piece)]
 
 
+def layer_work(model: ModelSpec, seq_len: int) -> int:
+    """Multiply-adds for a token, forward, under the causal mask. The output layer's are its parameters."""
+    return model.layer_matmul_parameters + model.heads * model.head_dim * seq_len
+
+
 @lru_cache(maxsize=256)
 def stage_blocks(model: ModelSpec, seq_len: int, stages: int) -> tuple[range, ...]:
     """The blocks of each pipeline stage. Block 0 is the embedding, 1 to L are layers, L+1 is the output layer.
@@ -56,7 +61,7 @@ def stage_blocks(model: ModelSpec, seq_len: int, stages: int) -> tuple[range, ..
     The slowest stage is as fast as it can be. Where layers do not divide evenly, the later stages get the extra
     ones, because the earlier stages hold more micro-batches' activations.
     """
-    layer_cost = model.layer_matmul_parameters + model.heads * model.head_dim * seq_len
+    layer_cost = layer_work(model, seq_len)
     output_cost = model.output_parameters
     if stages == 1:
         return (range(model.layers + 2),)
