@@ -1,0 +1,146 @@
+"""The first step of a job, on its layout and on one unsplit process, side by side. It writes nothing."""
+
+import gc
+from collections import defaultdict
+from itertools import compress
+from typing import NamedTuple
+
+import torch
+import xxhash
+
+from meshwright.comm.group import Group
+from meshwright.comm.ledger import Ledger
+from meshwright.comm.mesh import Mesh, build_mesh
+from meshwright.data.samples import Samples
+from meshwright.errors import RunError
+from meshwright.kernels.device import DTYPES
+from meshwright.model.random_init import RandomWeights
+from meshwright.notices import tell
+from meshwright.parallel.assemble import Assembler
+from meshwright.parallel.bucket import Bucket
+from meshwright.spec.layout import Layout
+from meshwright.spec.model import ModelSpec
+from meshwright.spec.parameters import block_shards, parameter_shapes
+from meshwright.spec.settings import Precision
+from meshwright.spec.shard import whole_box
+from meshwright.trainer.batch import read_batch
+from meshwright.trainer.job import Job
+from meshwright.trainer.loop import RankContext
+from meshwright.trainer.step import Trainer
+from meshwright.trainer.verification_scope import Scope, unsplit_precisions
+from meshwright.trainer.verification_verdict import Comparison, Gradient, Pair, Verdict, judge, tolerance_of
+
+_BAND_ELEMENTS = 2**20
+_REPLICA_GROUPS = ("data", "tp", "kv", "tied")
+
+
+class _Outcome(NamedTuple):
+    """What is kept of a step. The weights and the optimizer are not."""
+
+    loss: float
+    grad_norm: float
+    gradients: Assembler
+    unequal_over: dict[str, list[str]]
+
+
+class Verification:
+    """All ranks make one and run it."""
+
+    def __init__(self, job: Job, scope: Scope, context: RankContext) -> None:
+        self._job, self._scope, self._context = job, scope, context
+        self._mesh = build_mesh(job.layout, scope.model, context.device, context.watchdog.ledger)
+
+    def run(self) -> Verdict | None:
+        """Rank 0 has the verdict."""
+        clip = self._job.config.optimizer.clip
+        real = unclipped = self._compare(clip)
+        if self._any_rank(real is not None and not real.agrees) and clip:
+            self._tell("They differ. Running both again without clipping, to find the cause.")
+            unclipped = self._compare(0.0)
+        return judge(real, unclipped) if real and unclipped else None
+
+    def _compare(self, clip: float) -> Comparison | None:
+        mesh, model, precision = self._mesh, self._scope.model, self._job.request.workload.precision
+        self._begin(f"Running one step at {mesh.layout}.")
+        sides = [self._step(mesh, clip, precision)]
+        for each in unsplit_precisions(precision):
+            self._begin(f"Running it on one unsplit process, in {each}.")
+            if mesh.rank == 0:
+                sides.append(self._step(_mesh_of_one(self._scope.unsplit, mesh.device), clip, each))
+        self._begin("Comparing the gradients.")
+        split, unsplit, copies, gradients = sides[0], sides[-1], _copies_by_name(model, mesh.layout), []
+        for name, shape in reversed(parameter_shapes(model).items()):
+            box, squares = whole_box(shape), torch.zeros(4, dtype=torch.float64, device=mesh.device)
+            for band in box.bands(_BAND_ELEMENTS):
+                ours, *references = (side.gradients(name, band) for side in sides)
+                if references:
+                    precise, theirs = references[0], references[-1]
+                    terms = (ours, theirs, ours - theirs, precise - theirs)
+                    squares += torch.stack([term.double().square().sum() for term in terms])
+            *norms, distance, rounding = squares.sqrt().tolist()
+            replicas = (copies.get(name), split.unequal_over[name])
+            gradients.append(Gradient(name, box.size, Pair(*norms), distance, rounding, *replicas))
+        loss, grad_norm = Pair(split.loss, unsplit.loss), Pair(split.grad_norm, unsplit.grad_norm)
+        return Comparison(loss, grad_norm, gradients, tolerance_of(DTYPES[precision])) if mesh.rank == 0 else None
+
+    def _step(self, mesh: Mesh, clip: float, precision: Precision) -> _Outcome:
+        job, model, seed = self._job, self._scope.model, self._job.config.train.seed
+        trainer = Trainer(job.config.replace(optimizer={"clip": clip}, train={"precision": precision}), model, mesh)
+        trainer.parameters.load(job.pretrained or RandomWeights(model, seed))
+        batch, _ = read_batch(mesh, Samples(job.corpus, job.seq_len, seed), range(self._scope.global_batch), 1)
+        result, buckets = trainer.step(batch), trainer.parameters.buckets
+        gradients = Assembler(mesh, trainer.unique_pieces([bucket.owned_grad for bucket in buckets]))
+        return _Outcome(result.loss.item(), result.grad_norm.item(), gradients, _unequal_replicas(mesh, model, buckets))
+
+    def _begin(self, phase: str) -> None:
+        # The last phase's trainer may be held by cycles, and its memory is needed now.
+        gc.collect()
+        if self._any_rank(self._context.stop_request.is_set()):
+            raise RunError("Stopped before the comparison was done.")
+        self._tell(phase)
+
+    def _any_rank(self, condition: bool) -> bool:
+        votes = torch.tensor([int(condition)], device=self._mesh.device)
+        return bool(self._mesh.world.all_reduce(votes, "verify").wait().item())
+
+    def _tell(self, message: str) -> None:
+        if self._mesh.rank == 0:
+            tell(message)
+
+
+def _mesh_of_one(layout: Layout, device: torch.device) -> Mesh:
+    ledger = Ledger()
+    groups = {name: Group(name, [0], 0, None, ledger) for name in ("world", "cp", "pp", *_REPLICA_GROUPS)}
+    return Mesh(layout, device, ledger, **groups)
+
+
+def _copies_by_name(model: ModelSpec, layout: Layout) -> dict[str, str]:
+    places = ((tp_index, block) for tp_index in range(layout.tp) for block in range(model.layers + 2))
+    return {s.name: s.copies for place in places for s in block_shards(model, layout, *place) if s.copies}
+
+
+def _unequal_replicas(mesh: Mesh, model: ModelSpec, buckets: list[Bucket]) -> dict[str, list[str]]:
+    """For each parameter, the groups whose copies of its gradient differ. An `Assembler` reads only the first."""
+    rows = {name: row for row, name in enumerate(parameter_shapes(model))}
+    unequal = torch.zeros(len(rows), len(_REPLICA_GROUPS), dtype=torch.int32, device=mesh.device)
+    # All ranks take the groups in one order, so that none waits for another in a circle.
+    for column, kind in enumerate(_REPLICA_GROUPS):
+        group = mesh.data if kind == "data" else mesh.copies(kind)
+        shared = [b for b in buckets if (b.plan.zero == 0 if kind == "data" else b.plan.copies == kind)]
+        if group.size > 1 and (digests := _digests(shared)):
+            own = torch.tensor([list(digests.values())], device=mesh.device)
+            differs = (group.all_gather(own, "verify").wait() != own).any(dim=0)
+            unequal[[rows[name] for name in digests], column] = differs.int()
+    counts = mesh.world.all_reduce(unequal, "verify").wait().tolist()
+    return {name: list(compress(_REPLICA_GROUPS, counts[row])) for name, row in rows.items()}
+
+
+def _digests(buckets: list[Bucket]) -> dict[str, int]:
+    """Of what this rank holds of each gradient. Replicas are packed and cut alike."""
+    digests: dict[str, int] = defaultdict(int)
+    for bucket in buckets:
+        for shard, box, offset in bucket.plan.pieces(bucket.span):
+            for band in bucket.owned_grad[offset : offset + box.size].split(_BAND_ELEMENTS):
+                # One bit goes, so that it fits a signed integer.
+                digests[shard.name] = xxhash.xxh3_64_intdigest(band.cpu().numpy().data, digests[shard.name]) >> 1
+    return digests
