@@ -1,5 +1,6 @@
 import json
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -21,9 +22,14 @@ def plan(
     ] = None,
     tokens: Annotated[str | None, typer.Option(help="A budget such as 15T. By default that of train.steps.")] = None,
     as_json: AsJson = False,
+    report: Annotated[Path | None, typer.Option(help="Also draw the best layout, as an HTML page.")] = None,
 ) -> None:
     """Rank the layouts for a model, a batch and a cluster. Any layout.* key that is set stays fixed."""
     result = api.plan(load_settings(settings), cluster, devices=devices, tokens=_count(tokens) if tokens else None)
+    if report:
+        from meshwright.report.page import plan_page, write_page
+
+        write_page(plan_page(result), report)
     if as_json:
         print(json.dumps(asdict(result), indent=2))
     else:

@@ -1,17 +1,22 @@
 """A plan: the best layouts with everything that is predicted about them. `plan --json` prints these fields."""
 
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from meshwright.planner.advice import advice, time_parts
+from meshwright.planner.bubble import stages_of
 from meshwright.planner.checkpoints import checkpoint_interval_s, estimate_mtbf_s, goodput
 from meshwright.planner.flops import flops_per_token, step_flops
 from meshwright.planner.links import slowest_tier
 from meshwright.planner.request import Request
 from meshwright.planner.search import Priced, search, usable_bytes
+from meshwright.planner.timing import _prices
 from meshwright.planner.traffic import axis_bytes
 from meshwright.planner.warnings import warnings_about
+from meshwright.spec.cluster import Tier
 from meshwright.spec.durations import parse_duration
+from meshwright.spec.layout import Layout
 from meshwright.spec.parameters import parameter_count
 from meshwright.spec.settings import AXES, CheckpointSettings
 
@@ -32,6 +37,15 @@ class AxisPlan:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EqualStages:
+    """Neighbouring stages of the pipeline, and how long one micro-batch spends in each."""
+
+    count: int
+    forward_s: float
+    backward_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class LayoutPlan:
     tp: int
     cp: int
@@ -48,6 +62,7 @@ class LayoutPlan:
     step_time_s: float
     time_s: dict[str, float]
     """The parts of the step."""
+    stages: list[EqualStages]
     bubble_fraction: float
     mfu: float
     mfu_causal: float
@@ -80,6 +95,8 @@ class PlanResult:
     cluster: str
     device: str
     devices: int
+    tiers: list[Tier]
+    """The cluster's links, nearest first."""
     usable_memory_bytes: int
     seq_len: int
     global_batch: int
@@ -98,6 +115,7 @@ def make_plan(request: Request, model_name: str, checkpoint: CheckpointSettings,
         cluster=request.cluster.name,
         device=request.cluster.device.name,
         devices=request.devices,
+        tiers=list(request.cluster.tiers),
         usable_memory_bytes=usable_bytes(request),
         seq_len=workload.seq_len,
         global_batch=workload.global_batch,
@@ -138,6 +156,7 @@ def describe(request: Request, priced: Priced, checkpoint: CheckpointSettings, t
         accumulation=layout.accumulation(workload.global_batch),
         step_time_s=timing.step_time_s,
         time_s=time_parts(timing),
+        stages=_equal_stages(request, layout),
         bubble_fraction=timing.bubble_fraction,
         mfu=predicted_mfu(request, priced),
         mfu_causal=predicted_mfu(request, priced, causal=True),
@@ -154,6 +173,15 @@ def describe(request: Request, priced: Priced, checkpoint: CheckpointSettings, t
         days=training_s / kept / 86_400 if kept > 1e-9 else None,
         warnings=[caution.message for caution in warnings_about(request, priced)],
     )
+
+
+def _equal_stages(request: Request, layout: Layout) -> list[EqualStages]:
+    workload, degrees = request.workload, (layout.tp, layout.cp, layout.pp, layout.dp, layout.micro_batch)
+    busy = _prices(workload, request.cluster, degrees, layout.sequence_parallel, layout.recompute, layout.order).busy
+    return [
+        EqualStages(count=len(list(equal)), forward_s=stage.dot(busy.forward), backward_s=stage.dot(busy.backward))
+        for stage, equal in groupby(stages_of(workload, layout.pp, layout.virtual_stages).each)
+    ]
 
 
 def _saving(
