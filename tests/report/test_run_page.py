@@ -16,6 +16,7 @@ from meshwright.report.records import read_run
 from tests.report.pages import event, page_of, plan, steps, write_run
 
 START = event(0, "start")
+SURVIVED = [event(3, "failure", "error"), event(4, "restart", "warning"), event(4, "start")]
 
 
 @pytest.mark.parametrize(
@@ -24,6 +25,8 @@ START = event(0, "start")
         (20, [START, event(41, "finish")], "Finished 20 steps, with no warnings"),
         (7, [START, event(15, "stop")], "Stopped after step 7 of 20"),
         (0, [START, event(1, "failure", "error")], "Failed before the first step, with 1 error"),
+        (9, [START, event(19, "drift", "error", ended_attempt=True)], "Failed after step 9 of 20, with 1 error"),
+        (20, [START, *SURVIVED, event(50, "finish")], "Finished 20 steps, with 1 warning"),
         (1, [START], "Interrupted after step 1 of 20"),
         (0, [], "No steps yet"),
     ],

@@ -66,8 +66,10 @@ def _plot(axes: Axes, run: Run, metric: str) -> None:
     dot = "o" if len(steps) == 1 else ""
     axes.plot(steps, values, color=_LINE, linewidth=1.4 if len(steps) < 300 else 0.7, marker=dot, gid=metric)
     axes.set_xlim(0, 1.02 * max(run.step, 1))
-    by_step = axes.get_xaxis_transform()
-    axes.vlines(_marks(run, RETURNS), 0, 1, transform=by_step, color=_RESTART, linewidth=1, linestyle="--", zorder=1)
+    by_step, restarts = axes.get_xaxis_transform(), _marks(run, RETURNS)
+    # Many lines of full height would hide the curve.
+    bottom = 0 if len(restarts) <= 20 else 0.95
+    axes.vlines(restarts, bottom, 1, transform=by_step, color=_RESTART, linewidth=1, linestyle="--", zorder=1)
     axes.vlines(_marks(run, ("checkpoint",)), 0, 0.05, transform=by_step, color=_SAVE, linewidth=1.8)
 
 

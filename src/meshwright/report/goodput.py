@@ -6,7 +6,6 @@ import numpy as np
 
 from meshwright.report.records import Run
 
-ENDINGS = ("finish", "stop", "failure", "hang")
 RETURNS = ("restart", "resume")
 
 
@@ -70,6 +69,6 @@ def _attempts(run: Run) -> list[_Attempt]:
                 attempts[-1].steps_lost = event.figure("steps_lost") or 0.0
         # Damage is found by the next attempt, before it announces itself.
         elif is_open and event.kind != "checkpoint_damaged":
-            attempts[-1].last_heard, attempts[-1].is_over = event.time, event.kind in ENDINGS
-            is_open = event.kind not in ENDINGS
+            attempts[-1].last_heard, attempts[-1].is_over = event.time, event.ends_attempt
+            is_open = not event.ends_attempt
     return attempts

@@ -25,15 +25,15 @@ def run_page(run: Run) -> str:
     # A plan has no curves, and so need not wait for matplotlib.
     from meshwright.report.curves import draw_curves
 
-    kinds, goodput = by_kind(run.events), measure_goodput(run)
+    goodput = measure_goodput(run)
     return _render(
         "run.html",
         run.plan,
         run,
-        verdict=judge_run(run, kinds, goodput),
+        verdict=judge_run(run, goodput),
         curves=draw_curves(run) if run.step else None,
         goodput=goodput,
-        events=listed(kinds),
+        events=listed(by_kind(run.events)),
     )
 
 

@@ -4,6 +4,7 @@ import fcntl
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,10 @@ class Event:
     message: str
     details: dict[str, Any]
 
+    @property
+    def ends_attempt(self) -> bool:
+        return self.kind in ("finish", "stop", "failure", "hang") or bool(self.details.get("ended_attempt"))
+
     def figure(self, key: str) -> float | None:
         return number(self.details.get(key))
 
@@ -48,7 +53,7 @@ class Run:
     gaps: list[str]
     """Why a file could not be used."""
 
-    @property
+    @cached_property
     def step(self) -> int:
         return int(self.metrics["step"].max(initial=0))
 

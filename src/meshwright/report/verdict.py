@@ -1,13 +1,13 @@
 """The top of the page: how things stand, what went wrong, and a few figures."""
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from meshwright.planner.result import PlanResult
-from meshwright.report.events import Kind
-from meshwright.report.goodput import ENDINGS, Goodput
-from meshwright.report.records import Run, number
+from meshwright.report.events import by_kind
+from meshwright.report.goodput import Goodput
+from meshwright.report.records import Event, Run, number
 from meshwright.spec.durations import format_duration
 from meshwright.spec.sizes import format_bytes
 
@@ -36,14 +36,13 @@ class Verdict:
     figures: list[Figure]
 
 
-def judge_run(run: Run, kinds: Sequence[Kind], goodput: Goodput | None) -> Verdict:
-    tone, state = _state(run)
+def judge_run(run: Run, goodput: Goodput | None) -> Verdict:
+    (tone, state), troubles = _state(run), _troubles(run)
     findings = [
         Finding(kind.latest.severity, kind.latest.kind, kind.latest.message.partition("\n")[0], kind.count)
-        for kind in kinds
-        if kind.latest.severity != "info"
+        for kind in by_kind(troubles)
     ]
-    counts = {level: sum(event.severity == level for event in run.events) for level in ("error", "warning")}
+    counts = {level: sum(event.severity == level for event in troubles) for level in ("error", "warning")}
     if trouble := " and ".join(_counted(count, level) for level, count in counts.items() if count):
         state += f", with {trouble}"
         tone = "error" if counts["error"] or tone == "error" else "warning"
@@ -71,9 +70,19 @@ def judge_plan(plan: PlanResult) -> Verdict:
     return Verdict("warning" if best.warnings else "good", headline, findings, figures)
 
 
+def _troubles(run: Run) -> list[Event]:
+    """A crash that the run came back from counts once, as the restart that quotes it."""
+    restarted = restart.time if (restart := run.latest("restart")) else -math.inf
+    return [
+        event
+        for event in run.events
+        if event.severity != "info" and not (event.kind in ("failure", "hang") and event.time <= restarted)
+    ]
+
+
 def _state(run: Run) -> tuple[str, str]:
-    last, total = run.latest("start", *ENDINGS), number(run.settings.get("train.steps"))
-    kind = last.kind if last else None
+    last = next((event for event in reversed(run.events) if event.kind == "start" or event.ends_attempt), None)
+    kind, total = last.kind if last else None, number(run.settings.get("train.steps"))
     where = f"step {run.step:,}" + (f" of {total:,.0f}" if total else "")
     when = f"after {where}" if run.step else "before the first step"
     if kind == "finish" and not (run.is_alive and total and run.step < total):
@@ -82,7 +91,7 @@ def _state(run: Run) -> tuple[str, str]:
         return "good", f"Running, at {where}" if run.step else "Starting"
     if kind == "stop":
         return "good", f"Stopped {when}"
-    if kind in ENDINGS:
+    if last and last.ends_attempt:
         return "error", f"Failed {when}"
     if run.step == total:
         return "warning", f"Trained {_counted(run.step, 'step')}, but logged no finish"
