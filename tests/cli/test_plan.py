@@ -118,7 +118,8 @@ def test_other_costly_choices_are_named(words, expected):
         ("", {"tokens": -5}, "positive number"),
         ("", {"cluster": None}, "dgx-h100"),
         ("", {"cluster": "dgx-h10"}, "dgx-h100"),
-        ("", {"devices": 997}, "global_batch"),
+        ("", {"devices": 131}, "global_batch=64.*Use 128 ranks"),
+        ("train.global_batch=1e9", {}, "counts sequences, not tokens"),
         ("layout.tp=3", {}, "multiple of 3 ranks"),
     ],
 )

@@ -94,4 +94,5 @@ def test_an_error_on_one_rank_is_shown_once(tmp_path, words, launcher):
 def test_a_run_that_diverges_stops_and_leaves_no_model(tmp_path, words):
     stderr = run(*MESHWRIGHT, *words, "optimizer.lr=1e30", "layout.dp=2", status=1).stderr
     assert stderr.count("Lower optimizer.lr") == 1
+    assert read_lines(tmp_path / "run/events.jsonl")[-1]["kind"] == "non_finite"
     assert not (tmp_path / "run/model").exists()

@@ -1,28 +1,11 @@
 """Ranks on two hosts, in an order that a launcher should not have chosen."""
 
-from contextlib import ExitStack
-
 import pytest
 
 from meshwright.spec.cluster_file import load_cluster
 from tests.support.attempts import events
-from tests.support.program import MESHWRIGHT, Program, planted, read_lines, run, save_tokens, srun_tasks
-
-# A process's host is whatever this variable says. Each rank notes down its tensor group from where it really is.
-_SITE = "import socket\nsocket.gethostname = lambda: os.environ['HOST']\n"
-_NOTE = "open(f\"{os.environ['NOTES']}/{rank}\", 'w').write(f\"{os.environ['HOST']} {trainer._mesh.tp.ranks}\")"
-
-
-def on_hosts(tmp_path, hosts, *words, status=0):
-    env = planted(tmp_path, _NOTE) | {"NOTES": str(tmp_path)}
-    with (tmp_path / "sitecustomize.py").open("a") as file:
-        file.write(_SITE)
-    with ExitStack() as stack:
-        tasks = zip(srun_tasks(len(hosts)), hosts, strict=True)
-        programs = [
-            stack.enter_context(Program(*MESHWRIGHT, *words, env=env | task | {"HOST": h})) for task, h in tasks
-        ]
-        return [program.finish(status) for program in programs]
+from tests.support.hosts import on_hosts
+from tests.support.program import MESHWRIGHT, Program, read_lines, run, save_tokens, srun_tasks
 
 
 @pytest.fixture

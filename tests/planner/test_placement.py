@@ -1,6 +1,10 @@
+from dataclasses import replace
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from meshwright import InputError
 from meshwright.planner.nominal import Hardware, nominal_cluster
 from meshwright.planner.placement import Location, as_occupied, nearest_first
 from meshwright.spec.cluster_presets import CLUSTERS
@@ -45,7 +49,14 @@ def test_a_nominal_cluster_has_the_tiers_that_the_job_really_spans():
     assert nominal_cluster(H100, uneven).device.peak_flops == 989e12
 
 
-def test_half_filled_nodes_have_smaller_domains():
-    assert as_occupied(CLUSTERS["dgx-h100"], 4, 16).tiers[0].size == 4
-    assert as_occupied(CLUSTERS["dgx-h100"], 1, 16).tiers[0].size is None
-    assert as_occupied(CLUSTERS["gb200-nvl72"], 4, 144) == CLUSTERS["gb200-nvl72"]
+def test_a_described_cluster_shrinks_to_what_the_job_holds_of_it():
+    dgx, rack = CLUSTERS["dgx-h100"], CLUSTERS["gb200-nvl72"]
+    assert as_occupied(dgx, machines(1, 4, 1, 4)).tiers[0].size == 4
+    assert as_occupied(dgx, machines(1, 4, 1, 1)).tiers[0].size is None
+    assert as_occupied(rack, machines(2, 18, 1, 4)) == rack
+    nvlink, network = dgx.tiers[0], dgx.tiers[-1]
+    tree = replace(dgx, tiers=(nvlink, replace(network, name="leaf", size=32), replace(network, name="spine")))
+    assert shape(as_occupied(tree, machines(4, 1, 1, 8))) == [("nvlink", 8), ("spine", None)]
+    assert shape(as_occupied(tree, machines(2, 2, 1, 8))) == [("nvlink", 8), ("leaf", 16), ("spine", None)]
+    with pytest.raises(InputError, match="describes one node"):
+        as_occupied(replace(dgx, tiers=(replace(nvlink, size=None),), devices=8), machines(1, 2, 1, 4))

@@ -12,7 +12,7 @@ from meshwright import InputError, RunConfig
 from meshwright.planner.request import make_request
 from meshwright.planner.search import price, search
 from meshwright.spec.cluster_presets import CLUSTERS
-from meshwright.spec.layout import Layout, check_layout, complete_layout, divisors
+from meshwright.spec.layout import Layout, check_layout, divisors, simplest_layout
 from meshwright.spec.source import open_model_source
 
 
@@ -80,7 +80,7 @@ def test_whatever_is_offered_keeps_the_identities_and_the_users_keys(devices, ba
         assert layout.dp * layout.micro_batch * layout.accumulation(batch) == batch
         assert {key: getattr(layout, key) for key in fixed} == fixed
         # As `train` would read it back from run.toml.
-        assert complete_layout(RunConfig(layout=vars(layout)).layout, devices) == layout
+        assert simplest_layout(RunConfig(layout=vars(layout)).layout) == layout
         check_layout(layout, request.workload.model, seq_len, batch)
 
 
@@ -97,3 +97,8 @@ def test_less_memory_brings_in_sharding_and_then_recomputation():
         (True, "full", True),
         (True, "full", False),
     ]
+
+
+def test_the_other_degrees_are_planned_around_a_fixed_dp():
+    (best,) = search(request_for("llama3-70b", 64, 64, 2048, tp=8, dp=2), 1)
+    assert (best.fits, best.layout.cp * best.layout.pp) == (True, 4)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshwright.errors import InputError
-from meshwright.spec.layout import Layout, check_layout, complete_layout
+from meshwright.spec.layout import Layout, check_device_count, check_layout, simplest_layout
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.settings import AXES, LayoutSettings
 
@@ -33,32 +33,17 @@ def test_tensor_ranks_are_neighbours_by_default():
     assert (layout.groups(["tp"]), layout.groups(["dp"])) == ([[0, 1], [2, 3]], [[0, 2], [1, 3]])
 
 
-@pytest.mark.parametrize(
-    ("keys", "expected"),
-    [
-        ({}, Layout(dp=8)),
-        ({"tp": 2, "pp": 2, "zero": 0}, Layout(tp=2, pp=2, dp=2, zero=0)),
-        ({"pp": 8, "schedule": "interleaved"}, Layout(pp=8, schedule="interleaved", virtual_stages=2)),
-        ({"pp": 8, "virtual_stages": 3}, Layout(pp=8, schedule="interleaved", virtual_stages=3)),
-    ],
-)
-def test_what_is_left_out_is_filled_in(keys, expected):
-    assert complete_layout(LayoutSettings(**keys), 8) == expected
-
-
-@pytest.mark.parametrize("keys", [{"tp": 3}, {"tp": 2, "dp": 2}, {"tp": 4, "cp": 4}])
+@pytest.mark.parametrize("keys", [{"tp": 3}, {"tp": 4, "dp": 4}, {"tp": 2, "cp": 1, "pp": 1, "dp": 2}])
 def test_the_suggested_rank_count_works(keys):
     with pytest.raises(InputError, match="there are 8") as refusal:
-        complete_layout(LayoutSettings(**keys), 8)
-    suggested = int(re.search(r"--nproc (\d+)", str(refusal.value))[1])
-    assert complete_layout(LayoutSettings(**keys), suggested).devices == suggested
+        check_device_count(LayoutSettings(**keys), 8)
+    check_device_count(LayoutSettings(**keys), int(re.search(r"--nproc (\d+)", str(refusal.value))[1]))
 
 
 def refusal_of(seq_len=24, global_batch=12, model=MODEL, **keys):
     chosen = LayoutSettings(**keys)
-    devices = Layout(**{axis: keys.get(axis, 1) for axis in AXES}).devices
     try:
-        check_layout(complete_layout(chosen, devices), model, seq_len, global_batch)
+        check_layout(simplest_layout(chosen), model, seq_len, global_batch)
     except InputError as error:
         return str(error)
     return None

@@ -9,12 +9,15 @@ from typing import Annotated
 
 import typer
 
+from meshwright.cli.check import check
 from meshwright.cli.cluster import cluster
 from meshwright.cli.export import export
 from meshwright.cli.inspect import inspect
 from meshwright.cli.plan import plan
 from meshwright.cli.probe import probe
+from meshwright.cli.report import report
 from meshwright.cli.train import train
+from meshwright.cli.verify import verify
 from meshwright.errors import InputError, MeshwrightError, ReportedElsewhere
 from meshwright.launch.seat import Seat, seat_from_environment
 from meshwright.notices import tell
@@ -22,7 +25,7 @@ from meshwright.notices import tell
 _TIME_TO_REPORT_S = 3.0
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, plan, probe, cluster, export, inspect):
+for command in (train, plan, check, verify, probe, cluster, export, inspect, report):
     app.command()(command)
 
 

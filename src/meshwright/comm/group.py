@@ -55,7 +55,7 @@ class Pending:
     def wait(self) -> Tensor:
         """On CUDA it is the current stream that waits, not the host."""
         if self._exchange:
-            with self._exchange.in_transport():
+            with self._exchange.in_transport(), self._exchange.ledger.stopwatch.timing(self._exchange.traffic.group):
                 for work in self._works:
                     work.wait()
             if self._finish:

@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import Literal, NamedTuple
 
+from meshwright.comm.stopwatch import Stopwatch
+
 Operation = Literal["all_reduce", "reduce_scatter", "all_gather", "reduce", "send", "receive"]
 
 
@@ -25,6 +27,8 @@ class Ledger:
         self.exchanges = 0
         self.entered: dict[str, tuple[int, Traffic | None]] = {}
         self.waiting_on: str | None = None
+        self.stopwatch = Stopwatch()
+        """It times each wait under its group's name."""
 
     def enter(self, channel: str, traffic: Traffic) -> None:
         self.exchanges += 1

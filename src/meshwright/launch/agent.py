@@ -104,7 +104,7 @@ class _Agent(SimpleElasticAgent):
         silent_s = self._silence.observe((rank, beat and beat.number))
         if silent_s < 1.5 * silence_limit_s(self._task.hang_timeout_s, len(self._processes), beat):
             return None
-        return Failure(f"Rank {rank} has given no sign of life for {silent_s:.0f} s.", "hang")
+        return Failure(f"Rank {rank} has given no sign of life for {silent_s:.0f} s.", "hang", event_kind="hang")
 
     def _diagnose(self, store: dist.Store) -> Failure:
         # A killed rank's neighbours can notice, and exit, a moment before its own status arrives.

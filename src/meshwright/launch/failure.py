@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from meshwright.comm.group import ExchangeError
 from meshwright.errors import InputError, MeshwrightError, RunError
+from meshwright.watch.finding import Corruption
 
 _CAUSE, _ECHO = "failure/cause", "failure/echo"
 _LASTING_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.EFBIG)
@@ -22,19 +23,18 @@ class Failure(NamedTuple):
     """Its first line stands alone. A traceback may follow."""
     kind: Literal["bad input", "lasting", "crash", "echo", "kill", "hang"]
     frozen_processes: tuple[tuple[str, int, int], ...] = ()
+    event_kind: str = "failure"
 
     @property
     def would_recur(self) -> bool:
         return self.kind in ("bad input", "lasting")
 
-    @property
-    def event_kind(self) -> str:
-        return "hang" if self.kind == "hang" else "failure"
-
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "Failure":
         if isinstance(error, InputError):
             return cls(str(error), "bad input")
+        if isinstance(error, Corruption):
+            return cls(error.message, "lasting", event_kind=error.kind)
         if isinstance(error, ExchangeError | dist.DistNetworkError):
             return cls(f"Rank {rank} lost contact with another. {error}", "echo")
         if isinstance(error, MeshwrightError):
@@ -49,8 +49,8 @@ class Failure(NamedTuple):
 
     @classmethod
     def from_json(cls, text: bytes) -> "Failure":
-        message, kind, processes, *_ = json.loads(text)
-        return cls(message, kind, tuple(map(tuple, processes)))
+        message, kind, processes, event_kind, *_ = json.loads(text)
+        return cls(message, kind, tuple(map(tuple, processes)), event_kind)
 
     def as_error(self) -> MeshwrightError:
         return InputError(self.message) if self.kind == "bad input" else RunError(self.message)

@@ -32,4 +32,6 @@ def find_places(
     fields = json.loads(store.get("cluster"))
     tiers = tuple(Tier(**tier) for tier in fields["tiers"])
     cluster = Cluster(fields["name"], Device(**fields["device"]), tiers, fields["devices"])
+    if described:
+        cluster = replace(cluster, islands=described.islands, switches=described.switches)
     return seat._replace(rank=place, local_ranks=local_ranks), cluster, order

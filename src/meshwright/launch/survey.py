@@ -13,7 +13,7 @@ from meshwright.errors import InputError
 from meshwright.notices import tell
 from meshwright.planner.importers.nvidia_smi import parse_topology
 from meshwright.planner.nominal import Hardware, nominal_cluster
-from meshwright.planner.placement import Location, as_occupied, domain_size
+from meshwright.planner.placement import Location, as_occupied
 from meshwright.spec.cluster import Cluster, DeviceType
 
 Islands = tuple[tuple[int, ...], ...]
@@ -75,4 +75,4 @@ def cluster_in_use(described: Cluster | None, hardware: Hardware, locations: lis
             f"run.cluster={described.name} describes {described.device.type} devices, and this job runs on "
             f"{hardware.type}. Leave run.cluster out, or describe these machines with `meshwright probe`."
         )
-    return as_occupied(described, domain_size([location.node for location in locations]), len(locations))
+    return as_occupied(described, locations)

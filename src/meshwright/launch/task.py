@@ -42,7 +42,7 @@ class Task:
         """The watchdog's thread calls `give_up`, which must end the process, and `on_beat`."""
 
         def on_hang(hang: Hang) -> None:
-            give_up(Failure(hang.message, "hang", tuple(hang.frozen_processes)))
+            give_up(Failure(hang.message, "hang", tuple(hang.frozen_processes), event_kind="hang"))
 
         stop_request = Event()
         watchdog = Watchdog(

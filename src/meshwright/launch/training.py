@@ -31,7 +31,7 @@ def train_on(ranks: Ranks, config: RunConfig) -> RunFolder:
 
     def record(failure: Failure) -> None:
         if failure.kind != "bad input":
-            folder.log_event(failure.event_kind, "error", failure.message, show=False)
+            folder.log_event(failure.event_kind, "error", failure.message, show=False, ended_attempt=True)
 
     with ExitStack() as stack:
         if ranks.is_leader:
@@ -39,11 +39,11 @@ def train_on(ranks: Ranks, config: RunConfig) -> RunFolder:
         if ranks.decide(lambda: has_work_left(job, folder)):
             limit = DEFAULT_MAX_RESTARTS if config.run.max_restarts is None else config.run.max_restarts
             policy = RestartPolicy(limit, lambda: max(folder.shelf.steps(), default=0))
-            ranks.run(functools.partial(_train, job), record, policy.refusal)
+            ranks.run(functools.partial(run_loop, job), record, policy.refusal)
     return folder
 
 
-def _train(job: Job, context: RankContext) -> None:
+def run_loop(job: Job, context: RankContext, stop_after: int | None = None) -> None:
     if job.config.train.deterministic:
         make_deterministic(context.device.type)
-    Loop(job, context).run()
+    Loop(job, context).run(stop_after)

@@ -23,6 +23,8 @@ Reader = Callable[[str, Box], Tensor]
 """Gives a box of the parameter with that name, from wherever its values come."""
 
 _READ_ELEMENTS = 2**22
+# A NaN in an activation fills rows or columns of a gradient, and a prime stride meets both.
+_SAMPLE_STRIDE = 251
 
 
 class Bucket:
@@ -40,6 +42,8 @@ class Bucket:
         self.owned_grad = self._zeros(owned_size, torch.float32) if self.grad is None else self.grad[self.span]
         self.master = self._owned_weights if dtype == torch.float32 else self._zeros(owned_size, torch.float32)
 
+        self.unreduced_sum = self._zeros(1, torch.float32)
+        """Of this rank's own gradient. Once reduced, a NaN is everywhere, and only this tells where it came from."""
         self._gather: Pending | None = None
         self._reduction: Pending | None = None
 
@@ -85,6 +89,7 @@ class Bucket:
 
     def zero_grad(self) -> None:
         (self.owned_grad if self.grad is None else self.grad).zero_()
+        self.unreduced_sum.zero_()
 
     def open_grad(self) -> None:
         if self.grad is None:
@@ -93,6 +98,7 @@ class Bucket:
     def start_reduction(self) -> None:
         assert self.grad is not None
         self.finish_reduction()
+        self._note_own_gradient(self.grad)
         if self.plan.zero >= 2:
             self._reduction, self.grad = self._data.reduce_scatter(self.grad, "gradients"), None
         elif self.plan.zero == 1 or self._copies:
@@ -115,6 +121,10 @@ class Bucket:
 
     def unique_grad_squares(self) -> Tensor:
         return sum_of_squares(self.own_part(self.owned_grad)) * self.plan.is_first_copy
+
+    def _note_own_gradient(self, grad: Tensor) -> None:
+        if self._data.size > 1:
+            self.unreduced_sum += grad[::_SAMPLE_STRIDE].sum()
 
     def _zeros(self, size: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(size, dtype=dtype, device=self._device)

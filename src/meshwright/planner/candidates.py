@@ -1,6 +1,7 @@
 """The layouts that a request allows. Every one of them passes the trainer's own check."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import permutations, product
 from typing import TypeVar
@@ -8,13 +9,14 @@ from typing import TypeVar
 from meshwright.errors import InputError
 from meshwright.planner.request import Request
 from meshwright.planner.workload import stage_layers
-from meshwright.spec.layout import Layout, check_layout, complete_layout, divisors
+from meshwright.spec.layout import Layout, check_layout, divisors, simplest_layout
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.partition import layer_work
 from meshwright.spec.settings import AXES, PipelineSchedule, Recompute
 
 T = TypeVar("T")
 _MOST_VIRTUAL_STAGES = 16
+_COUNTS_TRIED = 500
 _WORTHWHILE_SPAN = 0.997
 # Matrix products gain nothing from more rows than this.
 _MOST_MICRO_BATCH_TOKENS = 2**16
@@ -50,14 +52,20 @@ def shapes(request: Request) -> Iterator[Layout]:
 
 
 def explain_no_shape(request: Request) -> InputError:
-    workload = request.workload
+    """Either the keys that are set cannot work, or the ranks that they leave over cannot be used."""
+    workload, simplest = request.workload, simplest_layout(request.fixed)
     try:
-        check_layout(
-            complete_layout(request.fixed, request.devices), workload.model, workload.seq_len, workload.global_batch
-        )
+        check_layout(simplest, workload.model, workload.seq_len, workload.global_batch)
     except InputError as error:
         return error
-    raise AssertionError("the simplest layout is valid, and the search did not find it")
+    fewer = range(request.devices - simplest.devices, 0, -simplest.devices)[:_COUNTS_TRIED]
+    even = (s.devices for n in fewer for s in shapes(replace(request, devices=n)) if workload.model.heads % s.tp == 0)
+    usable = next(even, simplest.devices)
+    return InputError(
+        f"layout: no degrees multiply to {request.devices} ranks for this model, with dp dividing "
+        f"train.global_batch={workload.global_batch} and 2*cp dividing data.seq_len={workload.seq_len}. "
+        f"Use {usable} ranks, or change the batch."
+    )
 
 
 def schedules(request: Request, pp: int) -> list[tuple[PipelineSchedule, int]]:

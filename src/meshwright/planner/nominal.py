@@ -29,7 +29,8 @@ def nominal_cluster(hardware: Hardware, locations: Sequence[Location]) -> Cluste
     if hardware.type == "cpu":
         device, island, node, network = _CPU, _CPU_NODE, _CPU_NODE, _CPU_NETWORK
     else:
-        family = next((key for key in DEVICES if re.search(rf"\b{key}\b", hardware.name.lower())), "a100")
+        name = hardware.name.lower().replace("h800", "h100").replace("gh200", "h200")
+        family = next((key for key in DEVICES if re.search(rf"\b{key}\b", name)), "a100")
         preset = next((c for c in CLUSTERS.values() if c.device == DEVICES[family]), CLUSTERS["dgx-a100"])
         device, island, network = DEVICES[family], preset.tiers[0], preset.tiers[-1]
         device = replace(device, peak_flops=max(device.matmul_flops, datasheet_peak_flops(hardware.name) or 0))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from meshwright.errors import InputError
 from meshwright.spec.cluster import Cluster, Tier
 
 # A first tier beyond this many devices joins several nodes, as in an NVLink rack.
@@ -42,17 +43,24 @@ def domain_size(domains: Sequence[object]) -> int:
     return math.gcd(*Counter(domains).values())
 
 
-def as_occupied(cluster: Cluster, ranks_per_node: int, ranks: int) -> Cluster:
-    """The cluster as a job sees it that fills only part of each node."""
-    sizes = [tier.size for tier in cluster.tiers if tier.size]
-    node = next((size for size in sizes if ranks_per_node <= size <= _LARGEST_NODE), ranks_per_node)
-    if ranks == ranks_per_node or node == ranks_per_node or node == cluster.devices:
+def as_occupied(cluster: Cluster, locations: Sequence[Location]) -> Cluster:
+    """The cluster as this job sees it, which may fill only part of each node, and of each switch."""
+    per_node, first = domain_size([location.node for location in locations]), cluster.tiers[0]
+    if per_node == len(locations):
         return cluster
+    if first.size is None and first.name in ("nvlink", "node") and (cluster.devices or math.inf) <= _LARGEST_NODE:
+        raise InputError(
+            f"The cluster {cluster.name} describes one node, and this job spans several. Add a tier for the network."
+        )
+    node = next((t.size for t in cluster.tiers if t.size and per_node <= t.size <= _LARGEST_NODE), per_node)
+    depths = list(range(1, min(len(location.switches) for location in locations) + 1))
     tiers: list[Tier] = []
     for tier in cluster.tiers:
-        size = tier.size and (
-            tier.size * ranks_per_node // node if tier.size >= node else math.gcd(tier.size, ranks_per_node)
-        )
-        if size is None or size > (tiers[-1].size or 1 if tiers else 1):
+        size = tier.size and (tier.size * per_node // node if tier.size >= node else math.gcd(tier.size, per_node))
+        if size and size > per_node and depths:
+            # The nearest tier beyond the node is the nearest switch's, and so on.
+            depth = depths.pop()
+            size = min(size, domain_size([location.switches[:depth] for location in locations]))
+        if size is None or size > ((tiers[-1].size or 1) if tiers else 1):
             tiers.append(replace(tier, size=size))
     return replace(cluster, tiers=tuple(tiers))

@@ -10,6 +10,7 @@ from meshwright.spec.model import ModelSpec
 from meshwright.spec.settings import LayoutSettings, Precision, RunConfig
 
 MOST_DEVICES = 2**20
+_MOST_SEQUENCES_A_DEVICE = 2**14
 _DEFAULT_SEQ_LEN = 2048
 
 
@@ -36,10 +37,10 @@ def make_request(config: RunConfig, model: ModelSpec, precision: Precision, clus
             f"{config.model.source} has sliding_window={model.sliding_window}, which is not implemented and would "
             f"take effect at data.seq_len={seq_len}. Use data.seq_len={model.sliding_window} or less."
         )
-    if config.checkpoint.every != "auto" and (config.checkpoint.mtbf or config.checkpoint.cost):
+    if config.train.global_batch > _MOST_SEQUENCES_A_DEVICE * devices:
         raise InputError(
-            f"checkpoint.mtbf and .cost have no effect with checkpoint.every={config.checkpoint.every}. "
-            "Use auto, or leave them out."
+            f"train.global_batch={config.train.global_batch} is over {_MOST_SEQUENCES_A_DEVICE:,} sequences for each "
+            "device. It counts sequences, not tokens: divide it by data.seq_len."
         )
     check_device_count(config.layout, devices)
     workload = Workload(model, seq_len, config.train.global_batch, precision, dropout=config.model.dropout > 0)

@@ -11,7 +11,7 @@ from meshwright.planner.flops import flops_per_token, step_flops
 from meshwright.planner.links import slowest_tier
 from meshwright.planner.request import Request
 from meshwright.planner.search import Priced, search, usable_bytes
-from meshwright.planner.timing import _prices
+from meshwright.planner.timing import block_prices
 from meshwright.planner.traffic import axis_bytes
 from meshwright.planner.warnings import warnings_about
 from meshwright.spec.cluster import Tier
@@ -177,7 +177,9 @@ def describe(request: Request, priced: Priced, checkpoint: CheckpointSettings, t
 
 def _equal_stages(request: Request, layout: Layout) -> list[EqualStages]:
     workload, degrees = request.workload, (layout.tp, layout.cp, layout.pp, layout.dp, layout.micro_batch)
-    busy = _prices(workload, request.cluster, degrees, layout.sequence_parallel, layout.recompute, layout.order).busy
+    busy = block_prices(
+        workload, request.cluster, degrees, layout.sequence_parallel, layout.recompute, layout.order
+    ).busy
     return [
         EqualStages(count=len(list(equal)), forward_s=stage.dot(busy.forward), backward_s=stage.dot(busy.backward))
         for stage, equal in groupby(stages_of(workload, layout.pp, layout.virtual_stages).each)

@@ -76,6 +76,10 @@ def search(request: Request, count: int) -> list[Priced]:
 
 def _settle(request: Request, estimate: Priced) -> Priced:
     """Price it from its table. Where unequal stages make that worse than the estimate, evener ones get their chance."""
+    if estimate.layout.zero < 2 and request.fixed.zero is None and estimate.layout.dp * estimate.layout.cp > 1:
+        # Stage 2 zeroes less memory in a step, which can pay when the step is short.
+        sharded = price(request, replace(estimate.layout, zero=2))
+        estimate = sharded if sharded.fits and sharded.step_time_s < estimate.step_time_s else estimate
     best = price(request, best_order(request, estimate.layout), from_table=True)
     if best.step_time_s > _DISAPPOINTING * estimate.step_time_s:
         schedules = candidates.promising_schedules(request, best.layout)

@@ -37,7 +37,7 @@ class Timing:
         return self.bubble_s / (busy_s + self.bubble_s)
 
 
-class _Prices(NamedTuple):
+class BlockPrices(NamedTuple):
     """What does not depend on the schedule or on the ZeRO stage."""
 
     compute: Cost
@@ -54,7 +54,7 @@ class _Prices(NamedTuple):
 def step_time(workload: Workload, layout: Layout, cluster: Cluster, *, from_table: bool = False) -> Timing:
     """`from_table` takes the bubble from a simulation of every pass, which is slower than the closed form."""
     degrees = layout.tp, layout.cp, layout.pp, layout.dp, layout.micro_batch
-    prices = _prices(workload, cluster, degrees, layout.sequence_parallel, layout.recompute, layout.order)
+    prices = block_prices(workload, cluster, degrees, layout.sequence_parallel, layout.recompute, layout.order)
     stages = stages_of(workload, layout.pp, layout.virtual_stages)
     micro_batches, busy = layout.accumulation(workload.global_batch), prices.busy
     own = max((rank.own for rank in stages.ranks), key=busy.of)
@@ -97,14 +97,14 @@ def compute_floor_s(workload: Workload, layout: Layout, cluster: Cluster) -> flo
 
 
 @lru_cache(maxsize=4096)
-def _prices(
+def block_prices(
     workload: Workload,
     cluster: Cluster,
     degrees: tuple[int, int, int, int, int],
     sequence_parallel: bool,
     recompute: Recompute,
     order: tuple[str, ...],
-) -> _Prices:
+) -> BlockPrices:
     layout = Layout(*degrees, sequence_parallel=sequence_parallel, recompute=recompute, order=order)
     done = work(workload, cluster.device, layout.tp, layout.cp, layout.micro_batch, sequence_parallel)
     tp_route, cp_route, pp_route, data_route = _routes(cluster, degrees[:4], order)
@@ -115,7 +115,7 @@ def _prices(
     extra = tensor.plus(context).plus(Cost(FREE.forward, Blocks(recompute_s, 0, 0)))
     compute = _compute_cost(workload, layout, cluster, done, extra.forward.layer + extra.backward.layer)
     parameters = block_parameters(workload, layout.tp)
-    return _Prices(compute, recompute_s, tensor, context, compute.plus(extra), parameters, pp_route, data_route)
+    return BlockPrices(compute, recompute_s, tensor, context, compute.plus(extra), parameters, pp_route, data_route)
 
 
 @lru_cache(maxsize=4096)
@@ -136,7 +136,7 @@ def _compute_cost(workload: Workload, layout: Layout, cluster: Cluster, done: Wo
     return Cost(forward, backward)
 
 
-def _tied_sum_s(workload: Workload, layout: Layout, prices: _Prices) -> float:
+def _tied_sum_s(workload: Workload, layout: Layout, prices: BlockPrices) -> float:
     """The first and the last rank exchange their parts of a tied embedding's gradient."""
     if not workload.model.tied:
         return 0.0

@@ -15,7 +15,8 @@ from meshwright.spec.sizes import format_bytes
 
 # A predicted loss below this is within the model's error.
 _NOTABLE_SLOWDOWN = 1.05
-_NOTABLE_BUBBLE = 0.25
+_MEASURABLE, _COSTLY_SLOWDOWN = 1.01, 1.15
+_NOTABLE_BUBBLE, _COSTLY_BUBBLE = 0.25, 0.4
 _NOTABLE_IMBALANCE = 1.1
 _GROUP_NAMES = {"tp": "tensor", "cp": "context", "pp": "pipeline", "dp": "data"}
 _MOST_RANKS_SHOWN = 4
@@ -24,6 +25,8 @@ _MOST_RANKS_SHOWN = 4
 class Caution(NamedTuple):
     kind: str
     message: str
+    is_costly: bool
+    """Whether it is predicted to waste a large part of the run, and can be mended."""
 
 
 def warnings_about(request: Request, priced: Priced) -> list[Caution]:
@@ -34,7 +37,7 @@ def warnings_about(request: Request, priced: Priced) -> list[Caution]:
         "bubble": _large_bubble,
         "imbalance": _uneven_heads,
     }
-    return [Caution(kind, message) for kind, check in checks.items() for message in check(request, priced)]
+    return [Caution(kind, *found) for kind, check in checks.items() for found in check(request, priced)]
 
 
 def freeing(request: Request, *keys: str) -> Request:
@@ -46,13 +49,14 @@ def settings_between(old: Layout, new: Layout) -> str:
     return " ".join(f"layout.{key}={','.join(v) if isinstance(v, tuple) else v}" for key, v in changed.items())
 
 
-def _too_large(request: Request, priced: Priced) -> Iterator[str]:
+def _too_large(request: Request, priced: Priced) -> Iterator[tuple[str, bool]]:
     if not priced.fits:
-        yield (
+        message = (
             f"It needs {format_bytes(priced.memory.total_bytes)} on its heaviest rank, and "
             f"{format_bytes(usable_bytes(request))} of the {format_bytes(request.cluster.device.memory_bytes)} are "
             f"usable. {_smallest_change(request, priced.layout)}"
         )
+        yield message, False
 
 
 def _smallest_change(request: Request, layout: Layout) -> str:
@@ -73,33 +77,35 @@ def _smallest_change(request: Request, layout: Layout) -> str:
     return f"It would fit {' or '.join(remedies)}." if remedies else "Use a smaller model, or devices with more memory."
 
 
-def _misplaced(request: Request, priced: Priced) -> Iterator[str]:
+def _misplaced(request: Request, priced: Priced) -> Iterator[tuple[str, bool]]:
     layout, first_tier = priced.layout, request.cluster.tiers[0]
     now = price(request, layout)
     better = price(request, best_order(freeing(request, "order"), layout))
     axis = max(AXES, key=lambda axis: now.timing.exposed_s[axis] - better.timing.exposed_s[axis])
     tensor_tier, best_tensor_tier = (slowest_tier(request.cluster, p.layout, ["tp"]) for p in (now, better))
-    is_striped = tensor_tier != best_tensor_tier and better.step_time_s < now.step_time_s
+    is_striped = tensor_tier != best_tensor_tier and now.step_time_s > _MEASURABLE * better.step_time_s
     if is_striped or now.step_time_s > _NOTABLE_SLOWDOWN * better.step_time_s:
-        yield (
+        slowdown = now.step_time_s / better.step_time_s
+        message = (
             f"{_crossing(request, layout, 'tp' if is_striped else axis)} That is predicted to make a step "
-            f"{now.step_time_s / better.step_time_s:.2f} times as long as with "
-            f"{settings_between(layout, better.layout)}, which leaving layout.order out would choose."
+            f"{slowdown:.2f} times as long as with {settings_between(layout, better.layout)}."
         )
-    elif first_tier.size and tensor_tier not in (None, first_tier):
-        yield f"{_crossing(request, layout, 'tp')} {_narrower_tensor_group(request, now, first_tier.size)}"
+        yield message, is_striped or slowdown > _COSTLY_SLOWDOWN
+    elif first_tier.size and first_tier.size % layout.tp and tensor_tier not in (None, first_tier):
+        remedy, slowdown = _narrower_tensor_group(request, priced, first_tier.size)
+        yield f"{_crossing(request, layout, 'tp')} {remedy}", slowdown > _COSTLY_SLOWDOWN
 
 
-def _narrower_tensor_group(request: Request, now: Priced, domain: int) -> str:
+def _narrower_tensor_group(request: Request, now: Priced, domain: int) -> tuple[str, float]:
     where = f"layout.tp={now.layout.tp} does not fit the {request.cluster.tiers[0].name} domain of {domain}"
     free = freeing(request, "cp", "pp", "dp", "order", "micro_batch", "schedule", "virtual_stages")
     best = _best_within(free, domain)
-    if best is None or best.step_time_s >= now.step_time_s:
-        return f"{where}, but no layout with a smaller tensor group is predicted to do better."
+    if best is None or _MEASURABLE * best.step_time_s >= now.step_time_s:
+        return f"{where}, but no layout with a smaller tensor group is predicted to do better.", 1.0
     return (
         f"{where}. That is predicted to make a step {now.step_time_s / best.step_time_s:.2f} times as long as with "
         f"{settings_between(now.layout, best.layout)}."
-    )
+    ), now.step_time_s / best.step_time_s
 
 
 @lru_cache(maxsize=8)
@@ -124,20 +130,21 @@ def _crossing(request: Request, layout: Layout, axis: str) -> str:
     )
 
 
-def _needless_recomputation(request: Request, priced: Priced) -> Iterator[str]:
+def _needless_recomputation(request: Request, priced: Priced) -> Iterator[tuple[str, bool]]:
     layout = priced.layout
     if layout.recompute == "none":
         return
     now, without = price(request, layout), price(request, replace(layout, recompute="none"))
     if without.fits:
-        yield (
+        message = (
             f"layout.recompute={layout.recompute} buys nothing here: fused attention already stores no scores, and the "
             f"rest fits in {format_bytes(without.memory.total_bytes)}. layout.recompute=none is predicted to be "
             f"{now.step_time_s / without.step_time_s - 1:.0%} faster."
         )
+        yield message, layout.recompute == "full"
 
 
-def _large_bubble(request: Request, priced: Priced) -> Iterator[str]:
+def _large_bubble(request: Request, priced: Priced) -> Iterator[tuple[str, bool]]:
     layout = priced.layout
     if layout.pp == 1 or priced.timing.bubble_fraction < _NOTABLE_BUBBLE:
         return
@@ -147,16 +154,20 @@ def _large_bubble(request: Request, priced: Priced) -> Iterator[str]:
     pinned = request.fixed.model_copy(update={axis: layout.degree(axis) for axis in AXES})
     other = search(freeing(replace(request, fixed=pinned), "micro_batch", "schedule", "virtual_stages"), 1)[0]
     if other.fits and priced.step_time_s > _NOTABLE_SLOWDOWN * other.step_time_s:
-        yield f"{message} {settings_between(layout, other.layout)} brings that to {other.timing.bubble_fraction:.0%}."
+        yield (
+            f"{message} {settings_between(layout, other.layout)} brings that to {other.timing.bubble_fraction:.0%}.",
+            idle >= _COSTLY_BUBBLE,
+        )
     elif count < 4 * layout.pp:
-        yield f"{message} Raise train.global_batch, or lower layout.pp."
+        yield f"{message} Raise train.global_batch, or lower layout.pp.", idle >= _COSTLY_BUBBLE
 
 
-def _uneven_heads(request: Request, priced: Priced) -> Iterator[str]:
+def _uneven_heads(request: Request, priced: Priced) -> Iterator[tuple[str, bool]]:
     model, tp = request.workload.model, priced.layout.tp
     most = widest(model, tp).heads
     if most * tp > _NOTABLE_IMBALANCE * model.heads:
-        yield (
+        message = (
             f"At layout.tp={tp} one rank has {most} of the {model.heads} heads, and the others wait for it. "
             f"A tp that divides the {model.kv_heads} KV heads shares them evenly."
         )
+        yield message, False

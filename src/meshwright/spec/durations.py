@@ -28,6 +28,8 @@ def parse_duration(text: str) -> float:
 
 
 def format_duration(seconds: float) -> str:
+    if seconds == 0:
+        return "0 s"
     size = next((size for size in _UNITS if seconds >= 2 * size or (size == 1 and seconds >= 1)), 0.001)
     return (
         f"{seconds / size:.3g} {_UNITS[size][0]}"

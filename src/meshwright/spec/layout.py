@@ -81,21 +81,19 @@ def devices_named(settings: LayoutSettings) -> int:
 
 
 def check_device_count(settings: LayoutSettings, devices: int) -> None:
-    named = devices_named(settings)
-    if devices % named or (settings.dp is not None and devices != named):
+    named, all_set = devices_named(settings), all(getattr(settings, axis) for axis in AXES)
+    if devices % named or (all_set and devices != named):
         degrees = " x ".join(f"{axis}={getattr(settings, axis)}" for axis in AXES if getattr(settings, axis))
-        wanted = f"{named}" if settings.dp else f"a multiple of {named}"
         raise InputError(
-            f"layout: {degrees} needs {wanted} ranks, and there are {devices}. "
-            f"Start {named} (--nproc {named} on one node), or choose degrees whose product is {devices}."
+            f"layout: {degrees} needs {'' if all_set else 'a multiple of '}{named} ranks, and there are {devices}. "
+            f"Use {named} (--nproc {named} on one node), or have the degrees planned by leaving them out, "
+            "of a run.toml too."
         )
 
 
-def complete_layout(settings: LayoutSettings, devices: int) -> Layout:
-    """A degree left out is 1, and dp takes the remaining ranks."""
-    check_device_count(settings, devices)
+def simplest_layout(settings: LayoutSettings) -> Layout:
+    """The keys that are set, and for the rest the least that goes with them."""
     keys = settings.model_dump(exclude_none=True)
-    keys.setdefault("dp", devices // devices_named(settings))
     keys.setdefault("virtual_stages", 2 if settings.schedule == "interleaved" else 1)
     keys.setdefault("schedule", "interleaved" if keys["virtual_stages"] > 1 else "1f1b")
     return Layout(**keys)

@@ -107,6 +107,7 @@ class RunSettings(Section):
     dir: Text | None = None
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     cluster: Text | None = None
+    profile_steps: Annotated[tuple[Count, ...], Commas] = ()
     max_restarts: Whole | None = None
     hang_timeout: Duration | None = None
 

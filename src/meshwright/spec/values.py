@@ -34,7 +34,7 @@ def _items(value: Any) -> Any:
     if isinstance(value, str):
         inside = value.strip("[]() ").removesuffix(",")
         return [item.strip(" '\"") for item in inside.split(",")] if inside else []
-    return value
+    return [value] if isinstance(value, int) else value
 
 
 def _text(value: Any) -> Any:

@@ -37,6 +37,10 @@ def data_differences(job: Job, state: RunState) -> list[str]:
     )
 
 
+def training_differences(job: Job, state: RunState) -> list[str]:
+    return differences(state.settings, job.config.model_dump(mode="json", include={"model", "train", "optimizer"}))
+
+
 def check_checkpoint(job: Job, state: RunState, folder: Path) -> None:
     saved = parse_config(state.config, str(folder), state.settings["model"]["ignore_keys"])
     if changes := differences(asdict(saved), asdict(job.source.spec)):

@@ -73,6 +73,13 @@ def resolve_job(config: RunConfig, cluster: Cluster, devices: int, launcher_rank
     # The prediction is good to a few percent. Short of hopeless, the job may try.
     if prediction.memory.total_bytes > _HOPELESS * cluster.device.memory_bytes:
         raise InputError(f"{config.model.source} does not fit at {prediction.layout}. {cautions[0].message}")
+    if config.checkpoint.every != "auto" and (config.checkpoint.mtbf or config.checkpoint.cost):
+        raise InputError(
+            f"checkpoint.mtbf and .cost have no effect with checkpoint.every={config.checkpoint.every}. "
+            "Use auto, or leave them out."
+        )
+    if beyond := [step for step in config.run.profile_steps if step > config.train.steps]:
+        raise InputError(f"run.profile_steps has {beyond[0]}, and the run ends at train.steps={config.train.steps}.")
     corpus, tokenizer, tokenizer_name = _open_data(config, config.data.train, source)
     corpus.check_fits(source.spec.vocab, seq_len, config.train.global_batch)
     pretrained = _open_weights(config.model, source)

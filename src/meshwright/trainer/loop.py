@@ -1,6 +1,7 @@
 """The loop over steps, on one rank."""
 
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import Event
 from typing import Any
@@ -23,6 +24,9 @@ from meshwright.trainer.roll_call import Answer, roll_call
 from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.saving import Checkpointer
 from meshwright.trainer.step import Trainer
+from meshwright.trainer.tracing import traced
+from meshwright.trainer.watching import Watchers
+from meshwright.watch.timings import StepTimer, Timings
 from meshwright.watch.watchdog import Watchdog
 
 
@@ -47,22 +51,25 @@ class Loop:
         self._step, self._position = start.step, start.position
         self._samples = Samples(job.corpus, job.seq_len, config.train.seed)
         self._meter = Meter(mesh, model, job.seq_len, self._trainer.dtype, context.local_ranks)
+        self._watchers = Watchers(job, mesh, self._trainer, self._samples, context.store, start)
+        self._timer, self._timings = StepTimer(mesh.ledger.stopwatch, mesh.device), Timings()
         if mesh.rank == 0:
             open_attempt(job, self._folder, start)
             self._folder.log_event("peak", "info", self._meter.peak_note)
         saves = config.checkpoint.every != "never"
         self._saves = Checkpointer(job, mesh, self._trainer, self._folder, context.store) if saves else None
 
-    def run(self) -> None:
+    def run(self, stop_after: int | None = None) -> None:
         steps, stopping = self._job.config.train.steps, False
         self._meter.restart_clock()
         with progress_display(steps, visible=self._mesh.rank == 0) as show:
             while self._step < steps and not stopping:
-                metrics, heard = self._train_one_step()
+                with self._profiling_if_asked():
+                    metrics, heard = self._train_one_step()
                 if self._mesh.rank == 0:
                     self._folder.metrics.append(metrics)
                     show(metrics)
-                stopping = bool(heard.wants_stop)
+                stopping = bool(heard.wants_stop) or self._step == stop_after
                 if self._saves:
                     self._saves.step_done(metrics["step_time_s"])
                     if heard.wants_save or stopping or self._step == steps:
@@ -75,8 +82,11 @@ class Loop:
     def _train_one_step(self) -> tuple[dict[str, Any], Answer]:
         step, saves = self._step + 1, self._saves
         positions = range(self._position, self._position + self._job.config.train.global_batch)
-        batch, digest = read_batch(self._mesh, self._samples, positions, step)
-        result = self._trainer.step(batch)
+        self._watchers.before_step(step, positions)
+        with self._timer.reading_data():
+            batch, digest = read_batch(self._mesh, self._samples, positions, step)
+        with self._timer.stepping():
+            result = self._trainer.step(batch)
         own = Answer(
             digest,
             peak_memory_bytes(self._mesh.device),
@@ -84,16 +94,23 @@ class Loop:
             wants_save=saves is not None and saves.is_due(step),
             is_saving=saves is not None and saves.is_busy,
         )
-        heard = roll_call(self._mesh, own)
-        metrics = self._meter.measure(batch, result, heard)
-        if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-            raise RunError(
-                f"Step {step} has loss {metrics['loss']} and gradient norm {metrics['grad_norm']}. "
-                "Lower optimizer.lr, or raise optimizer.warmup_steps."
-            )
+        roll = roll_call(self._mesh, own, self._timings, self._watchers.replicas.checksums(step))
+        self._timings = self._timer.take()
+        metrics = self._meter.measure(batch, result, roll.heard, positions.stop)
+        self._watchers.after_step(metrics, roll)
         self._context.watchdog.step_done(metrics["step_time_s"])
         self._step, self._position = step, positions.stop
-        return metrics, heard
+        return metrics, roll.heard
+
+    @contextmanager
+    def _profiling_if_asked(self) -> Iterator[None]:
+        if self._step + 1 not in self._job.config.run.profile_steps:
+            yield
+            return
+        with self._context.watchdog.patience():
+            with traced(self._mesh, self._folder, self._step + 1):
+                yield
+            self._mesh.barrier()
 
     def _save(self, saves: Checkpointer, heard: Answer) -> None:
         if heard.is_saving:
@@ -101,11 +118,13 @@ class Loop:
             with self._context.watchdog.patience():
                 saves.wait()
                 self._mesh.barrier()
+        self._watchers.replicas.check_everything(self._step)
         saves.save(self._step, self._position)
 
     def _close(self) -> None:
         finished = self._step == self._job.config.train.steps
         if finished:
+            self._watchers.replicas.check_everything(self._step)
             write_final_model(self._job, self._mesh, self._trainer, self._folder)
         if self._saves:
             self._saves.wait()

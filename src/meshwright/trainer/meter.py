@@ -29,7 +29,7 @@ class Meter:
     def restart_clock(self) -> None:
         self._step_began = time.perf_counter()
 
-    def measure(self, batch: Batch, result: StepResult, heard: Answer) -> dict[str, Any]:
+    def measure(self, batch: Batch, result: StepResult, heard: Answer, position: int) -> dict[str, Any]:
         began = self._step_began
         self.restart_clock()
         step_time_s = self._step_began - began
@@ -45,4 +45,5 @@ class Meter:
             "mfu_causal": tokens_per_s * flops_per_token(self._model, self._seq_len, causal=True) / self._peak_flops,
             "peak_memory_bytes": heard.peak_memory_bytes,
             "batch_digest": f"{heard.digest:016x}",
+            "data_position": position,
         }

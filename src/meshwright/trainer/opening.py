@@ -1,23 +1,29 @@
 """What rank 0 does before an attempt's first step: put the folder in order, and say what is about to happen."""
 
+import json
 import shutil
+from dataclasses import asdict, replace
 from typing import Any
 
 from meshwright.checkpoint.storage import replace_file, sync
 from meshwright.model.pretrained import has_weights
 from meshwright.planner.nominal import NOMINAL
+from meshwright.planner.result import make_plan
 from meshwright.spec.parameters import parameter_count
-from meshwright.trainer.compatibility import data_differences, differences
+from meshwright.trainer.compatibility import data_differences, training_differences
 from meshwright.trainer.job import Job
 from meshwright.trainer.resume import Start
 from meshwright.trainer.run_folder import RunFolder
+from meshwright.watch.finding import Severity
 
-_LIFE_EVENTS = ("start", "stop", "finish", "failure", "hang")
+_LIFE_EVENTS = ("start", "stop", "finish")
 
 
 def open_attempt(job: Job, folder: RunFolder, start: Start) -> None:
     folder.events.cut()
-    previous = [event for event in folder.events.records() if event["kind"] in _LIFE_EVENTS]
+    previous = [
+        event for event in folder.events.records() if event["kind"] in _LIFE_EVENTS or event.get("ended_attempt")
+    ]
     steps_logged = max((line["step"] for line in folder.metrics.records()), default=0)
     for step, damage in start.damaged.items():
         aside = folder.shelf.set_aside(step)
@@ -29,6 +35,7 @@ def open_attempt(job: Job, folder: RunFolder, start: Start) -> None:
     if start.step < job.config.train.steps or not folder.settings.exists():
         replace_file(folder.settings, job.config.to_toml().encode())
     _keep_tokenizer(job, folder)
+    _keep_plan(job, folder)
     if previous:
         _announce_return(folder, previous[-1], start.step, max(0, steps_logged - start.step))
     _announce_job(job, folder)
@@ -45,6 +52,14 @@ def _keep_tokenizer(job: Job, folder: RunFolder) -> None:
         for path in partial.rglob("*"):
             sync(path)
         partial.rename(kept)
+
+
+def _keep_plan(job: Job, folder: RunFolder) -> None:
+    """For the report, which then needs neither the model nor the cluster."""
+    config, request = job.config, replace(job.request, fixed=job.config.layout)
+    tokens = config.train.steps * request.workload.tokens_per_step
+    plan = make_plan(request, config.model.source or "", config.checkpoint, tokens)
+    replace_file(folder.path / "plan.json", json.dumps({"version": 1, **asdict(plan)}).encode())
 
 
 def _announce_return(folder: RunFolder, last: dict[str, Any], step: int, lost: int) -> None:
@@ -71,7 +86,7 @@ def _announce_job(job: Job, folder: RunFolder) -> None:
         message = f"The run ends at step {config.train.steps}, before the warm-up reaches optimizer.lr."
         folder.log_event("warmup", "warning", message)
     if not job.pretrained and job.source.folder and has_weights(job.source.folder):
-        folder.log_event("init", "warning", f"model.init=random, so the weights of {config.model.source} are not used.")
+        folder.log_event("init", "info", f"model.init=random, so the weights of {config.model.source} are not used.")
     if job.seq_len > model.max_positions:
         message = f"data.seq_len={job.seq_len} exceeds the model's max_position_embeddings={model.max_positions}."
         folder.log_event("seq_len", "warning", message)
@@ -90,9 +105,10 @@ def _announce_layout(job: Job, folder: RunFolder) -> None:
     if moved := sum(place != rank for place, rank in enumerate(job.launcher_ranks)):
         message = f"Renumbered {moved} of the launcher's ranks, so that neighbours in the mesh share the fastest links."
         folder.log_event("rank_map", "info", message, launcher_ranks=job.launcher_ranks)
-    for kind, message in job.cautions:
+    for kind, message, is_costly in job.cautions:
         hint = " These speeds are nominal; `meshwright probe` and run.cluster give the real ones."
-        folder.log_event(kind, "warning", message + hint * (kind == "placement" and cluster.name == NOMINAL))
+        severity: Severity = "warning" if is_costly or kind in ("placement", "memory") else "info"
+        folder.log_event(kind, severity, message + hint * (kind == "placement" and cluster.name == NOMINAL))
 
 
 def _announce_changes(job: Job, folder: RunFolder, start: Start) -> None:
@@ -100,9 +116,11 @@ def _announce_changes(job: Job, folder: RunFolder, start: Start) -> None:
         return
     if changes := data_differences(job, start.saved):
         folder.log_event("data_changed", "warning", f"The data begins anew ({'; '.join(changes)}).")
-    old, new = start.saved.settings, job.config.model_dump(mode="json", include={"model", "train", "optimizer"})
-    if changes := differences(old, new):
+    if changes := training_differences(job, start.saved):
         message = f"Settings differ from the checkpoint's ({'; '.join(changes)})."
-        if old["train"]["steps"] != job.config.train.steps and job.config.optimizer.schedule != "constant":
+        if (
+            start.saved.settings["train"].get("steps") != job.config.train.steps
+            and job.config.optimizer.schedule != "constant"
+        ):
             message += f" The learning rate follows the {job.config.optimizer.schedule} schedule for the new length."
         folder.log_event("settings_changed", "warning", message)

@@ -17,7 +17,9 @@ class AdamW:
         self.exp_avg = [torch.zeros_like(bucket.master) for bucket in buckets]
         self.exp_avg_sq = [torch.zeros_like(bucket.master) for bucket in buckets]
 
-    def update(self, step: int, lr: float) -> None:
+    def update(self, step: int, lr: float, skip: torch.Tensor) -> None:
+        """`skip` is a boolean on the device, so that the host need not wait to learn it."""
+        found_inf = skip.float()
         settings = self._settings
         for bucket, exp_avg, exp_avg_sq in zip(self._buckets, self.exp_avg, self.exp_avg_sq, strict=True):
             steps_done = bucket.master.new_full((), step - 1)
@@ -29,6 +31,7 @@ class AdamW:
                 [],
                 [steps_done],
                 fused=True,
+                found_inf=found_inf,
                 amsgrad=False,
                 maximize=False,
                 lr=lr,

@@ -2,10 +2,13 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from meshwright.comm.mesh import Mesh
 from meshwright.kernels.device import to_device
+from meshwright.watch.timings import Timings
 
 
 class Answer(NamedTuple):
@@ -17,10 +20,21 @@ class Answer(NamedTuple):
     is_saving: int
 
 
-def roll_call(mesh: Mesh, own: Answer) -> Answer:
+class Roll(NamedTuple):
+    heard: Answer
     """The whole batch's digest, and the largest of each other field."""
+    timings: NDArray[np.float64]
+    """Of the step before, with a row for each rank."""
+    checksums: NDArray[np.int64]
+    """Of replicas, with a row for each rank."""
+
+
+def roll_call(mesh: Mesh, own: Answer, timings: Timings, checksums: torch.Tensor) -> Roll:
     speaks_for_data = mesh.tp.index == mesh.cp.index == mesh.pp.index == 0
     signed_digest = ((own.digest + 2**63) % 2**64 - 2**63) * speaks_for_data
-    row = to_device(torch.tensor([own._replace(digest=signed_digest)], dtype=torch.int64), mesh.device)
-    table = mesh.world.all_gather(row, "roll call").wait().cpu().numpy()
-    return Answer(*table.max(axis=0).tolist())._replace(digest=int(table[:, 0].view("uint64").sum()))
+    numbers = [*own._replace(digest=signed_digest), *(round(seconds * 1e9) for seconds in timings)]
+    row = torch.cat([to_device(torch.tensor(numbers, dtype=torch.int64), mesh.device), checksums])
+    table = mesh.world.all_gather(row[None], "roll call").wait().cpu().numpy()
+    answers, nanoseconds, all_checksums = np.split(table, [len(own), len(numbers)], axis=1)
+    heard = Answer(*answers.max(axis=0).tolist())._replace(digest=int(answers[:, 0].view("uint64").sum()))
+    return Roll(heard, nanoseconds / 1e9, all_checksums)

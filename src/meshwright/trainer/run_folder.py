@@ -6,14 +6,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
 
 from meshwright.checkpoint.shelf import Shelf
 from meshwright.errors import InputError
 from meshwright.notices import tell
 from meshwright.trainer.log_file import LogFile
+from meshwright.watch.finding import Severity
 
-Severity = Literal["info", "warning", "error"]
 _LOCK_WAIT_S = 2.0
 
 

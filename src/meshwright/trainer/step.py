@@ -49,11 +49,12 @@ class Trainer:
         self.parameters.finish_reduction()
         # A norm taken before the reduction differs between ranks, and the replicas drift apart.
         grad_norm = self.parameters.clip(self._config.optimizer.clip)
-        lr = learning_rate(self._config.optimizer, batch.step, self._config.train.steps)
-        self.before_update()
-        self.optimizer.update(batch.step, lr)
         # The ranks of a tensor group all hold the same sum, so one speaks for them.
         loss_sum = self._mesh.world.all_reduce(loss_sum * (self._mesh.tp.index == 0), "loss").wait()
+        lr = learning_rate(self._config.optimizer, batch.step, self._config.train.steps)
+        self.before_update()
+        with self._mesh.ledger.stopwatch.timing("optimizer"):
+            self.optimizer.update(batch.step, lr, skip=~(loss_sum + grad_norm).isfinite())
         return StepResult(loss_sum / batch.global_tokens, grad_norm, lr)
 
     def state(self) -> dict[str, list[Tensor]]:

@@ -51,7 +51,7 @@ class Watchdog:
         self._on_hang, self._on_beat = on_hang, on_beat
         self._period_s = beat_period_s(timeout_s, world_size)
         self._beats = count()
-        self._milestones, self._patient = 0, True
+        self._milestones, self._patient_phases = 0, 0
         self._step_times_s: deque[float] = deque(maxlen=_REMEMBERED_STEPS)
         self._steps_seen, self._limit_s = 0, _PATIENT_LIMIT_S
         self._watched_thread = threading.get_ident()
@@ -73,14 +73,18 @@ class Watchdog:
             self._step_times_s.clear()
         self._step_times_s.append(step_time_s)
         self._limit_s = max(self._timeout_s, _SLOW_STEP_FACTOR * max(self._step_times_s))
-        self._milestones, self._patient = self._milestones + 1, False
+        self._milestones += 1
+
+    @property
+    def _patient(self) -> bool:
+        return self._steps_seen == 0 or self._patient_phases > 0
 
     @contextmanager
     def patience(self) -> Iterator[None]:
         """For work of unknown length. All ranks must enter it together, and leave it through a collective."""
-        was_patient, self._patient = self._patient, True
+        self._patient_phases += 1
         yield
-        self._milestones, self._patient = self._milestones + 1, was_patient
+        self._milestones, self._patient_phases = self._milestones + 1, self._patient_phases - 1
 
     def _watch(self) -> None:
         silence, stall, outage = (Stillness(self._period_s) for _ in range(3))

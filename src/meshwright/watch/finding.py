@@ -1,0 +1,31 @@
+"""What a watcher has to say."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from meshwright.errors import RunError
+
+Severity = Literal["info", "warning", "error"]
+_MOST_NAMED = 8
+
+
+class Finding(NamedTuple):
+    kind: str
+    severity: Severity
+    message: str
+
+
+class Corruption(RunError):
+    """Training on would make the model worse. Every rank raises it, in the same step, before any save."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(kind, message)
+        self.kind, self.message = kind, message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    more = f" and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MOST_NAMED]))}{more}"

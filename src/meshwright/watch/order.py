@@ -1,0 +1,36 @@
+"""Data that is seen twice. It is judged by sample numbers, because equal tokens may be the data's own nature."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from meshwright.data.samples import Samples
+from meshwright.watch.finding import Corruption, Finding
+
+_COMPARED = 64
+# Two fair shuffles of this many samples agree once in 479 million.
+_FEWEST_SAMPLES = 12
+_ALWAYS_ANNOUNCED = 10
+
+
+def check_epoch(samples: Samples, positions: range, step: int) -> Iterator[Finding]:
+    size = samples.per_epoch
+    epoch = positions[-1] // size
+    if epoch == 0 or epoch == (positions.start - 1) // size:
+        return
+    this, previous = (samples.ids(range(e * size, e * size + min(size, _COMPARED))) for e in (epoch, epoch - 1))
+    if size >= _FEWEST_SAMPLES and np.array_equal(this, previous):
+        raise Corruption("data_repeat", f"Step {step} begins epoch {epoch + 1} in the same order as the epoch before.")
+    if epoch < _ALWAYS_ANNOUNCED or (epoch + 1).bit_count() == 1:
+        yield Finding("epoch", "info", f"Step {step} begins epoch {epoch + 1}: the data is seen again, in a new order.")
+
+
+def position_mismatch(last_line: Mapping[str, Any], step: int, position: int) -> str | None:
+    """The metrics are a witness, apart from the checkpoint, to how far the data had come."""
+    if last_line["step"] != step or last_line.get("data_position", position) == position:
+        return None
+    return (
+        f"The checkpoint of step {step} resumes the data at sample {position}, and the run had come to "
+        f"{last_line['data_position']}. Batches would repeat or be skipped."
+    )

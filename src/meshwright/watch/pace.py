@@ -1,0 +1,112 @@
+"""Who and what holds the run back: a straggler, a starved loader, or a sag against the run's own beginning."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meshwright.spec.durations import format_duration
+from meshwright.watch.finding import Finding, name_ranks
+from meshwright.watch.timings import Timings
+
+WINDOW = 8
+COLUMN = {name: index for index, name in enumerate(Timings._fields)}
+_STRAGGLER_FACTOR = {"cuda": 1.15, "cpu": 1.6}
+_SAG_FACTOR = {"cuda": 1.15, "cpu": 1.6}
+_STARVED_SHARE = 0.1
+# Less than this is the host's jitter.
+_SMALLEST_LOSS_S = 0.02
+CROWDED_SHARE = 0.1
+"""Of a step spent without a core, beyond which CPU timings tell of the machine and not of the job."""
+
+
+class Window:
+    """The medians of a few consecutive steps."""
+
+    def __init__(self, last_step: int, step_times_s: Sequence[float], tables: Sequence[NDArray[np.float64]]) -> None:
+        self.steps = f"steps {last_step - len(tables) + 1} to {last_step}"
+        self.step_time_s = float(np.median(step_times_s))
+        self.by_step = np.stack(tables)
+        self.by_rank: NDArray[np.float64] = np.median(self.by_step, axis=0)
+
+    def mean(self, part: str) -> float:
+        return float(self.by_rank[:, COLUMN[part]].mean())
+
+    @property
+    def is_crowded(self) -> bool:
+        return float(self.by_rank[:, COLUMN["preempted"]].max()) > CROWDED_SHARE * self.step_time_s
+
+
+class PaceWatcher:
+    """Each trouble is told when it begins, and again only after it has ended."""
+
+    def __init__(self, peers: Sequence[Sequence[int]], device_type: str) -> None:
+        """`peers` are the sets of ranks that have the same work."""
+        self._peers, self._device_type = [np.array(ranks) for ranks in peers if len(ranks) > 1], device_type
+        self._recent: deque[tuple[float, NDArray[np.float64]]] = deque()
+        self._baseline: Window | None = None
+        self._troubles: set[str] = set()
+
+    def add(self, step: int, step_time_s: float, timings: NDArray[np.float64]) -> Window | None:
+        """`timings` has a row of `Timings` for each rank. Every few steps it completes a window."""
+        self._recent.append((step_time_s, timings))
+        if len(self._recent) < WINDOW:
+            return None
+        window = Window(step, [time_s for time_s, _ in self._recent], [table for _, table in self._recent])
+        self._recent.clear()
+        return window
+
+    def judge(self, window: Window) -> list[Finding]:
+        self._baseline = self._baseline or window
+        findings = [*self._stragglers(window), *self._starved_loader(window)]
+        findings = findings or list(self._sag(window, self._baseline))
+        new = [finding for finding in findings if finding.kind not in self._troubles]
+        self._troubles = {finding.kind for finding in findings}
+        return new
+
+    def _stragglers(self, window: Window) -> Iterator[Finding]:
+        slow: dict[int, tuple[float, float]] = {}
+        for ranks in self._peers:
+            own = window.by_step[:, ranks, COLUMN["own"]]
+            # The lower median, so that of two ranks the faster is the yardstick.
+            usual = np.sort(own, axis=1)[:, [(len(ranks) - 1) // 2]]
+            lagging = (own > _STRAGGLER_FACTOR[self._device_type] * usual) & (own > usual + _SMALLEST_LOSS_S)
+            for index in np.flatnonzero(lagging.sum(axis=0) >= WINDOW - 1):
+                slow[int(ranks[index])] = float(np.median(own[:, index])), float(np.median(usual))
+        if slow:
+            own_s, usual_s = max(slow.values())
+            yield Finding(
+                "straggler",
+                "warning",
+                f"In {window.steps}, {name_ranks(sorted(slow))} took {format_duration(own_s)}, not counting waits, for "
+                f"work that others do in {format_duration(usual_s)}. Check that device's clock, or replace its node.",
+            )
+
+    def _starved_loader(self, window: Window) -> Iterator[Finding]:
+        waits_s = window.by_rank[:, COLUMN["data"]]
+        starved = np.flatnonzero(waits_s > max(_SMALLEST_LOSS_S, _STARVED_SHARE * window.step_time_s))
+        if len(starved):
+            yield Finding(
+                "slow_loader",
+                "warning",
+                f"In {window.steps}, {name_ranks(starved.tolist())} waited {format_duration(waits_s.max())} of each "
+                f"{format_duration(window.step_time_s)} for data. Move the data and its cache to faster storage.",
+            )
+
+    def _sag(self, window: Window, baseline: Window) -> Iterator[Finding]:
+        lost_s = window.step_time_s - baseline.step_time_s
+        if lost_s < _SMALLEST_LOSS_S or window.step_time_s < _SAG_FACTOR[self._device_type] * baseline.step_time_s:
+            return
+        message = (
+            f"In {window.steps} a step took {format_duration(window.step_time_s)}, against "
+            f"{format_duration(baseline.step_time_s)} in {baseline.steps}."
+        )
+        growth_s = {part: window.mean(part) - baseline.mean(part) for part in ("own", "tp", "cp", "pp", "dp", "world")}
+        preempted_s = (window.mean("preempted") - baseline.mean("preempted")) * len(window.by_rank)
+        if preempted_s > lost_s / 4 or (window.is_crowded and growth_s["own"] < lost_s / 2):
+            yield Finding("crowded", "info", f"{message} Other processes are taking the cores.")
+            return
+        part = max(growth_s, key=lambda part: growth_s[part])
+        what = {"own": "computing", "world": "waiting for the slowest rank"}.get(part, f"waiting for {part} traffic")
+        yield Finding("slowdown", "warning", f"{message} Most of the rise is in {what}.")

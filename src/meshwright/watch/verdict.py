@@ -1,0 +1,97 @@
+"""Is the run as fast as it should be? Measured against the plan and, where it means something, against 35% MFU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from meshwright.planner.advice import PART_NAMES, time_parts
+from meshwright.planner.nominal import NOMINAL
+from meshwright.planner.peaks import datasheet_peak_flops
+from meshwright.planner.request import Request
+from meshwright.planner.result import predicted_mfu
+from meshwright.planner.search import Priced, search
+from meshwright.planner.warnings import Caution, freeing, settings_between
+from meshwright.spec.durations import format_duration
+from meshwright.watch.pace import Window
+
+MFU_LINE = 0.35
+# The plan's best layout must clear the line by its own error, for the model to count as able to fill the device.
+_FILLS_THE_DEVICE = 0.40
+_BEHIND_PLAN = {"cuda": 1.25, "cpu": 2.0}
+MEASURED_NAMES = PART_NAMES | {
+    "data": "waiting for data",
+    "dp": "data-parallel traffic",
+    "imbalance": "waiting for slower ranks",
+}
+_REMEDIES = {
+    "compute": "Check the device's clock and power limit, and that no other job uses it; or raise layout.micro_batch.",
+    "tp": "Lower layout.tp, and check that its links are NVLink with `meshwright probe`.",
+    "cp": "Lower layout.cp, or put it nearer in layout.order.",
+    "pp": "Lower layout.virtual_stages, and measure the network with `meshwright probe`.",
+    "dp": "Lower layout.zero or raise train.global_batch, and measure the network with `meshwright probe`.",
+    "bubble": "Raise train.global_batch, or lower layout.pp.",
+    "optimizer": "Raise layout.zero or train.global_batch.",
+    "data": "Move data.train and data.cache_dir to faster storage.",
+    "imbalance": "Look for a straggler in the events.",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: bool
+    message: str
+    mfu: float
+    planned_mfu: float
+    step_time_s: float
+    planned_step_time_s: float
+    time_s: dict[str, float]
+    planned_time_s: dict[str, float]
+
+
+def give_verdict(
+    request: Request, plan: Priced, cautions: Sequence[Caution], troubles: Sequence[str], window: Window, mfu: float
+) -> Verdict:
+    """`troubles` is what the other watchers have said of this window."""
+    planned = time_parts(plan.timing) | {"data": 0.0, "imbalance": 0.0}
+    planned["compute"] += planned.pop("recompute")
+    measured = _split(window, planned, has_pipeline=plan.layout.pp > 1)
+    # Against the same peak as the measurement.
+    planned_mfu, device = mfu * window.step_time_s / plan.step_time_s, request.cluster.device
+    is_known = request.workload.precision == "bf16" and datasheet_peak_flops(device.name) is not None
+    best = search(freeing(request, *(set(vars(plan.layout)) - {"sequence_parallel"})), 1)[0] if is_known else plan
+    line_applies = is_known and predicted_mfu(request, best) >= _FILLS_THE_DEVICE
+    # Nominal CPU speeds are a guess, and on a crowded machine the timings are the neighbours'.
+    plan_applies = is_known or (request.cluster.name != NOMINAL and not window.is_crowded)
+
+    causes = [*troubles, *(caution.message for caution in cautions if caution.is_costly)]
+    is_behind = plan_applies and window.step_time_s > _BEHIND_PLAN[device.type] * plan.step_time_s
+    is_low = line_applies and mfu < MFU_LINE
+    if is_behind and not troubles:
+        part = max(measured, key=lambda part: measured[part] - planned[part])
+        times = f"{format_duration(measured[part])} against a planned {format_duration(planned[part])}"
+        causes.append(f"The largest excess is in {MEASURED_NAMES[part]}: {times}. {_REMEDIES[part]}")
+    elif is_low and not causes:
+        other = settings_between(plan.layout, best.layout)
+        causes.append(
+            f"The plan gives {predicted_mfu(request, best):.0%} with {other}." if other else _REMEDIES["compute"]
+        )
+
+    line = f"{'below' if is_low else 'above'} the {MFU_LINE:.0%} line"
+    if not line_applies:
+        line = (
+            f"the {MFU_LINE:.0%} line does not apply to {'so small a job' if is_known else 'this device or precision'}"
+        )
+    aside = "" if plan_applies else " (a rough one: the speeds are nominal, or the cores are shared)"
+    message = f"MFU is {mfu:.1%} in {window.steps}, and the plan says {planned_mfu:.1%}{aside}; {line}."
+    verdict = Verdict(True, message, mfu, planned_mfu, window.step_time_s, plan.step_time_s, measured, planned)
+    return (
+        replace(verdict, passed=False, message=" ".join([message, "Likeliest cause:", *causes])) if causes else verdict
+    )
+
+
+def _split(window: Window, planned: dict[str, float], has_pipeline: bool) -> dict[str, float]:
+    """The mean over ranks. A rank cannot tell why its neighbour is late, so the plan shares that wait out."""
+    parts = {part: window.mean(part) for part in ("compute", "tp", "cp", "dp", "data", "optimizer")}
+    idle_s = window.mean("pp") + window.mean("world")
+    traffic_s = idle_s * planned["pp"] / (planned["pp"] + planned["bubble"]) if has_pipeline else 0.0
+    parts |= {"pp": traffic_s, "bubble": (idle_s - traffic_s) * has_pipeline}
+    return parts | {"imbalance": max(0.0, window.step_time_s - sum(parts.values()))}
