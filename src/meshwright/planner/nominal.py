@@ -12,7 +12,7 @@ from meshwright.spec.cluster_presets import CLUSTERS, DEVICES
 
 NOMINAL = "nominal"
 _CPU = Device("CPU", "cpu", 0, 50e9, 50e9, 50e9, 25e9, 10e9, 20e-6)
-_CPU_NODE, _CPU_NETWORK = Tier("node", None, 1e9, 200e-6), Tier("network", None, 0.1e9, 400e-6)
+_CPU_NODE, _CPU_NETWORK = Tier("node", None, 1e9, 1e-3), Tier("network", None, 0.1e9, 2e-3)
 _PCIE = Tier("pcie", None, 10e9, 10e-6)
 
 

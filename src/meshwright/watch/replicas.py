@@ -88,8 +88,8 @@ class ReplicaWatcher:
         )
         raise Corruption(
             "drift",
-            f"After step {step}, replicas in a {self._groups[column].name} group differ: {who}, in {tensors[0]} or its moments. "
-            f"{cause} Nothing of this was saved; run the same command to go on from the last checkpoint.",
+            f"After step {step}, replicas in a {self._groups[column].name} group differ: {who}, in {tensors[0]} or its "
+            f"moments. {cause} Nothing of this was saved; run the same command to go on from the last checkpoint.",
         )
 
     def _differing_tensors(self, column: int, *ranks: int) -> list[str]:
