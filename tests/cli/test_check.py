@@ -38,3 +38,7 @@ def test_tensor_groups_across_nodes_fail(tmp_path, words):
     leader = on_hosts(tmp_path, "aabb", *words, *layout, status=None)[0]
     assert leader.process.returncode == 3
     assert "tensor (tp) group of ranks 0, 2 crosses the network" in leader.stdout.partition("FAILED")[2]
+
+
+def test_a_folder_that_train_would_refuse_is_refused(tmp_path, words):
+    assert "is not a run's folder" in run(*MESHWRIGHT, *words, f"run.dir={tmp_path}", status=2).stderr

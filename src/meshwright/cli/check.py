@@ -9,7 +9,7 @@ from meshwright.spec.durations import format_duration
 
 
 def check(settings: Settings = None, nproc: Nproc = None) -> None:
-    """Run a few real steps and one save, and judge the speed. Nothing is left behind."""
+    """Run a few real steps and one save, and judge the speed. Only the cache of tokens is kept."""
     config = load_settings(settings)
     with open_ranks(config, nproc) as ranks:
         from meshwright.launch.checking import check_on

@@ -37,8 +37,8 @@ def data_differences(job: Job, state: RunState) -> list[str]:
     )
 
 
-def training_differences(job: Job, state: RunState) -> list[str]:
-    return differences(state.settings, job.config.model_dump(mode="json", include={"model", "train", "optimizer"}))
+def training_differences(job: Job, settings: Mapping[str, Any]) -> list[str]:
+    return differences(settings, job.config.model_dump(mode="json", include={"model", "train", "optimizer"}))
 
 
 def check_checkpoint(job: Job, state: RunState, folder: Path) -> None:

@@ -62,7 +62,7 @@ class Loop:
     def run(self, stop_after: int | None = None) -> None:
         steps, stopping = self._job.config.train.steps, False
         self._meter.restart_clock()
-        with progress_display(steps, visible=self._mesh.rank == 0) as show:
+        with progress_display(stop_after or steps, visible=self._mesh.rank == 0) as show:
             while self._step < steps and not stopping:
                 with self._profiling_if_asked():
                     metrics, heard = self._train_one_step()
@@ -75,7 +75,7 @@ class Loop:
                     if heard.wants_save or stopping or self._step == steps:
                         self._save(self._saves, heard)
         with self._context.watchdog.patience():
-            self._close()
+            self._close(is_trial=stop_after is not None)
             # No rank may leave while another still needs it.
             self._mesh.barrier()
 
@@ -111,6 +111,7 @@ class Loop:
             with traced(self._mesh, self._folder, self._step + 1):
                 yield
             self._mesh.barrier()
+        self._meter.restart_clock()
 
     def _save(self, saves: Checkpointer, heard: Answer) -> None:
         if heard.is_saving:
@@ -121,7 +122,7 @@ class Loop:
         self._watchers.replicas.check_everything(self._step)
         saves.save(self._step, self._position)
 
-    def _close(self) -> None:
+    def _close(self, is_trial: bool) -> None:
         finished = self._step == self._job.config.train.steps
         if finished:
             self._watchers.replicas.check_everything(self._step)
@@ -137,7 +138,9 @@ class Loop:
         if finished:
             self._folder.log_event("finish", "info", f"Finished {self._step} steps.", show=False, step=self._step)
         elif self._saves:
-            self._folder.log_event("stop", "info", f"Saved step {self._step} and stopped.", step=self._step)
+            self._folder.log_event(
+                "stop", "info", f"Saved step {self._step} and stopped.", show=not is_trial, step=self._step
+            )
         else:
             message = f"Stopped after step {self._step}. With checkpoint.every=never, nothing is saved."
             self._folder.log_event("stop", "warning", message, step=self._step)

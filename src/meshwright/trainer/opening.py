@@ -116,7 +116,7 @@ def _announce_changes(job: Job, folder: RunFolder, start: Start) -> None:
         return
     if changes := data_differences(job, start.saved):
         folder.log_event("data_changed", "warning", f"The data begins anew ({'; '.join(changes)}).")
-    if changes := training_differences(job, start.saved):
+    if changes := training_differences(job, start.saved.settings):
         message = f"Settings differ from the checkpoint's ({'; '.join(changes)})."
         if (
             start.saved.settings["train"].get("steps") != job.config.train.steps

@@ -14,6 +14,8 @@ from meshwright.trainer.log_file import LogFile
 from meshwright.watch.finding import Severity
 
 _LOCK_WAIT_S = 2.0
+TRIAL_FOLDER = ".meshwright-check"
+"""Where `check` works. It is no part of a run."""
 
 
 class RunFolder:
@@ -32,7 +34,7 @@ class RunFolder:
     def check_usable(self) -> None:
         """It must be new, empty, a run's folder, or hold a run's checkpoints and nothing else."""
         try:
-            held = sorted(entry.name for entry in self.path.iterdir()) if self.path.exists() else []
+            held = sorted({entry.name for entry in self.path.iterdir()} - {TRIAL_FOLDER}) if self.path.exists() else []
             is_a_run = self._lock.exists() or (self.settings.exists() and self.events.path.exists())
             is_a_branch = set(held) <= {"checkpoints", "tokenizers"} and self.shelf.steps()
         except OSError as error:

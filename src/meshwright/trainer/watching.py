@@ -12,6 +12,7 @@ import torch.distributed as dist
 from meshwright.comm.mesh import Mesh
 from meshwright.data.samples import Samples
 from meshwright.planner.workload import widths
+from meshwright.spec.overrides import read_toml
 from meshwright.trainer.compatibility import data_differences, training_differences
 from meshwright.trainer.job import Job
 from meshwright.trainer.resume import Start
@@ -65,7 +66,7 @@ class Watchers:
             self._tell(curves.check_first_loss(line["loss"], job.source.spec.vocab, job.config.model.source or ""))
         self._tell(self._curves.see(line))
         timed, self._previous = self._previous, line
-        if timed and timed["step"] >= self._first_timed_step:
+        if timed and timed["step"] >= self._first_timed_step and timed["step"] not in job.config.run.profile_steps:
             self._watch_pace(timed, roll)
 
     def _watch_pace(self, line: Mapping[str, Any], roll: Roll) -> None:
@@ -96,7 +97,10 @@ class Watchers:
         near = range(start.step - curves.WINDOW + 1, start.step + curves.WINDOW)
         lines = [line for line in self._folder.metrics.records() if line["step"] in near]
         # With other settings, the redone steps are not meant to come out the same.
-        repeats = not training_differences(self._job, start.saved)
+        last_attempt = read_toml(self._folder.settings) if self._folder.settings.exists() else {}
+        repeats = not training_differences(self._job, last_attempt) and not training_differences(
+            self._job, start.saved.settings
+        )
         undone: dict[int, Mapping[str, Any]] = {
             line["step"]: line for line in lines if repeats and line["step"] > start.step
         }

@@ -46,6 +46,7 @@ class PaceWatcher:
         self._peers, self._device_type = [np.array(ranks) for ranks in peers if len(ranks) > 1], device_type
         self._recent: deque[tuple[float, NDArray[np.float64]]] = deque()
         self._baseline: Window | None = None
+        self._windows = 0
         self._troubles: set[str] = set()
 
     def add(self, step: int, step_time_s: float, timings: NDArray[np.float64]) -> Window | None:
@@ -58,7 +59,10 @@ class PaceWatcher:
         return window
 
     def judge(self, window: Window) -> list[Finding]:
-        self._baseline = self._baseline or window
+        # The first window overlaps the first save, so the second may take its place.
+        self._windows += 1
+        if self._baseline is None or (self._windows == 2 and window.step_time_s < self._baseline.step_time_s):
+            self._baseline = window
         findings = [*self._stragglers(window), *self._starved_loader(window)]
         findings = findings or list(self._sag(window, self._baseline))
         new = [finding for finding in findings if finding.kind not in self._troubles]

@@ -10,6 +10,7 @@ from meshwright.planner.request import Request
 from meshwright.planner.result import predicted_mfu
 from meshwright.planner.search import Priced, search
 from meshwright.planner.warnings import Caution, freeing, settings_between
+from meshwright.spec.cluster_presets import DEVICES
 from meshwright.spec.durations import format_duration
 from meshwright.watch.pace import Window
 
@@ -20,7 +21,7 @@ _BEHIND_PLAN = {"cuda": 1.25, "cpu": 2.0}
 MEASURED_NAMES = PART_NAMES | {
     "data": "waiting for data",
     "dp": "data-parallel traffic",
-    "imbalance": "waiting for slower ranks",
+    "imbalance": "slower ranks and the host",
 }
 _REMEDIES = {
     "compute": "Check the device's clock and power limit, and that no other job uses it; or raise layout.micro_batch.",
@@ -59,8 +60,9 @@ def give_verdict(
     is_known = request.workload.precision == "bf16" and datasheet_peak_flops(device.name) is not None
     best = search(freeing(request, *(set(vars(plan.layout)) - {"sequence_parallel"})), 1)[0] if is_known else plan
     line_applies = is_known and predicted_mfu(request, best) >= _FILLS_THE_DEVICE
-    # Nominal CPU speeds are a guess, and on a crowded machine the timings are the neighbours'.
-    plan_applies = is_known or (request.cluster.name != NOMINAL and not window.is_crowded)
+    # Nominal speeds are a guess for all but the presets' own cards. On a crowded machine, timings are others'.
+    has_own_speeds = is_known and any(device.peak_flops == preset.peak_flops for preset in DEVICES.values())
+    plan_applies = has_own_speeds or (request.cluster.name != NOMINAL and not window.is_crowded)
 
     causes = [*troubles, *(caution.message for caution in cautions if caution.is_costly)]
     is_behind = plan_applies and window.step_time_s > _BEHIND_PLAN[device.type] * plan.step_time_s
@@ -80,8 +82,14 @@ def give_verdict(
         line = (
             f"the {MFU_LINE:.0%} line does not apply to {'so small a job' if is_known else 'this device or precision'}"
         )
-    aside = "" if plan_applies else " (a rough one: the speeds are nominal, or the cores are shared)"
-    message = f"MFU is {mfu:.1%} in {window.steps}, and the plan says {planned_mfu:.1%}{aside}; {line}."
+    message = f"MFU is {mfu:.1%} in {window.steps}, and the plan says {planned_mfu:.1%}; {line}."
+    if not plan_applies:
+        why = (
+            "the cores are shared"
+            if window.is_crowded
+            else "it needs real speeds, from `meshwright probe` in run.cluster"
+        )
+        message += f" The run is not held to the plan: {why}."
     verdict = Verdict(True, message, mfu, planned_mfu, window.step_time_s, plan.step_time_s, measured, planned)
     return (
         replace(verdict, passed=False, message=" ".join([message, "Likeliest cause:", *causes])) if causes else verdict
