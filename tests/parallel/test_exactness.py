@@ -33,6 +33,8 @@ def test_one_process(pool, model_folder, model):
         ("llama3-tied", Layout(pp=3, schedule="interleaved", virtual_stages=2)),  # 4 micro-batches in rounds of 3.
         ("llama", Layout(pp=2, schedule="interleaved", virtual_stages=3)),
         ("llama3-tied", Layout(schedule="interleaved", virtual_stages=7)),  # Every block a stage, all on one rank.
+        ("llama3-tied", Layout(pp=3, schedule="zero-bubble")),
+        ("mistral", Layout(pp=5, schedule="zero-bubble")),
         *[("llama3-tied", Layout(dp=4, zero=zero)) for zero in range(4)],
     ],
     ids=str,
@@ -51,7 +53,7 @@ _OPTIONS = {
     "zero": [0, 1, 2, 3],
     "sequence_parallel": [True, False],
     "recompute": ["none", "selective", "full"],
-    "schedule": ["gpipe", "1f1b", "interleaved"],
+    "schedule": ["gpipe", "1f1b", "interleaved", "zero-bubble"],
     "micro_batch": [1, 2],
 }
 

@@ -135,6 +135,7 @@ def seeded_run(pool, model_folder):
         Layout(tp=2, cp=2, sequence_parallel=False, recompute="selective"),
         Layout(pp=2, dp=2, zero=3, schedule="interleaved", virtual_stages=2),
         Layout(tp=2, cp=3, micro_batch=2),
+        Layout(tp=2, pp=2, schedule="zero-bubble", recompute="full"),
     ],
     ids=str,
 )

@@ -54,7 +54,7 @@ def test_the_layers_held_are_those_of_the_pipeline_table(schedule, stages):
         layout = Layout(pp=pp, schedule=schedule, virtual_stages=len(stages))
         for rank in range(pp):
             passes = pass_order(schedule, pp, len(stages), micro_batches, rank)
-            most = max(accumulate(stages[p.stage // pp] * (-1 if p.backward else 1) for p in passes))
+            most = max(accumulate(stages[p.stage // pp] * (-1 if p.phase else 1) for p in passes))
             assert held_layers(stages, layout, micro_batches, rank).most == most
 
 

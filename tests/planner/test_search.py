@@ -55,7 +55,7 @@ _FIXED = {
     "zero": st.integers(0, 3),
     "sequence_parallel": st.booleans(),
     "recompute": st.sampled_from(["none", "selective", "full"]),
-    "schedule": st.sampled_from(["gpipe", "1f1b", "interleaved"]),
+    "schedule": st.sampled_from(["gpipe", "1f1b", "interleaved", "zero-bubble"]),
     "order": st.permutations(["tp", "cp", "pp", "dp"]).map(tuple),
 }
 

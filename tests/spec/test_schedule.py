@@ -3,7 +3,7 @@ from itertools import accumulate, product
 
 import pytest
 
-from meshwright.spec.schedule import Action, Pass, ScheduleError, build_table, simulate
+from meshwright.spec.schedule import Action, Pass, Phase, ScheduleError, build_table, simulate
 from meshwright.spec.schedule_check import validate_table
 
 SCHEDULES = [("gpipe", 1), ("1f1b", 1), ("interleaved", 2), ("interleaved", 3)]
@@ -28,19 +28,44 @@ def test_tables_are_valid_with_one_tensor_each_way_per_boundary(schedule, virtua
 @pytest.mark.parametrize(("pp", "micro_batches"), [(1, 3), (2, 2), (2, 8), (3, 9), (4, 4), (4, 16), (8, 24)])
 def test_bubble_and_activations_follow_the_textbook(schedule, virtual, pp, micro_batches):
     orders = passes_of(build_table(schedule, pp, virtual, micro_batches))
-    end = max(end for *_, end in simulate(orders, pp * virtual, lambda p: 2 if p.backward else 1))
+    end = max(end for *_, end in simulate(orders, pp * virtual, lambda p: 2 if p.phase else 1))
     busy = 3 * virtual * micro_batches
     assert (end - busy) / busy == pytest.approx((pp - 1) / (virtual * micro_batches))
     for rank, order in enumerate(orders):
         most = {"gpipe": micro_batches, "1f1b": pp - rank, "interleaved": pp * virtual + pp - 1 - 2 * rank}[schedule]
-        assert max(accumulate(-1 if p.backward else 1 for p in order)) == min(most, virtual * micro_batches)
+        assert max(accumulate(-1 if p.phase else 1 for p in order)) == min(most, virtual * micro_batches)
 
 
 @pytest.mark.parametrize(("schedule", "virtual"), SCHEDULES)
 def test_each_stage_sums_its_gradients_in_the_order_of_the_micro_batches(schedule, virtual):
-    passes = [p for order in passes_of(build_table(schedule, 3, virtual, 7)) for p in order if p.backward]
+    passes = [p for order in passes_of(build_table(schedule, 3, virtual, 7)) for p in order if p.phase]
     for stage in range(3 * virtual):
         assert [p.micro_batch for p in passes if p.stage == stage] == list(range(7))
+
+
+def test_zero_bubble_tables_are_valid_and_hold_no_more_than_1f1b():
+    for pp, micro_batches in product([1, 2, 3, 5, 8], [1, 2, 3, 7, 8, 17]):
+        table = build_table("zero-bubble", pp, 1, micro_batches)
+        validate_table(table, pp, micro_batches)
+        for order in passes_of(table):
+            assert len(order) == 3 * micro_batches
+            assert max(accumulate((1, 0, -1)[p.phase] for p in order)) == min(pp, micro_batches)
+
+
+def test_zero_bubble_idles_a_third_as_long_as_1f1b():
+    def bubble(schedule, durations):
+        orders = passes_of(build_table(schedule, 8, 1, 32))
+        return max(end for *_, end in simulate(orders, 8, lambda p: durations[p.phase])) - 3 * 32
+
+    assert (bubble("zero-bubble", (1, 1, 1)), bubble("1f1b", (1, 2))) == (7, 21)
+
+
+def test_weight_gradients_that_come_too_early_or_never_are_refused():
+    (row,) = build_table("zero-bubble", 1, 1, 2)
+    with pytest.raises(ScheduleError, match="before the backward of micro-batch 0"):
+        validate_table([[row[0], row[2], row[1], *row[3:]]], 1, 2)
+    with pytest.raises(ScheduleError, match="weights of micro-batch 1"):
+        validate_table([row[:-1]], 1, 2)
 
 
 def table_of(*rows):
@@ -48,7 +73,7 @@ def table_of(*rows):
 
     def action(rank, word):
         kind = {">": "send", "<": "receive"}.get(word[0], "compute")
-        subject = Pass(1 - rank if kind == "receive" else rank, int(word[-1]), word[-2] == "B")
+        subject = Pass(1 - rank if kind == "receive" else rank, int(word[-1]), Phase("FBW".index(word[-2])))
         return Action(kind, subject, None if kind == "compute" else 1 - rank)
 
     return [[action(rank, word) for word in row.split()] for rank, row in enumerate(rows)]
@@ -101,9 +126,9 @@ def test_an_action_with_an_impossible_peer_is_rejected(index, changes):
 
 def test_a_pass_on_the_wrong_rank_is_rejected():
     with pytest.raises(ScheduleError, match="not its own"):
-        validate_table([[], [Action("compute", Pass(0, 0, False))]], 2, 1)
+        validate_table([[], [Action("compute", Pass(0, 0, Phase.FORWARD))]], 2, 1)
 
 
 def test_the_simulation_reports_an_order_that_cannot_finish():
     with pytest.raises(ScheduleError, match="Deadlock: rank 0"):
-        list(simulate([[Pass(0, 0, True), Pass(0, 0, False)]], 1, lambda _: 1))
+        list(simulate([[Pass(0, 0, Phase.BACKWARD), Pass(0, 0, Phase.FORWARD)]], 1, lambda _: 1))

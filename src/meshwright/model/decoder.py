@@ -1,5 +1,7 @@
 """One rank's blocks of the decoder, wired to their parameters."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -52,6 +54,9 @@ class Decoder:
         norm, output = self._norm(FINAL_NORM), self._vocabulary(EMBEDDING if self._model.tied else OUTPUT)
         loss_sum, grad = output.loss_and_gradient(norm.forward(x), batch.labels, scale)
         return loss_sum, norm.backward(grad, x)
+
+    def postponing_weight_grads(self) -> AbstractContextManager[Callable[[], None]]:
+        return self._tensor.postponing_weight_grads()
 
     def empty_boundary(self, batch: MicroBatch) -> Tensor:
         rows = self._tensor.stream_rows(len(batch.tokens))

@@ -1,5 +1,7 @@
 """What the pipeline asks of a model: a chain of blocks, each with a forward and a backward function."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -34,6 +36,9 @@ class Chain(Protocol):
 
     def loss_and_gradient(self, x: Tensor, batch: MicroBatch, scale: float) -> tuple[Tensor, Tensor]:
         """The last block, forward and backward at once: the summed loss, and the gradient of `scale` times it."""
+
+    def postponing_weight_grads(self) -> AbstractContextManager[Callable[[], None]]:
+        """Around the backward pass of a block between the first and the last. It yields what finishes the work."""
 
     def empty_boundary(self, batch: MicroBatch) -> Tensor:
         """Room for what passes between two blocks."""

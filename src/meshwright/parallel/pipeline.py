@@ -1,7 +1,7 @@
 """Pipeline parallelism: one executor for every table. Without a pipeline, the table has one stage."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from meshwright.comm.group import Pending
 from meshwright.comm.mesh import Mesh
 from meshwright.parallel.block import Chain, MicroBatch
 from meshwright.parallel.zero import ShardedParameters, Visit
-from meshwright.spec.schedule import Action, Pass, build_table
+from meshwright.spec.schedule import Action, Pass, Phase, build_table
 from meshwright.spec.schedule_check import validate_table
 
 _MOST_SENDS_IN_FLIGHT = 2
@@ -22,6 +22,7 @@ class Pipeline:
         self._mesh, self._chain, self._stages, self._parameters = mesh, chain, stages, parameters
         self._loss_block = stages[-1][-1]
         self._programs: dict[int, tuple[Sequence[Action], list[Visit]]] = {}
+        self._postponed: dict[tuple[int, int], Callable[[], None]] = {}
 
     def run(self, micro_batches: Sequence[MicroBatch], loss_scale: float) -> Tensor:
         """Forward and backward over all micro-batches. Returns the summed loss on the last stage, else zero."""
@@ -38,17 +39,19 @@ class Pipeline:
             return results.pop(source).wait() if source else micro_batches[current.micro_batch].tokens
 
         for kind, subject, peer in actions:
-            stage, index, backward = subject
-            batch, purpose = micro_batches[index], "gradients" if backward else "activations"
+            stage, index, phase = subject
+            batch, purpose = micro_batches[index], "activations" if phase == Phase.FORWARD else "gradients"
             if peer is not None and kind == "receive":
                 results[subject] = link.receive(self._chain.empty_boundary(batch), peer, purpose)
             elif peer is not None:
                 if len(sends) == _MOST_SENDS_IN_FLIGHT:
                     sends.popleft().wait()
                 sends.append(link.send(results.pop(subject).wait(), peer, purpose))
-            elif not backward:
+            elif phase == Phase.FORWARD:
                 saved[stage, index] = []
                 results[subject] = Pending(self._forward(subject, take(subject), saved[stage, index], batch))
+            elif phase == Phase.WEIGHTS:
+                self._weights(subject)
             else:
                 kept = saved.pop((stage, index))
                 results[subject] = Pending(self._backward(subject, take(subject), kept, batch, loss_scale, losses))
@@ -74,16 +77,28 @@ class Pipeline:
                 if visit.block == self._loss_block:
                     loss, flow = self._chain.loss_and_gradient(flow, batch, loss_scale)
                     losses.append(loss)
-                else:
+                elif visit.adds_to_matrices:
                     flow = self._chain.block(visit.block).backward(flow, saved.pop(), batch)
+                else:
+                    with self._chain.postponing_weight_grads() as finish:
+                        flow = self._chain.block(visit.block).backward(flow, saved.pop(), batch)
+                    self._postponed[visit.block, current.micro_batch] = finish
         return flow
+
+    def _weights(self, current: Pass) -> None:
+        for visit in self._visits(current):
+            with self._parameters.visit(visit):
+                self._postponed.pop((visit.block, current.micro_batch))()
 
     def _visits(self, current: Pass) -> Iterator[Visit]:
         """The loss block does all of its work in the backward pass, so that no logits wait in between."""
         blocks = self._stages[current.stage]
-        if current.backward:
-            return (Visit(block, True) for block in reversed(blocks))
-        return (Visit(block, False) for block in blocks if block != self._loss_block)
+        if current.phase == Phase.FORWARD:
+            return (Visit(block, True, False, False) for block in blocks if block != self._loss_block)
+        postponed = range(1, self._loss_block) if self._mesh.layout.schedule == "zero-bubble" else range(0)
+        if current.phase == Phase.BACKWARD:
+            return (Visit(block, True, True, block not in postponed) for block in reversed(blocks))
+        return (Visit(block, False, False, True) for block in reversed(blocks) if block in postponed)
 
     def _program(self, micro_batches: int) -> tuple[Sequence[Action], list[Visit]]:
         if micro_batches not in self._programs:

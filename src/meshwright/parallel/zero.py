@@ -18,10 +18,12 @@ _CLIP_EPS = 1e-6
 
 
 class Visit(NamedTuple):
-    """One block running forward or backward on one micro-batch."""
+    """One block at work on one micro-batch, and what of its parameters it touches."""
 
     block: int
-    backward: bool
+    reads_weights: bool
+    adds_to_vectors: bool
+    adds_to_matrices: bool
 
 
 class ShardedParameters:
@@ -37,7 +39,7 @@ class ShardedParameters:
                 self._segments[shard.name] = Segment(bucket, offset, shard.box.shape[: len(shard.shape)])
         self._visits: Sequence[Visit] = ()
         self._position = 0
-        self._last_backward: dict[Bucket, int] = {}
+        self._last_addition: dict[Bucket, int] = {}
         self._reducing: list[Bucket] = []
 
     def weight(self, *names: str) -> Weight:
@@ -51,9 +53,13 @@ class ShardedParameters:
     def begin_step(self, visits: Sequence[Visit]) -> None:
         """Knowing the step's visits in advance tells what to prefetch, and when a gradient is complete."""
         self._visits, self._position = visits, 0
-        last_visit = {visit.block: position for position, visit in enumerate(visits) if visit.backward}
+        last_position = {visit: position for position, visit in enumerate(visits)}
+        self._last_addition = {
+            bucket: position
+            for visit, position in sorted(last_position.items(), key=lambda item: item[1])
+            for bucket in self._added_to(visit)
+        }
         for bucket in self.buckets:
-            self._last_backward[bucket] = max(last_visit.get(block, -1) for block in bucket.plan.blocks)
             bucket.zero_grad()
             if bucket.plan.zero < 3:
                 bucket.fetch_weights()
@@ -62,29 +68,35 @@ class ShardedParameters:
     def visit(self, visit: Visit) -> Iterator[None]:
         position = self._position
         assert visit == self._visits[position], "the step strayed from the visits that it announced"
-        buckets = self._buckets_of[visit.block]
-        upcoming = self._buckets_of[self._visits[position + 1].block] if position + 1 < len(self._visits) else []
-        for bucket in buckets + upcoming:
+        read, added_to = self._read_by(visit), self._added_to(visit)
+        upcoming = self._read_by(self._visits[position + 1]) if position + 1 < len(self._visits) else []
+        for bucket in read + upcoming:
             bucket.fetch_weights()
-        for bucket in buckets:
+        for bucket in read:
             bucket.fetch_weights().wait()
-            if visit.backward:
-                bucket.open_grad()
+        for bucket in added_to:
+            bucket.open_grad()
         yield
         # The last whole gradient has had this visit to travel. Now its memory goes.
         while self._reducing:
             self._reducing.pop().finish_reduction()
-        if visit.backward:
-            self._start_reductions(buckets)
-        for bucket in buckets:
+        self._start_reductions(added_to)
+        for bucket in read:
             if bucket not in upcoming:
                 bucket.release_weights()
         self._position += 1
 
+    def _read_by(self, visit: Visit) -> list[Bucket]:
+        return self._buckets_of[visit.block] if visit.reads_weights else []
+
+    def _added_to(self, visit: Visit) -> list[Bucket]:
+        buckets = self._buckets_of[visit.block]
+        return [b for b in buckets if (visit.adds_to_vectors if b.plan.holds_vectors else visit.adds_to_matrices)]
+
     def _start_reductions(self, buckets: list[Bucket]) -> None:
         self._reducing = [bucket for bucket in buckets if bucket.plan.zero >= 2]
         for bucket in buckets:
-            if bucket.plan.zero >= 2 or self._last_backward[bucket] == self._position:
+            if bucket.plan.zero >= 2 or self._last_addition[bucket] == self._position:
                 bucket.start_reduction()
 
     def finish_reduction(self) -> None:

@@ -4,7 +4,6 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from meshwright.planner.compute import Passes
 from meshwright.planner.workload import Workload, layers_by_stage
 from meshwright.spec.layout import Layout
 from meshwright.spec.schedule import pass_order, simulate
@@ -65,8 +64,12 @@ def stages_of(workload: Workload, pp: int, virtual_stages: int) -> Stages:
     return Stages(each, kinds, _total(each), ranks)
 
 
-def span_s(stages: Stages, layout: Layout, micro_batches: int, forward: Blocks, backward: Blocks) -> float:
+def span_s(
+    stages: Stages, layout: Layout, micro_batches: int, forward: Blocks, backward: Blocks, postponed_s: float
+) -> float:
     """The longest of a few chains of passes that must follow one another. Interleaving unequal stages can add more."""
+    if layout.schedule == "zero-bubble":
+        return _zero_bubble_span_s(stages, layout.pp, micro_batches, forward, backward, postponed_s)
     both = forward.plus(backward)
     # The first micro-batch goes all the way, and the rest queue at the slowest stage: both ways, if they all wait.
     queues_s = [max(kind.dot(way) for kind in stages.kinds) for way in (forward, backward)]
@@ -84,11 +87,32 @@ def span_s(stages: Stages, layout: Layout, micro_batches: int, forward: Blocks, 
     return longest_s
 
 
-def simulated_span_s(stages: Stages, layout: Layout, micro_batches: int, forward: Blocks, backward: Blocks) -> float:
+def _zero_bubble_span_s(
+    stages: Stages, pp: int, micro_batches: int, forward: Blocks, backward: Blocks, postponed_s: float
+) -> float:
+    both = forward.plus(backward)
+    urgent = both._replace(layer=both.layer - postponed_s)
+    longest_s = 0.0
+    for own, _, before, after, later_ranks in stages.ranks:
+        # The rank runs ahead while the first micro-batch is away, and has weight gradients to do while the last is.
+        passes, lag = min(later_ranks, micro_batches - 1), min(pp - later_ranks, micro_batches)
+        filling_s = before.dot(forward) + max(0.0, after.dot(urgent) - passes * own.dot(forward))
+        draining_s = before.dot(urgent) - before.dot(forward) + (stages.each[0].layer - lag * own.layer) * postponed_s
+        longest_s = max(longest_s, filling_s + micro_batches * own.dot(both) + max(0.0, draining_s))
+    return longest_s
+
+
+def simulated_span_s(
+    stages: Stages, layout: Layout, micro_batches: int, forward: Blocks, backward: Blocks, postponed_s: float
+) -> float:
     """The same, from the order that the executor runs."""
-    durations = [Passes(stage.dot(forward), stage.dot(backward)) for stage in stages.each]
+    durations = [phase_times_s(stage, forward, backward, postponed_s) for stage in stages.each]
     orders = [pass_order(layout.schedule, layout.pp, layout.virtual_stages, micro_batches, r) for r in range(layout.pp)]
-    return max(end for _, _, end in simulate(orders, layout.stages, lambda p: durations[p.stage][p.backward]))
+    return max(end for _, _, end in simulate(orders, layout.stages, lambda p: durations[p.stage][p.phase]))
+
+
+def phase_times_s(stage: Blocks, forward: Blocks, backward: Blocks, postponed_s: float) -> tuple[float, float, float]:
+    return stage.dot(forward), stage.dot(backward) - stage.layer * postponed_s, stage.layer * postponed_s
 
 
 def _total(stages: tuple[Blocks, ...]) -> Blocks:

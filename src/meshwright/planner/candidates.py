@@ -75,9 +75,10 @@ def schedules(request: Request, pp: int) -> list[tuple[PipelineSchedule, int]]:
         return [(fixed.schedule or ("interleaved" if fixed.virtual_stages > 1 else "1f1b"), fixed.virtual_stages)]
     most = min(_MOST_VIRTUAL_STAGES, (request.workload.model.layers + 2) // pp) if pp > 1 else 1
     interleaved: list[tuple[PipelineSchedule, int]] = [("interleaved", count) for count in range(2, most + 1)]
+    split: list[tuple[PipelineSchedule, int]] = [("zero-bubble", 1)] if pp > 1 else []
     if fixed.schedule == "interleaved":
         return interleaved or [("interleaved", 2)]
-    return [(fixed.schedule, 1)] if fixed.schedule else [("1f1b", 1), *interleaved]
+    return [(fixed.schedule, 1)] if fixed.schedule else [("1f1b", 1), *interleaved, *split]
 
 
 def promising_schedules(request: Request, shape: Layout) -> Iterator[tuple[PipelineSchedule, int]]:
@@ -86,7 +87,7 @@ def promising_schedules(request: Request, shape: Layout) -> Iterator[tuple[Pipel
     for schedule, virtual_stages in schedules(request, shape.pp):
         busiest, longest_stage = _loads(workload.model, workload.seq_len, shape.pp, virtual_stages)
         span = shape.accumulation(workload.global_batch) * busiest + (shape.pp - 1) * longest_stage
-        if span < _WORTHWHILE_SPAN * shortest:
+        if schedule == "zero-bubble" or span < _WORTHWHILE_SPAN * shortest:
             shortest = span
             yield schedule, virtual_stages
 

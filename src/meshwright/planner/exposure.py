@@ -38,7 +38,10 @@ def tensor_cost(workload: Workload, layout: Layout, work: Work, link: Route) -> 
         last_s = exposed_s(reduce_s, cover * down.forward_s)
         forward_s += exposed_s(gather_s, cover * up.forward_s) + last_s
         backward_s += exposed_s(gather_s, cover * down.input_grad_s)
-        if workload.traits.overlaps_tensor_gradients:
+        if layout.schedule == "zero-bubble":
+            # The sum has lost the product that hid it. The operands are gathered again, behind other products.
+            backward_s += reduce_s + exposed_s(gather_s, up.weight_grad_s) + exposed_s(gather_s, down.weight_grad_s)
+        elif workload.traits.overlaps_tensor_gradients:
             backward_s += exposed_s(gather_s, up.input_grad_s) + exposed_s(reduce_s, up.weight_grad_s)
         else:
             backward_s += gather_s + reduce_s
@@ -73,7 +76,7 @@ def pipeline_s(workload: Workload, layout: Layout, link: Route, stage_s: float) 
         # Megatron sends a slice from each tensor rank, with or without sequence parallelism.
         sliced_bytes = micro_batch_tokens(workload, layout) * workload.model.hidden * workload.item_bytes / layout.tp
         return 2 * link.hop_s(sliced_bytes) * (passes + layout.pp - 1)
-    if layout.schedule == "1f1b":
+    if layout.schedule in ("1f1b", "zero-bubble"):
         # It has no slack: only pp micro-batches are under way, and each one's round trip has 2 (pp - 1) hops.
         return 2 * hop_s * (layout.pp - 1) * max(1, passes / layout.pp)
     return 2 * hop_s * (layout.stages - 1) + (passes - 1) * exposed_s(2 * hop_s, stage_s)

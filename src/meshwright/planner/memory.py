@@ -40,6 +40,10 @@ def peak_memory(workload: Workload, layout: Layout, device_type: DeviceType) -> 
     tp_index = heaviest_tp_index(model, layout.tp)
     sizes = footprint(workload, layout, widths(model, layout.tp, tp_index), device_type)
     ranks = heavy_ranks(layers_by_stage(workload, layout.stages), layout.pp)
+    if layout.schedule == "zero-bubble":
+        # A later rank postpones more, so the last of a run of equal ranks can be the heaviest too.
+        layers = layers_by_stage(workload, layout.stages)
+        ranks += tuple((index, (count,)) for index, count in enumerate(layers[:-1]) if count > layers[index + 1])
     peaks = [_rank_peak(workload, layout, device_type, sizes, tp_index, *rank) for rank in ranks]
     heaviest = max(peaks, key=sum)
     return Memory(*heaviest, pp_index=ranks[peaks.index(heaviest)][0])

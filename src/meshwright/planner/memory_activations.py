@@ -23,6 +23,8 @@ class Footprint(NamedTuple):
     embedding_work: int
     lookup_work: int
     """Of the embedding's forward pass."""
+    postponed: int
+    """By each layer, from its backward pass to its weight gradients."""
 
 
 def footprint(workload: Workload, layout: Layout, share: Widths, device_type: DeviceType) -> Footprint:
@@ -32,7 +34,7 @@ def footprint(workload: Workload, layout: Layout, share: Widths, device_type: De
     # The MLP's tensors are gone by the time that attention goes backward.
     work = max(tensors.mlp_work(), tensors.attention_work() - tensors.mlp_saved())
     ends = tensors.loss_work(), tensors.embedding_work(), tensors.lookup_work()
-    return Footprint(tensors.stream, kept, saved - kept + work, *ends)
+    return Footprint(tensors.stream, kept, saved - kept + work, *ends, tensors.postponed())
 
 
 class _Tensors:
@@ -73,6 +75,10 @@ class _Tensors:
 
     def mlp_saved(self) -> int:
         return self._branch_saved() + (self._up_count + (0 if self._lean else self._mlp_count)) * self._item
+
+    def postponed(self) -> int:
+        """Both operands of each of the four products."""
+        return 4 * self.stream + (2 * self._q_count + self._kv_count + self._up_count + self._mlp_count) * self._item
 
     def mlp_work(self) -> int:
         mixed, up = self._mlp_count * self._item, self._up_count * self._item

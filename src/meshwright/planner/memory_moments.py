@@ -60,7 +60,30 @@ class Moments:
             moments += self._around_the_loss()
         if self._pp_index == 0:
             moments += self._around_the_embedding()
+        if self._layout.schedule == "zero-bubble":
+            return max(self._with_postponed_gradients(moments), key=sum)
         return max(moments, key=sum)
+
+    def _with_postponed_gradients(self, moments: list[Moment]) -> Iterator[Moment]:
+        """A backward pass begins with 1F1B's moments, and ends having turned what it kept into operands."""
+        sizes, (layers,), rank, count = self._sizes, self._stages, self._pp_index, self._micro_batches
+        waiting = min(rank, count - min(self._layout.pp - rank, count)) * layers * sizes.postponed
+        # A layer's whole gradient is not opened until its own pass.
+        unopened = self._layer.gradient + self._layer.reducing
+        for activations, buffers in moments:
+            in_layer = buffers in (self._in_layer, self._in_layer + self._layer.reducing)
+            yield activations + waiting, self._in_layer - self._layer.gradient if in_layer else buffers
+        if layers:
+            postponed = min(rank + 1, count)
+            in_flight = min(self._layout.pp - rank - 1, count - postponed)
+            activations = layers * (postponed * sizes.postponed + in_flight * sizes.kept)
+            yield activations - sizes.postponed + sizes.kept, self._in_layer - self._layer.gradient
+            yield activations, 2 * sizes.stream + (unopened if layers > 1 else self._layer.gradient)
+            if rank == 0:
+                yield (
+                    activations,
+                    max(sizes.embedding_work + self._table.gradient, self._table.reducing + self._layer.gradient),
+                )
 
     def _in_layers(self) -> Iterator[Moment]:
         """The first two of a backward pass. Later ones have less to hold, and nothing more."""

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from meshwright.planner.advice import advice, time_parts
-from meshwright.planner.bubble import stages_of
+from meshwright.planner.bubble import phase_times_s, stages_of
 from meshwright.planner.checkpoints import checkpoint_interval_s, estimate_mtbf_s, goodput
 from meshwright.planner.flops import flops_per_token, step_flops
 from meshwright.planner.links import slowest_tier
@@ -43,6 +43,8 @@ class EqualStages:
     count: int
     forward_s: float
     backward_s: float
+    weights_s: float
+    """The pass that `zero-bubble` splits off the backward pass."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,14 +178,14 @@ def describe(request: Request, priced: Priced, checkpoint: CheckpointSettings, t
 
 
 def _equal_stages(request: Request, layout: Layout) -> list[EqualStages]:
-    workload, degrees = request.workload, (layout.tp, layout.cp, layout.pp, layout.dp, layout.micro_batch)
-    busy = block_prices(
-        workload, request.cluster, degrees, layout.sequence_parallel, layout.recompute, layout.order
-    ).busy
-    return [
-        EqualStages(count=len(list(equal)), forward_s=stage.dot(busy.forward), backward_s=stage.dot(busy.backward))
-        for stage, equal in groupby(stages_of(workload, layout.pp, layout.virtual_stages).each)
-    ]
+    prices = block_prices(request.workload, layout, request.cluster)
+    stages = []
+    for stage, equal in groupby(stages_of(request.workload, layout.pp, layout.virtual_stages).each):
+        forward_s, backward_s, weights_s = phase_times_s(stage, *prices.busy, prices.postponed_s)
+        stages.append(
+            EqualStages(count=len(list(equal)), forward_s=forward_s, backward_s=backward_s, weights_s=weights_s)
+        )
+    return stages
 
 
 def _saving(

@@ -46,6 +46,8 @@ class BlockPrices(NamedTuple):
     context: Cost
     busy: Cost
     """The four together."""
+    postponed_s: float
+    """Of a layer's backward pass: what the schedule leaves to a pass of its own."""
     parameters: Blocks
     pipeline: Route
     data: Route
@@ -53,8 +55,7 @@ class BlockPrices(NamedTuple):
 
 def step_time(workload: Workload, layout: Layout, cluster: Cluster, *, from_table: bool = False) -> Timing:
     """`from_table` takes the bubble from a simulation of every pass, which is slower than the closed form."""
-    degrees = layout.tp, layout.cp, layout.pp, layout.dp, layout.micro_batch
-    prices = block_prices(workload, cluster, degrees, layout.sequence_parallel, layout.recompute, layout.order)
+    prices = block_prices(workload, layout, cluster)
     stages = stages_of(workload, layout.pp, layout.virtual_stages)
     micro_batches, busy = layout.accumulation(workload.global_batch), prices.busy
     own = max((rank.own for rank in stages.ranks), key=busy.of)
@@ -62,7 +63,7 @@ def step_time(workload: Workload, layout: Layout, cluster: Cluster, *, from_tabl
     bubble_s = 0.0
     if layout.pp > 1:
         span = simulated_span_s if from_table else span_s
-        bubble_s = max(0.0, span(stages, layout, micro_batches, *busy) - busy_s)
+        bubble_s = max(0.0, span(stages, layout, micro_batches, *busy, prices.postponed_s) - busy_s)
         if workload.traits.splits_backward:
             bubble_s /= 3  # Of a forward pass and the two halves of a backward pass, one half cancels the other.
 
@@ -86,26 +87,33 @@ def step_time(workload: Workload, layout: Layout, cluster: Cluster, *, from_tabl
 
 def compute_floor_s(workload: Workload, layout: Layout, cluster: Cluster) -> float:
     """No ZeRO stage, recomputation, schedule or order makes these degrees and this micro-batch faster than this."""
-    plain = layout if layout.recompute == "none" else replace(layout, recompute="none")
+    plain = replace(layout, recompute="none", schedule="1f1b")
     done = work(workload, cluster.device, layout.tp, layout.cp, layout.micro_batch, layout.sequence_parallel)
     tensor = tensor_cost(workload, plain, done, best_route(cluster, layout.tp))
     whole = Blocks(workload.model.layers, 1, 1)
     traffic_s = tensor.forward.layer + tensor.backward.layer
     total_s = _compute_cost(workload, plain, cluster, done, traffic_s).of(whole) + tensor.of(whole)
     # The busiest rank has at least the mean of the work, and one micro-batch must pass through all of it.
-    return total_s * max(1, layout.accumulation(workload.global_batch) / layout.pp)
+    # Postponed weight gradients are off that path, and are under half of the work.
+    return total_s * max(0.5 if layout.pp > 1 else 1, layout.accumulation(workload.global_batch) / layout.pp)
+
+
+def block_prices(workload: Workload, layout: Layout, cluster: Cluster) -> BlockPrices:
+    degrees, splits = (layout.tp, layout.cp, layout.pp, layout.dp, layout.micro_batch), layout.schedule == "zero-bubble"
+    return _block_prices(workload, cluster, degrees, layout.sequence_parallel, layout.recompute, layout.order, splits)
 
 
 @lru_cache(maxsize=4096)
-def block_prices(
+def _block_prices(
     workload: Workload,
     cluster: Cluster,
     degrees: tuple[int, int, int, int, int],
     sequence_parallel: bool,
     recompute: Recompute,
     order: tuple[str, ...],
+    splits: bool,
 ) -> BlockPrices:
-    layout = Layout(*degrees, sequence_parallel=sequence_parallel, recompute=recompute, order=order)
+    layout = Layout(*degrees, 0, sequence_parallel, recompute, "zero-bubble" if splits else "1f1b", 1, order)
     done = work(workload, cluster.device, layout.tp, layout.cp, layout.micro_batch, sequence_parallel)
     tp_route, cp_route, pp_route, data_route = _routes(cluster, degrees[:4], order)
     tensor = tensor_cost(workload, layout, done, tp_route)
@@ -115,7 +123,10 @@ def block_prices(
     extra = tensor.plus(context).plus(Cost(FREE.forward, Blocks(recompute_s, 0, 0)))
     compute = _compute_cost(workload, layout, cluster, done, extra.forward.layer + extra.backward.layer)
     parameters = block_parameters(workload, layout.tp)
-    return BlockPrices(compute, recompute_s, tensor, context, compute.plus(extra), parameters, pp_route, data_route)
+    postponed_s = splits * sum(product.weight_grad_s for product in done.products)
+    return BlockPrices(
+        compute, recompute_s, tensor, context, compute.plus(extra), postponed_s, parameters, pp_route, data_route
+    )
 
 
 @lru_cache(maxsize=4096)

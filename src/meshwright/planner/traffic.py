@@ -8,7 +8,7 @@ from meshwright.planner.memory_buckets import BucketSize, rank_buckets
 from meshwright.planner.workload import Workload, micro_batch_tokens, stage_layers, stream_rows, widths
 from meshwright.spec.layout import Layout
 from meshwright.spec.partition import head_share, stage_blocks
-from meshwright.spec.schedule import pass_order
+from meshwright.spec.schedule import Phase, pass_order
 from meshwright.spec.settings import AXES, PipelineSchedule
 
 _Entry = tuple[str, str, int]
@@ -77,7 +77,8 @@ class _Rank:
         sums = (4 + self._redone) * self._layers + ends
         if layout.sequence_parallel:
             yield "tp", "reduce_scatter", sums * streams * layout.tp
-            yield "tp", "all_gather", ((6 + 2 * self._redone) * self._layers + ends) * streams * layout.tp
+            gathers = 6 + 2 * self._redone + 2 * (layout.schedule == "zero-bubble")
+            yield "tp", "all_gather", (gathers * self._layers + ends) * streams * layout.tp
         else:
             yield "tp", "all_reduce", sums * streams
         # The loss takes two numbers a token from each rank.
@@ -133,16 +134,19 @@ def _count_gathers(
 ) -> tuple[int, int]:
     """Of layers and of tables. Every visit gathers its weights, unless the visit before it used the same ones."""
     output = stages[-1][-1]
-    visits: dict[tuple[int, bool], list[int]] = {}
+    visits: dict[tuple[int, Phase], list[int]] = {}
     for stage in range(pp_index, len(stages), pp):
         # The output layer does all of its work in the backward pass.
-        visits[stage, False] = [block for block in stages[stage] if block != output]
-        visits[stage, True] = [0 if tied and block == output else block for block in reversed(stages[stage])]
+        visits[stage, Phase.FORWARD] = [block for block in stages[stage] if block != output]
+        visits[stage, Phase.BACKWARD] = [0 if tied and block == output else block for block in reversed(stages[stage])]
     gathers = Counter(block for blocks in visits.values() for block in blocks)
     gathers = Counter({block: count * micro_batches for block, count in gathers.items()})
     previous = None
-    for stage, _, backward in pass_order(schedule, pp, len(stages) // pp, micro_batches, pp_index):
-        if blocks := visits[stage, backward]:
+    for stage, _, phase in pass_order(schedule, pp, len(stages) // pp, micro_batches, pp_index):
+        if phase == Phase.WEIGHTS:
+            # It reads no weights, but in a stage with layers it does come between two visits that do.
+            previous = None if any(0 < block < output for block in stages[stage]) else previous
+        elif blocks := visits[stage, phase]:
             if blocks[0] == previous:
                 gathers[blocks[0]] -= 1
             previous = blocks[-1]

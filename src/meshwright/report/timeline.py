@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from meshwright.planner.result import LayoutPlan
 from meshwright.spec.layout import Layout
-from meshwright.spec.schedule import pass_order, simulate
+from meshwright.spec.schedule import Phase, pass_order, simulate
 
 _MOST_PASSES_IN_A_ROW = 512
 
@@ -16,7 +16,7 @@ class Bar(NamedTuple):
     length: float
     """Like the start, a share of the whole."""
     micro_batch: int
-    backward: bool
+    phase: Phase
     lap: int
     """Which of its rank's virtual stages runs it."""
 
@@ -33,12 +33,14 @@ def pipeline_timeline(planned: LayoutPlan, layout: Layout) -> Timeline:
     pp, laps = layout.pp, layout.virtual_stages
     rounds = max(2, _MOST_PASSES_IN_A_ROW // (2 * laps * pp))
     micro_batches = min(planned.accumulation, rounds * pp)
-    durations = [(equal.forward_s, equal.backward_s) for equal in planned.stages for _ in range(equal.count)]
+    durations = [
+        (equal.forward_s, equal.backward_s, equal.weights_s) for equal in planned.stages for _ in range(equal.count)
+    ]
     orders = [pass_order(layout.schedule, pp, laps, micro_batches, rank) for rank in range(pp)]
-    passes = list(simulate(orders, layout.stages, lambda p: durations[p.stage][p.backward]))
+    passes = list(simulate(orders, layout.stages, lambda p: durations[p.stage][p.phase]))
     span_s = max(end for _, _, end in passes)
     bars = [
-        Bar(p.stage % pp, start / span_s, (end - start) / span_s, p.micro_batch, p.backward, p.stage // pp)
+        Bar(p.stage % pp, start / span_s, (end - start) / span_s, p.micro_batch, p.phase, p.stage // pp)
         for p, start, end in passes
     ]
     return Timeline(bars, span_s, micro_batches)

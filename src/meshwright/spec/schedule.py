@@ -1,6 +1,8 @@
 """Pipeline schedules as tables: for each rank, its actions in order. Stage s runs on rank s % pp."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from enum import IntEnum
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -8,23 +10,31 @@ from meshwright.spec.partition import even_share
 from meshwright.spec.settings import PipelineSchedule
 
 
+class Phase(IntEnum):
+    FORWARD = 0
+    BACKWARD = 1
+    WEIGHTS = 2
+    """The layers' weight gradients, where a schedule takes them out of the backward pass. No other stage needs them."""
+
+
 class Pass(NamedTuple):
     """One micro-batch going through one stage."""
 
     stage: int
     micro_batch: int
-    backward: bool
+    phase: Phase
 
     def source(self, stages: int) -> "Pass | None":
         """The pass whose result this one starts from."""
-        if not self.backward:
-            return Pass(self.stage - 1, self.micro_batch, False) if self.stage else None
-        if self.stage == stages - 1:
-            return Pass(self.stage, self.micro_batch, False)
-        return Pass(self.stage + 1, self.micro_batch, True)
+        stage, micro_batch, phase = self
+        if phase == Phase.FORWARD:
+            return Pass(stage - 1, micro_batch, phase) if stage else None
+        if phase == Phase.WEIGHTS:
+            return Pass(stage, micro_batch, Phase.BACKWARD)
+        return Pass(stage, micro_batch, Phase.FORWARD) if stage == stages - 1 else Pass(stage + 1, micro_batch, phase)
 
     def __str__(self) -> str:
-        return f"{'backward' if self.backward else 'forward'} of micro-batch {self.micro_batch} in stage {self.stage}"
+        return f"{self.phase.name.lower()} of micro-batch {self.micro_batch} in stage {self.stage}"
 
 
 class Action(NamedTuple):
@@ -43,16 +53,34 @@ class ScheduleError(ValueError):
 
 
 def pass_order(schedule: PipelineSchedule, pp: int, virtual_stages: int, micro_batches: int, rank: int) -> list[Pass]:
-    """All three schedules run some forward passes, then alternate, then drain. They differ in how many come first."""
+    """All schedules run some forward passes, then alternate, then drain. They differ in how many come first."""
     # Micro-batches go through a rank's stages in rounds of at least pp, which keeps the ring of ranks full.
     round_count = max(1, micro_batches // pp)
     rounds = [even_share(micro_batches, round_count, index) for index in range(round_count)]
     stages = range(rank, pp * virtual_stages, pp)
-    forwards = [Pass(stage, batch, False) for batches in rounds for stage in stages for batch in batches]
-    backwards = [Pass(stage, batch, True) for batches in rounds for stage in reversed(stages) for batch in batches]
+    forwards = [Pass(stage, batch, Phase.FORWARD) for batches in rounds for stage in stages for batch in batches]
+    backwards = [
+        Pass(stage, batch, Phase.BACKWARD) for batches in rounds for stage in reversed(stages) for batch in batches
+    ]
     ahead = forwards_ahead(schedule, pp, virtual_stages, micro_batches, rank)
     alternating = [p for pair in zip(forwards[ahead:], backwards, strict=False) for p in pair]
-    return forwards[:ahead] + alternating + backwards[len(backwards) - ahead :]
+    order = forwards[:ahead] + alternating + backwards[len(backwards) - ahead :]
+    return list(_with_weight_passes(order, lag=rank)) if schedule == "zero-bubble" else order
+
+
+def _with_weight_passes(order: list[Pass], lag: int) -> Iterator[Pass]:
+    """Each comes `lag` backward passes late, to fill the time in which 1F1B drains (ZB-H1 of Qi et al., 2024).
+
+    Rank r runs r fewer micro-batches ahead than rank 0, so with a lag of r none holds more than rank 0 does.
+    """
+    postponed: deque[Pass] = deque()
+    for current in order:
+        yield current
+        if current.phase == Phase.BACKWARD:
+            postponed.append(current._replace(phase=Phase.WEIGHTS))
+            if len(postponed) > lag:
+                yield postponed.popleft()
+    yield from postponed
 
 
 def forwards_ahead(schedule: PipelineSchedule, pp: int, virtual_stages: int, micro_batches: int, rank: int) -> int:
@@ -62,6 +90,7 @@ def forwards_ahead(schedule: PipelineSchedule, pp: int, virtual_stages: int, mic
     ahead = {
         "gpipe": total,
         "1f1b": pp - 1 - rank,
+        "zero-bubble": pp - 1 - rank,
         "interleaved": 2 * (pp - 1 - rank) + (virtual_stages - 1) * largest_round,
     }[schedule]
     return min(ahead, total)
@@ -102,7 +131,8 @@ def build_table(schedule: PipelineSchedule, pp: int, virtual_stages: int, micro_
     """
     stages = pp * virtual_stages
     orders = [pass_order(schedule, pp, virtual_stages, micro_batches, rank) for rank in range(pp)]
-    ends = {p: end for p, _, end in simulate(orders, stages, lambda p: 2 if p.backward else 1)}
+    durations = (1, 1, 1) if schedule == "zero-bubble" else (1, 2)
+    ends = {p: end for p, _, end in simulate(orders, stages, lambda p: durations[p.phase])}
     timed = [(end, 0, p, p.stage % pp, Action("compute", p)) for p, end in ends.items()]
     for consumer in ends:
         source = consumer.source(stages)

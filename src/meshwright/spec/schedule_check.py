@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from meshwright.spec.schedule import Action, Pass, ScheduleError, Table
+from meshwright.spec.schedule import Action, Pass, Phase, ScheduleError, Table
 
 
 def validate_table(table: Table, stages: int, micro_batches: int) -> None:
@@ -34,7 +34,12 @@ def validate_table(table: Table, stages: int, micro_batches: int) -> None:
             if peer is None:
                 if subject in computed or subject.stage % ranks != rank:
                     raise ScheduleError(f"Rank {rank} computes the {subject}, which is done or is not its own.")
-                if source := subject.source(stages):
+                source = subject.source(stages)
+                if subject.phase == Phase.WEIGHTS:
+                    # It needs what the backward pass kept, and not what that sent on.
+                    if source not in computed:
+                        raise ScheduleError(f"Rank {rank} computes the {subject} before the {source}.")
+                elif source:
                     consume(rank, source, f"for the {subject}")
                 computed.add(subject)
                 results[rank].add(subject)
@@ -51,6 +56,7 @@ def validate_table(table: Table, stages: int, micro_batches: int) -> None:
     stuck = [f"rank {r} waits to {a.kind} the {a.subject}" for r in range(ranks) if (a := next_action(r))]
     if stuck:
         raise ScheduleError(f"Deadlock: {'; '.join(stuck)}.")
-    expected = {Pass(*key) for key in product(range(stages), range(micro_batches), (False, True))}
+    splits = any(subject.phase == Phase.WEIGHTS for subject in computed)
+    expected = {Pass(*key) for key in product(range(stages), range(micro_batches), list(Phase)[: 2 + splits])}
     if computed != expected:
         raise ScheduleError(f"The table and the step disagree about the {min(computed ^ expected)}.")

@@ -16,7 +16,7 @@ from meshwright.spec.values import AnyCase, Cadence, Commas, Count, Duration, Fr
 AXES = ("tp", "cp", "pp", "dp")
 Precision = Literal["fp32", "bf16"]
 Recompute = Literal["none", "selective", "full"]
-PipelineSchedule = Literal["gpipe", "1f1b", "interleaved"]
+PipelineSchedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
 
 
 class Section(BaseModel):

@@ -15,6 +15,7 @@ from meshwright.errors import RunError
 from meshwright.kernels.device import peak_memory_bytes
 from meshwright.trainer.batch import read_batch
 from meshwright.trainer.final_model import write_final_model
+from meshwright.trainer.garbage import collection_in_step
 from meshwright.trainer.job import Job
 from meshwright.trainer.meter import Meter
 from meshwright.trainer.opening import open_attempt
@@ -62,13 +63,17 @@ class Loop:
     def run(self, stop_after: int | None = None) -> None:
         steps, stopping = self._job.config.train.steps, False
         self._meter.restart_clock()
-        with progress_display(stop_after or steps, visible=self._mesh.rank == 0) as show:
+        with (
+            progress_display(stop_after or steps, visible=self._mesh.rank == 0) as show,
+            collection_in_step() as collect,
+        ):
             while self._step < steps and not stopping:
                 with self._profiling_if_asked():
                     metrics, heard = self._train_one_step()
                 if self._mesh.rank == 0:
                     self._folder.metrics.append(metrics)
                     show(metrics)
+                collect(self._step)
                 stopping = bool(heard.wants_stop) or self._step == stop_after
                 if self._saves:
                     self._saves.step_done(metrics["step_time_s"])
