@@ -83,4 +83,4 @@ def _using(values: Values) -> Iterator[None]:
 
 def _forget() -> None:
     compute.work.cache_clear()
-    timing._prices.cache_clear()
+    timing._block_prices.cache_clear()

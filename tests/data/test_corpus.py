@@ -165,7 +165,6 @@ assert "torch" not in sys.modules
 def test_memory_does_not_grow_with_a_file(tmp_path, open_data, monkeypatch):
     monkeypatch.setattr(encode, "BATCH_CHARS", 2**15)
     monkeypatch.setattr(scan, "CHUNK_TOKENS", 2**15)
-    monkeypatch.setattr("meshwright.spec.files.MAX_SMALL_FILE_BYTES", 2**16)  # Reading the manifest reserves this much.
     (tmp_path / "big.txt").write_text("some words " * 800_000)
     tracemalloc.start()
     try:

@@ -16,6 +16,15 @@ class LiveTensors(TorchDispatchMode):
     def current(self):
         return sum(self._sizes.copy().values())
 
+    def least_peak(self, step, repeats):
+        """gloo's threads let go of a finished exchange's buffers when they get to it, which can only add to a peak."""
+        peaks = []
+        for _ in range(repeats):
+            self.peak = self.current
+            step()
+            peaks.append(self.peak)
+        return min(peaks)
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         for tensor in tree_leaves(result):

@@ -30,7 +30,7 @@ def read_text(path: Path) -> str:
     try:
         # In pieces, because a pipe has no size to ask for.
         with path.open("rb") as file:
-            raw = b"".join(islice(iter(lambda: file.read(2**20), b""), _MOST_MIB + 1))
+            raw = b"".join(islice(iter(lambda: file.read(2**16), b""), 16 * _MOST_MIB + 1))
         if len(raw) > _MOST_MIB * 2**20:
             raise InputError(f"{path} is larger than {_MOST_MIB} MiB, too large for a file of its kind.")
         return raw.decode(encoding_of(raw)).replace("\r\n", "\n").replace("\r", "\n")
