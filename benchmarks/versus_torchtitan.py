@@ -81,6 +81,7 @@ def meshwright_arguments(trial: Trial) -> list[str]:
         "optimizer.schedule": "constant",
         "layout.micro_batch": trial.micro_batch,
         "layout.recompute": "none",
+        "checkpoint.every": "never",
         "run.dir": trial.out,
     }
     return ["-m", "meshwright", "train", "--nproc", "1", *(f"{key}={value}" for key, value in settings.items())]
@@ -110,7 +111,8 @@ def measure(side: str, trial: Trial) -> Result | None:
     """In a process of its own. None if it does not fit the card."""
     process = subprocess.run([sys.executable, *SIDES[side](trial)], capture_output=True, text=True, check=False)
     if process.returncode:
-        if "CUDA out of memory" in process.stderr:
+        # Meshwright refuses beforehand what it knows will not fit.
+        if "CUDA out of memory" in process.stderr or "does not fit at" in process.stderr:
             return None
         raise SystemExit(f"{side} failed:\n{process.stdout}{process.stderr}")
     steps = [json.loads(line) for line in (trial.out / "metrics.jsonl").read_text().splitlines()][WARM_UP_STEPS:]

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from meshwright.kernels.fusion import fused
+from meshwright.spec.partition import LOSS_CHUNK_TOKENS
 
 
 def loss_chunk_tokens(device: torch.device) -> int:
-    """How many tokens' logits exist at once. Unfused, the CPU holds several fp32 copies of them."""
-    return 8192 if device.type == "cuda" else 512
+    return LOSS_CHUNK_TOKENS["cuda" if device.type == "cuda" else "cpu"]
 
 
 @fused

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from meshwright.planner.workload import Widths, Workload, micro_batch_tokens, stream_rows
 from meshwright.spec.cluster import DeviceType
 from meshwright.spec.layout import Layout
+from meshwright.spec.partition import LOSS_CHUNK_TOKENS
 
-LOSS_CHUNK_TOKENS = {"cuda": 8192, "cpu": 512}
 _FP32 = 4
 
 

@@ -20,6 +20,7 @@ _NOTABLE_BUBBLE, _COSTLY_BUBBLE = 0.25, 0.4
 _NOTABLE_IMBALANCE = 1.1
 _GROUP_NAMES = {"tp": "tensor", "cp": "context", "pp": "pipeline", "dp": "data"}
 _MOST_RANKS_SHOWN = 4
+PLANNED_KEYS = (*AXES, "micro_batch", "zero", "recompute", "schedule", "virtual_stages", "order")
 
 
 class Caution(NamedTuple):
@@ -62,10 +63,10 @@ def _too_large(request: Request, priced: Priced) -> Iterator[tuple[str, bool]]:
 def _smallest_change(request: Request, layout: Layout) -> str:
     """One setting if that is enough, then all of the layout, then the hardware or the sequence."""
     single = [("micro_batch",), ("zero",), ("recompute",), ("schedule", "virtual_stages")]
-    for keys in (*single, (*AXES,), tuple(set(vars(layout)) - {"sequence_parallel"})):
+    for keys in (*single, AXES, PLANNED_KEYS):
         if anything_fits(freed := freeing(request, *keys)):
             return f"It would fit with {settings_between(layout, search(freed, 1)[0].layout)}."
-    free = freeing(request, *(set(vars(layout)) - {"sequence_parallel"}))
+    free = freeing(request, *PLANNED_KEYS)
     remedies = []
     more = (request.devices * factor for factor in (2, 3, 4, 8, 16, 32, 64, 128, 256, 512, 1024))
     if devices := next((n for n in more if n <= 2**17 and anything_fits(replace(free, devices=n))), None):

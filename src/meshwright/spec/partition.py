@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from meshwright.spec.model import ModelSpec
 
+LOSS_CHUNK_TOKENS = {"cuda": 8192, "cpu": 512}
+"""How many tokens' logits exist at once. Unfused, the CPU holds several fp32 copies of them."""
+
 
 def even_share(size: int, parts: int, index: int) -> range:
     """Share `index` of `size` items. The first shares are the larger ones, by one item."""

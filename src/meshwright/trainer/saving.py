@@ -20,6 +20,7 @@ from meshwright.trainer.compatibility import data_state
 from meshwright.trainer.job import Job
 from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.step import Trainer
+from meshwright.watch.finding import name_ranks
 
 MOST_FAILED_SAVES = 3
 SLOW_SAVE_S, STUCK_SAVE_S = 5 * 60.0, 60 * 60.0
@@ -110,8 +111,8 @@ class Checkpointer:
         earlier_s, self._saving_for_s = self._saving_for_s, self._saving_for_s + step_time_s
         slow_s, stuck_s = (max(limit_s, 5 * self._flush_s) for limit_s in (SLOW_SAVE_S, STUCK_SAVE_S))
         if earlier_s <= slow_s < self._saving_for_s or self._saving_for_s > stuck_s:
-            late = ", ".join(map(str, self._saver.late_ranks()[:8] or [0]))
-            message = f"A save has been running for {format_duration(self._saving_for_s)}, held up by rank {late}."
+            late = name_ranks(self._saver.late_ranks() or [0])
+            message = f"A save has been running for {format_duration(self._saving_for_s)}, held up by {late}."
             self._folder.log_event("checkpoint_slow", "warning", message)
         if self._saving_for_s > stuck_s:
             raise TimeoutError("a save is stuck in the storage")

@@ -1,4 +1,4 @@
-"""All the watchers of a run, behind the three calls that the loop makes."""
+"""All the watchers of a run, behind the few calls that the loop makes."""
 
 import math
 from collections import defaultdict

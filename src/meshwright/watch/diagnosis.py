@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from meshwright.watch.finding import name_ranks
 from meshwright.watch.heartbeat import Heartbeat
-
-_MOST_NAMED = 8
 
 
 class Hang(NamedTuple):
@@ -44,7 +43,7 @@ def diagnose(earlier: Sequence[Heartbeat | None], later: Sequence[Heartbeat | No
     if lag := min((lag for lag in lags if lag.rank == rank), default=None):
         message += f" It never entered the {lag.exchange}, where rank {lag.peer} waits for it."
     if len(frozen) > 1:
-        message += f" {len(frozen)} ranks are silent: {', '.join(map(str, frozen[:_MOST_NAMED]))}."
+        message += f" In all, {name_ranks(frozen)} are silent."
     return Hang(message, [beats[rank].process for rank in frozen if rank in beats])
 
 

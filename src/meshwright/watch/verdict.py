@@ -9,7 +9,7 @@ from meshwright.planner.peaks import datasheet_peak_flops
 from meshwright.planner.request import Request
 from meshwright.planner.result import predicted_mfu
 from meshwright.planner.search import Priced, search
-from meshwright.planner.warnings import Caution, freeing, settings_between
+from meshwright.planner.warnings import PLANNED_KEYS, Caution, freeing, settings_between
 from meshwright.spec.cluster_presets import DEVICES
 from meshwright.spec.durations import format_duration
 from meshwright.watch.pace import Window
@@ -58,7 +58,7 @@ def give_verdict(
     # Against the same peak as the measurement.
     planned_mfu, device = mfu * window.step_time_s / plan.step_time_s, request.cluster.device
     is_known = request.workload.precision == "bf16" and datasheet_peak_flops(device.name) is not None
-    best = search(freeing(request, *(set(vars(plan.layout)) - {"sequence_parallel"})), 1)[0] if is_known else plan
+    best = search(freeing(request, *PLANNED_KEYS), 1)[0] if is_known else plan
     line_applies = is_known and predicted_mfu(request, best) >= _FILLS_THE_DEVICE
     # Nominal speeds are a guess for all but the presets' own cards. On a crowded machine, timings are others'.
     has_own_speeds = is_known and any(device.peak_flops == preset.peak_flops for preset in DEVICES.values())
