@@ -10,6 +10,7 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from meshwright.errors import InputError
+from meshwright.spec.data_sources import DataSources
 from meshwright.spec.overrides import apply_override, flatten, read_toml
 from meshwright.spec.values import AnyCase, Cadence, Commas, Count, Duration, Fraction, Real, Text, Whole
 
@@ -31,9 +32,11 @@ class ModelSettings(Section):
 
 
 class DataSettings(Section):
-    train: Text | None = None
+    train: DataSources | None = None
+    validation: DataSources | None = None
     tokenizer: Text | None = None
     seq_len: Count | None = None
+    document_mask: bool = False
     cache_dir: Text | None = None
     allow_change: bool = False
 
@@ -44,6 +47,8 @@ class TrainSettings(Section):
     seed: Whole = 0
     precision: Annotated[Precision, AnyCase] | None = None
     deterministic: bool = False
+    validate_every: Count | None = None
+    validation_samples: Count | None = None
 
 
 class OptimizerSettings(Section):
@@ -110,6 +115,8 @@ class RunSettings(Section):
     profile_steps: Annotated[tuple[Count, ...], Commas] = ()
     max_restarts: Whole | None = None
     hang_timeout: Duration | None = None
+    tensorboard: bool = False
+    wandb: Text | None = None
 
 
 class RunConfig(Section):
