@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from meshwright.data.cache import cache_key, cache_root, locked
@@ -24,6 +24,7 @@ class Corpus:
     shards: tuple[Shard, ...]
     scan: Scan
     tokenizer_fingerprint: str | None  # None for a bare .npy, whose tokenizer is unknown.
+    end_id: int | None = None
 
     @property
     def tokens(self) -> int:
@@ -103,7 +104,7 @@ def _open_prepared(source: str, folder: Path, cache: Path) -> Corpus:
     corpus = _describe(source, shards, cache, manifest.tokenizer_fingerprint)
     if corpus.fingerprint != manifest.fingerprint:
         raise damaged(folder, "its tokens do not match the fingerprint in its manifest")
-    return corpus
+    return replace(corpus, end_id=manifest.end_id)
 
 
 def _open_text(source: str, files: list[Path], tokenizer: Tokenizer, cache: Path) -> Corpus:

@@ -45,6 +45,10 @@ class ShardReader:
         self._starts = [0, *itertools.accumulate(shard.tokens for shard in shards)]
         self._map = functools.lru_cache(_MAX_OPEN_MAPS)(Shard.map)
 
+    def __reduce__(self) -> tuple[type["ShardReader"], tuple[Sequence[Shard]]]:
+        """Another process opens its own maps."""
+        return ShardReader, (self._shards,)
+
     def read_into(self, out: NDArray[np.int64], start: int) -> None:
         while len(out):
             index = bisect.bisect_right(self._starts, start) - 1

@@ -37,6 +37,7 @@ class DataSettings(Section):
     tokenizer: Text | None = None
     seq_len: Count | None = None
     document_mask: bool = False
+    end_id: Whole | None = None
     cache_dir: Text | None = None
     allow_change: bool = False
 

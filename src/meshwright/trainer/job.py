@@ -1,13 +1,13 @@
 """From settings to a job: whatever was left out is filled in, and bad input is refused, before any rank starts."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from meshwright.data.corpus import Corpus, open_corpus
-from meshwright.data.tokenizer import TOKENIZER_FILES, Tokenizer, has_tokenizer, load_tokenizer
+from meshwright.data.corpus import Corpus
+from meshwright.data.samples import Samples
+from meshwright.data.tokenizer import TOKENIZER_FILES, Tokenizer
 from meshwright.errors import InputError
 from meshwright.kernels.device import choose_precision
 from meshwright.model.pretrained import WEIGHT_FILES, PretrainedWeights, has_weights, open_pretrained
@@ -21,6 +21,7 @@ from meshwright.spec.layout import Layout
 from meshwright.spec.presets import PRESETS
 from meshwright.spec.settings import ModelSettings, RunConfig
 from meshwright.spec.source import ModelSource, open_model_source
+from meshwright.trainer.job_data import open_job_data
 
 _HOPELESS = 1.1
 
@@ -31,6 +32,10 @@ class Job:
     """Resolved: as it is written to run.toml."""
     source: ModelSource
     corpus: Corpus
+    validation: Samples | None
+    """In one order for every seed. The first `per_epoch` positions hold no sample twice."""
+    end_id: int | None
+    """The token that ends a document. Never None with data.document_mask."""
     tokenizer: Tokenizer | None
     pretrained: PretrainedWeights | None
     request: Request
@@ -80,19 +85,34 @@ def resolve_job(config: RunConfig, cluster: Cluster, devices: int, launcher_rank
         )
     if beyond := [step for step in config.run.profile_steps if step > config.train.steps]:
         raise InputError(f"run.profile_steps has {beyond[0]}, and the run ends at train.steps={config.train.steps}.")
-    corpus, tokenizer, tokenizer_name = _open_data(config, config.data.train, source)
-    corpus.check_fits(source.spec.vocab, seq_len, config.train.global_batch)
+    corpus, validation, end_id, tokenizer, tokenizer_name = open_job_data(config, config.data.train, source, seq_len)
     pretrained = _open_weights(config.model, source)
     resolved = config.replace(data={"allow_change": False}).replace(
         model={"source": _anchored(config.model.source), "init": "pretrained" if pretrained else "random"},
-        data={"train": _absolute(config.data.train), "seq_len": seq_len, "tokenizer": _anchored(tokenizer_name)},
+        data={
+            "train": _absolute(config.data.train),
+            "validation": config.data.validation and _absolute(config.data.validation),
+            "seq_len": seq_len,
+            "tokenizer": _anchored(tokenizer_name),
+        },
         train={"precision": precision},
         layout=asdict(prediction.layout),
         run={"dir": run_dir_of(config), "device": cluster.device.type, "cluster": _anchored(config.run.cluster)},
     )
     described = _describe_for_export(source, tokenizer if tokenizer_name != config.model.source else None)
     planned = (request, prediction, cautions, launcher_ranks)
-    return Job(resolved, source, corpus, tokenizer, pretrained, *planned, *described, config.data.allow_change)
+    return Job(
+        resolved,
+        source,
+        corpus,
+        validation,
+        end_id,
+        tokenizer,
+        pretrained,
+        *planned,
+        *described,
+        config.data.allow_change,
+    )
 
 
 def _describe_for_export(
@@ -103,19 +123,6 @@ def _describe_for_export(
         return source.config | {"bos_token_id": None, "eos_token_id": foreign.end_id}, None
     generation = source.folder / "generation_config.json" if source.folder else None
     return source.config, read_json_object(generation) if generation and generation.exists() else None
-
-
-def _open_data(config: RunConfig, data: str, source: ModelSource) -> tuple[Corpus, Tokenizer | None, str | None]:
-    """Token ids that come without a tokenizer, for a model that has none, are not taken to be bytes."""
-    has_own = source.folder is not None and has_tokenizer(source.folder)
-    name = config.data.tokenizer or (config.model.source if has_own else None)
-    load = functools.cache(lambda: load_tokenizer(name or "bytes"))
-    corpus = open_corpus(data, load, Path(config.data.cache_dir).expanduser() if config.data.cache_dir else None)
-    if name is None and corpus.tokenizer_fingerprint != load().fingerprint:
-        return corpus, None, None
-    if corpus.tokenizer_fingerprint not in (None, load().fingerprint):
-        raise InputError(f"{data} was prepared with another tokenizer than {name}. Set data.tokenizer to that one.")
-    return corpus, load(), name or "bytes"
 
 
 def _open_weights(settings: ModelSettings, source: ModelSource) -> PretrainedWeights | None:
