@@ -31,7 +31,8 @@ def train_on(ranks: Ranks, config: RunConfig) -> RunFolder:
 
     def record(failure: Failure) -> None:
         if failure.kind != "bad input":
-            folder.log_event(failure.event_kind, "error", failure.message, show=False, ended_attempt=True)
+            details = {"ended_attempt": True, "would_recur": failure.would_recur}
+            folder.log_event(failure.event_kind, "error", failure.message, show=False, **details)
 
     with ExitStack() as stack:
         if ranks.is_leader:

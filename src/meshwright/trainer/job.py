@@ -18,8 +18,9 @@ from meshwright.spec.cluster import Cluster
 from meshwright.spec.cluster_presets import CLUSTERS
 from meshwright.spec.files import is_hub_name, read_json_object
 from meshwright.spec.layout import Layout
+from meshwright.spec.model import ModelSpec
 from meshwright.spec.presets import PRESETS
-from meshwright.spec.settings import ModelSettings, RunConfig
+from meshwright.spec.settings import ModelSettings, Precision, RunConfig
 from meshwright.spec.source import ModelSource, open_model_source
 from meshwright.trainer.job_data import open_job_data
 
@@ -72,19 +73,8 @@ def resolve_job(config: RunConfig, cluster: Cluster, devices: int, launcher_rank
     if config.data.train is None:
         raise InputError("data.train is not set. Give a text file, a folder of them, or a .npy of token ids.")
     precision = choose_precision(config.train.precision, cluster.device.type)
-    request = make_request(config, source.spec, precision, cluster, devices)
-    prediction, seq_len = search(request, 1)[0], request.workload.seq_len
-    cautions = warnings_about(request, prediction)
-    # The prediction is good to a few percent. Short of hopeless, the job may try.
-    if prediction.memory.total_bytes > _HOPELESS * cluster.device.memory_bytes:
-        raise InputError(f"{config.model.source} does not fit at {prediction.layout}. {cautions[0].message}")
-    if config.checkpoint.every != "auto" and (config.checkpoint.mtbf or config.checkpoint.cost):
-        raise InputError(
-            f"checkpoint.mtbf and .cost have no effect with checkpoint.every={config.checkpoint.every}. "
-            "Use auto, or leave them out."
-        )
-    if beyond := [step for step in config.run.profile_steps if step > config.train.steps]:
-        raise InputError(f"run.profile_steps has {beyond[0]}, and the run ends at train.steps={config.train.steps}.")
+    request, prediction, cautions = plan_job(config, source.spec, precision, cluster, devices)
+    seq_len = request.workload.seq_len
     corpus, validation, end_id, tokenizer, tokenizer_name = open_job_data(config, config.data.train, source, seq_len)
     pretrained = _open_weights(config.model, source)
     resolved = config.replace(data={"allow_change": False}).replace(
@@ -113,6 +103,26 @@ def resolve_job(config: RunConfig, cluster: Cluster, devices: int, launcher_rank
         *described,
         config.data.allow_change,
     )
+
+
+def plan_job(
+    config: RunConfig, model: ModelSpec, precision: Precision, cluster: Cluster, devices: int
+) -> tuple[Request, Priced, list[Caution]]:
+    """The part that needs neither the data nor the devices, and so can run before a job is queued."""
+    request = make_request(config, model, precision, cluster, devices)
+    prediction = search(request, 1)[0]
+    cautions = warnings_about(request, prediction)
+    # The prediction is good to a few percent. Short of hopeless, the job may try.
+    if prediction.memory.total_bytes > _HOPELESS * cluster.device.memory_bytes:
+        raise InputError(f"{config.model.source} does not fit at {prediction.layout}. {cautions[0].message}")
+    if config.checkpoint.every != "auto" and (config.checkpoint.mtbf or config.checkpoint.cost):
+        raise InputError(
+            f"checkpoint.mtbf and .cost have no effect with checkpoint.every={config.checkpoint.every}. "
+            "Use auto, or leave them out."
+        )
+    if beyond := [step for step in config.run.profile_steps if step > config.train.steps]:
+        raise InputError(f"run.profile_steps has {beyond[0]}, and the run ends at train.steps={config.train.steps}.")
+    return request, prediction, cautions
 
 
 def _describe_for_export(
