@@ -16,6 +16,7 @@ from meshwright.cli.inspect import inspect
 from meshwright.cli.plan import plan
 from meshwright.cli.probe import probe
 from meshwright.cli.report import report
+from meshwright.cli.slurm import slurm
 from meshwright.cli.train import train
 from meshwright.cli.verify import verify
 from meshwright.errors import InputError, MeshwrightError, ReportedElsewhere
@@ -25,7 +26,7 @@ from meshwright.notices import tell
 _TIME_TO_REPORT_S = 3.0
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, plan, check, verify, probe, cluster, export, inspect, report):
+for command in (train, plan, check, verify, probe, cluster, export, inspect, report, slurm):
     app.command()(command)
 
 

@@ -1,0 +1,83 @@
+"""What can be known of a job on a login node, before it waits in a queue. It needs no GPU and reads no corpus."""
+
+import glob
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from meshwright.data.tokenizer import load_tokenizer
+from meshwright.errors import InputError
+from meshwright.notices import tell
+from meshwright.planner.importers.nodes import node_size
+from meshwright.spec.cluster import Cluster
+from meshwright.spec.cluster_file import load_cluster
+from meshwright.spec.cluster_presets import CLUSTERS
+from meshwright.spec.layout import devices_named
+from meshwright.spec.settings import RunConfig
+from meshwright.spec.source import open_model_source
+from meshwright.spec.units import MEMORY
+from meshwright.trainer.job import plan_job, run_dir_of
+from meshwright.trainer.run_folder import RunFolder
+
+_USUAL_GPUS = 8
+_H100 = CLUSTERS["dgx-h100"]
+# Stands in for machines that nobody has described, so that only what is wrong on any machine is refused.
+_ANY_CLUSTER = replace(_H100, device=replace(_H100.device, memory_bytes=int(MEMORY.most)))
+
+
+def check_before_queueing(config: RunConfig, nodes: int, ranks_per_node: int | None) -> tuple[int, bool]:
+    """Returns the ranks of a node, and whether each has a GPU."""
+    if config.run.max_restarts is not None:
+        raise InputError("run.max_restarts has no effect under Slurm. Leave it out, and give --max-restarts.")
+    if config.checkpoint.every == "never":
+        raise InputError("With checkpoint.every=never a requeued job would begin again. Leave that setting out.")
+    described = load_cluster(config.run.cluster) if config.run.cluster else None
+    if described and config.run.device not in ("auto", described.device.type):
+        raise InputError(
+            f"run.device={config.run.device}, and run.cluster={described.name} describes {described.device.type} "
+            "devices. Leave one of them out."
+        )
+    has_gpus = (described.device.type if described else config.run.device) != "cpu"
+    ranks_per_node = ranks_per_node or _usual_ranks_per_node(config, described, nodes, has_gpus)
+
+    model = open_model_source(config.model).spec
+    precision = config.train.precision or ("bf16" if has_gpus else "fp32")
+    _, prediction, cautions = plan_job(config, model, precision, described or _ANY_CLUSTER, nodes * ranks_per_node)
+    _check_data(config)
+    RunFolder(run_dir_of(config)).check_usable()
+    if described:
+        tell(f"Planned for {described.name}: {prediction.layout}.")
+        for caution in cautions:
+            tell(f"warning: {caution.message}")
+    elif has_gpus:
+        tell("Whether the model fits these GPUs was not checked. For that, set run.cluster.")
+    return ranks_per_node, has_gpus
+
+
+def _usual_ranks_per_node(config: RunConfig, described: Cluster | None, nodes: int, has_gpus: bool) -> int:
+    named = -(-devices_named(config.layout) // nodes)
+    if not has_gpus:
+        return named
+    in_a_node = (node_size(described) or described.devices if described else None) or _USUAL_GPUS
+    # As for `plan`, a layout that sets dp says how many devices it wants.
+    return min(named, in_a_node) if config.layout.dp else in_a_node
+
+
+def _check_data(config: RunConfig) -> None:
+    if config.data.train is None:
+        raise InputError("data.train is not set. Give files or a folder of text, or of token ids.")
+    for key, source in (("train", config.data.train), ("validation", config.data.validation)):
+        if source:
+            _check_exists(f"data.{key}", source)
+    if config.data.tokenizer:
+        load_tokenizer(config.data.tokenizer)
+
+
+def _check_exists(key: str, source: str) -> None:
+    path = os.path.expanduser(source)  # noqa: PTH111
+    # A Megatron pair is named by its prefix.
+    if any(map(os.path.exists, (path, f"{path}.idx"))) or next(glob.iglob(path, recursive=True), None):  # noqa: PTH207
+        return
+    if os.path.isdir(Path(path).parent):  # noqa: PTH112
+        raise InputError(f"{key}: {source} does not exist and matches no files.")
+    tell(f"warning: {key}: {source} cannot be found from here. The job fails unless its nodes have it.")
