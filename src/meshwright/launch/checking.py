@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from meshwright.dashboards.choice import check_sinks
 from meshwright.errors import InputError
 from meshwright.launch.ranks import Ranks
 from meshwright.launch.training import agreed_job, run_loop
@@ -20,12 +21,13 @@ def check_on(ranks: Ranks, config: RunConfig) -> list[dict[str, Any]]:
     """On the leader, the events of the trial."""
     if ranks.is_leader:
         RunFolder(run_dir_of(config)).check_usable()
+        check_sinks(config.run)
     job = agreed_job(config, ranks)
     # On the run's own storage, which is what the save is to try, and which all nodes share.
     home = next(folder for folder in (job.run_dir, *job.run_dir.parents) if folder.is_dir())
     folder = RunFolder(home / (TRIAL_FOLDER if home == job.run_dir else f"{TRIAL_FOLDER}-{job.run_dir.name}"))
     trial = job.config.replace(
-        run={"dir": folder.path, "profile_steps": ()},
+        run={"dir": folder.path, "profile_steps": (), "tensorboard": False, "wandb": None},
         train={"steps": max(job.config.train.steps, STEPS_TO_VERDICT + 1)},
         checkpoint={"every": STEPS_TO_VERDICT, "mtbf": None, "cost": None},
     )

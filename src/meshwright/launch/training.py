@@ -3,6 +3,7 @@
 import functools
 from contextlib import ExitStack
 
+from meshwright.dashboards.choice import check_sinks
 from meshwright.kernels.device import make_deterministic
 from meshwright.launch.failure import Failure
 from meshwright.launch.ranks import Ranks
@@ -27,6 +28,7 @@ def train_on(ranks: Ranks, config: RunConfig) -> RunFolder:
     folder = RunFolder(run_dir_of(config))
     if ranks.is_leader:
         folder.check_usable()
+        check_sinks(config.run)
     job = agreed_job(config, ranks)
 
     def record(failure: Failure) -> None:

@@ -1,8 +1,9 @@
 """The loop over steps, on one rank."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from threading import Event
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 import torch.distributed as dist
 
 from meshwright.comm.mesh import build_mesh
+from meshwright.dashboards.choice import sinks_asked_for
+from meshwright.dashboards.keeper import sinks_running
 from meshwright.data.samples import Samples
 from meshwright.errors import RunError
 from meshwright.kernels.device import peak_memory_bytes
@@ -61,6 +64,18 @@ class Loop:
         self._saves = Checkpointer(job, mesh, self._trainer, self._folder, context.store) if saves else None
 
     def run(self, stop_after: int | None = None) -> None:
+        names = sinks_asked_for(self._job.config.run) if self._mesh.rank == 0 else []
+        tell = partial(self._folder.log_event, "dashboard")
+        with ExitStack() as sinks:
+            sinks.enter_context(sinks_running(names, self._folder.path, self._step, tell))
+            self._train(stop_after)
+            with self._context.watchdog.patience():
+                self._close(is_trial=stop_after is not None)
+                sinks.close()
+                # No rank may leave while another still needs it.
+                self._mesh.barrier()
+
+    def _train(self, stop_after: int | None) -> None:
         steps, stopping = self._job.config.train.steps, False
         self._meter.restart_clock()
         with (
@@ -79,10 +94,6 @@ class Loop:
                     self._saves.step_done(metrics["step_time_s"])
                     if heard.wants_save or stopping or self._step == steps:
                         self._save(self._saves, heard)
-        with self._context.watchdog.patience():
-            self._close(is_trial=stop_after is not None)
-            # No rank may leave while another still needs it.
-            self._mesh.barrier()
 
     def _train_one_step(self) -> tuple[dict[str, Any], Answer]:
         step, saves = self._step + 1, self._saves
