@@ -15,9 +15,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from meshwright.checkpoint.manifest import DamagedCheckpoint, FileRecord
-from meshwright.checkpoint.storage import durable_file
 from meshwright.spec.shard import Box
 from meshwright.spec.tensor_header import safetensors_header
+from meshwright.storage import durable_file
 
 Values = NDArray[np.float32]
 TILE_SHAPE = (256, 512)

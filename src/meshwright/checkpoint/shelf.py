@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshwright.checkpoint import manifest
-from meshwright.checkpoint.storage import durable_file, sync
+from meshwright.storage import durable_file, sync
 
 _COMPLETE = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
 _SCRATCH = ".scratch-"

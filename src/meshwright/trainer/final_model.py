@@ -2,11 +2,11 @@
 
 import shutil
 
-from meshwright.checkpoint.storage import sync
 from meshwright.comm.mesh import Mesh
 from meshwright.model.export import export_order, write_description, write_weights
 from meshwright.parallel.assemble import Assembler
 from meshwright.spec.parameters import parameter_shapes
+from meshwright.storage import sync
 from meshwright.trainer.job import Job
 from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.step import Trainer

@@ -5,11 +5,11 @@ import shutil
 from dataclasses import asdict, replace
 from typing import Any
 
-from meshwright.checkpoint.storage import replace_file, sync
 from meshwright.model.pretrained import has_weights
 from meshwright.planner.nominal import NOMINAL
 from meshwright.planner.result import make_plan
 from meshwright.spec.parameters import parameter_count
+from meshwright.storage import replace_file, sync
 from meshwright.trainer.compatibility import data_differences, training_differences
 from meshwright.trainer.job import Job
 from meshwright.trainer.resume import Start
