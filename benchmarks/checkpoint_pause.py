@@ -24,7 +24,6 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from meshwright import RunConfig
 from meshwright.comm.mesh import build_mesh
-from meshwright.data.samples import Samples
 from meshwright.kernels.device import choose_device_type, device_name, synchronize
 from meshwright.launch.rendezvous import loopback_interface
 from meshwright.launch.survey import locate, survey_hardware
@@ -65,7 +64,7 @@ class Bench:
         self.mesh = build_mesh(job.layout, job.source.spec, self.device)
         self.trainer = Trainer(job.config, job.source.spec, self.mesh)
         self.trainer.parameters.load(RandomWeights(job.source.spec, 0))
-        self.samples = Samples(job.corpus, seq_len, 0)
+        self.samples = job.samples
         job.run_dir.mkdir()
         self.checkpointer = Checkpointer(job, self.mesh, self.trainer, RunFolder(job.run_dir), store)
         self.state = {f"{kind}.{i}": t for kind, tensors in self.trainer.state().items() for i, t in enumerate(tensors)}

@@ -15,7 +15,6 @@ from meshwright.checkpoint.manifest import KINDS
 from meshwright.checkpoint.reader import Checkpoint
 from meshwright.checkpoint.shard_file import ShardWriter
 from meshwright.comm.mesh import build_mesh
-from meshwright.data.samples import Samples
 from meshwright.errors import InputError
 from meshwright.spec.layout import Layout
 from meshwright.spec.settings import RunConfig
@@ -61,7 +60,7 @@ class Rank:
         return restore(self.job, self.mesh, self.trainer, self.folder, self.store)
 
     def train(self, *steps):
-        samples = Samples(self.job.corpus, SEQ_LEN, 0)
+        samples = self.job.samples
         for step in steps:
             self.trainer.step(read_batch(self.mesh, samples, range((step - 1) * BATCH, step * BATCH), step)[0])
 

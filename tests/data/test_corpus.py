@@ -43,7 +43,7 @@ def npy_bytes(array):
 def test_each_file_is_one_document(texts, open_data, stream):
     corpus = open_data(texts)
     assert stream(texts) == [97, 98, 256, 256, 99, 256]
-    assert (corpus.tokens, corpus.max_id, corpus.tokenizer_fingerprint) == (6, 256, "bytes")
+    assert (corpus.tokens, corpus.scan.highest.id, corpus.tokenizer_fingerprint) == (6, 256, "bytes")
     assert pickle.loads(pickle.dumps(corpus)) == corpus
 
 
@@ -108,13 +108,13 @@ def test_a_long_scan_is_remembered_until_the_file_changes(tmp_path, open_array, 
     with monkeypatch.context() as patch:
         patch.setattr(scan, "_scan", pytest.fail)
         assert open_data(tmp_path / "ids.npy") == first
-    assert open_array(range(11)).max_id == 10
+    assert open_array(range(11)).scan.highest.id == 10
 
 
 def test_only_text_needs_a_cache_that_can_be_written(tmp_path, texts, open_data, open_array, monkeypatch):
     monkeypatch.setattr(scan, "CHUNK_TOKENS", 4)
     (tmp_path / "cache").touch()
-    assert open_array(range(10)).max_id == 9
+    assert open_array(range(10)).scan.highest.id == 9
     with pytest.raises(InputError, match=r"Set data\.cache_dir"):
         open_data(texts)
 

@@ -45,6 +45,11 @@ class DataState(_Record):
     tokenizer: Annotated[str, Field(pattern=r"^\w{1,64}$")] | None
     """Its fingerprint."""
     seq_len: _Positive
+    proportions: str = "1"
+    """Of a mixture's sources."""
+    document_mask: bool = False
+    end_id: _Natural | None = None
+    """Only with the mask, for without it the end token is like any other."""
 
 
 class RandomState(_Record):

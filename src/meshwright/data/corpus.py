@@ -31,16 +31,19 @@ class Corpus:
         return sum(shard.tokens for shard in self.shards)
 
     @property
-    def max_id(self) -> int:
-        return self.scan.highest.id
-
-    @property
     def fingerprint(self) -> str:
         """The same for the same token values, whatever their path, dtype or sharding."""
         return self.scan.fingerprint
 
     def sample_count(self, seq_len: int) -> int:
         return (self.tokens - 1) // seq_len
+
+    def holds(self, token: int, among_first: int) -> bool:
+        for shard in self.shards:
+            if among_first > 0 and token in shard.map()[:among_first]:
+                return True
+            among_first -= shard.tokens
+        return False
 
     def check_fits(self, vocab_size: int, seq_len: int, global_batch: int) -> None:
         """Refuse ids that the model has no embedding for, and less data than one batch."""

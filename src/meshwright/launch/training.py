@@ -17,7 +17,8 @@ from meshwright.trainer.run_folder import RunFolder
 
 def agreed_job(config: RunConfig, ranks: Ranks) -> Job:
     job = resolve_job(config, ranks.cluster, ranks.count, ranks.launcher_ranks)
-    ranks.agree_on("the data", job.corpus.fingerprint)
+    streams = [(stream.fingerprint, stream.proportions) for stream in (job.samples, job.validation) if stream]
+    ranks.agree_on("the data", repr((streams, job.end_id, job.config.data.document_mask)))
     ranks.agree_on("the model", repr(job.source.spec))
     shared = {"model": {"dropout", "init"}, "data": {"seq_len"}, "train": True, "optimizer": True, "layout": True}
     ranks.agree_on("the settings", job.config.model_dump_json(include=shared | {"checkpoint": True}))  # type: ignore[arg-type]

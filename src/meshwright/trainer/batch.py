@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from meshwright.comm.mesh import Mesh
-from meshwright.data.samples import Samples, digest
+from meshwright.data.mixture import Mixture
+from meshwright.data.samples import digest
 from meshwright.kernels.device import to_device
 from meshwright.parallel.block import MicroBatch
 from meshwright.spec.partition import even_share, zigzag_positions
@@ -21,7 +22,7 @@ class Batch:
     """The labels that count, over all ranks."""
 
 
-def read_batch(mesh: Mesh, samples: Samples, positions: range, step: int) -> tuple[Batch, int]:
+def read_batch(mesh: Mesh, samples: Mixture, positions: range, step: int) -> tuple[Batch, int]:
     """This rank's rows of the global batch at `positions` of the training stream, and their digest."""
     rows = even_share(len(positions), mesh.layout.dp, mesh.dp_index)
     sequences = samples.read(positions[rows.start : rows.stop])

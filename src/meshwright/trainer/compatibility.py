@@ -17,10 +17,13 @@ from meshwright.trainer.run_folder import RunFolder
 def data_state(job: Job, position: int) -> DataState:
     return DataState(
         position=position,
-        fingerprint=job.corpus.fingerprint,
-        tokens=job.corpus.tokens,
+        fingerprint=job.samples.fingerprint,
+        tokens=job.samples.tokens,
         tokenizer=job.tokenizer.fingerprint if job.tokenizer else None,
         seq_len=job.seq_len,
+        proportions=job.samples.proportions,
+        document_mask=job.config.data.document_mask,
+        end_id=job.end_id if job.config.data.document_mask else None,
     )
 
 
@@ -37,6 +40,13 @@ def data_differences(job: Job, state: RunState) -> list[str]:
     )
 
 
+def data_begins_anew(job: Job, state: RunState) -> bool:
+    """The mask changes how samples are read, and not which, so the position keeps its meaning."""
+    return any(
+        not change.startswith(("data.document_mask:", "data.end_id:")) for change in data_differences(job, state)
+    )
+
+
 def training_differences(job: Job, settings: Mapping[str, Any]) -> list[str]:
     return differences(settings, job.config.model_dump(mode="json", include={"model", "train", "optimizer"}))
 
@@ -49,9 +59,10 @@ def check_checkpoint(job: Job, state: RunState, folder: Path) -> None:
             "Choose another run.dir for a new model."
         )
     if (changes := data_differences(job, state)) and not job.allow_data_change:
+        how = "with the new data, from its beginning" if data_begins_anew(job, state) else "with the change"
         raise InputError(
             f"{folder} was trained on other data ({'; '.join(changes)}), read from {state.settings['data']['train']}. "
-            "To go on with the new data, from its beginning, set data.allow_change=true. Or choose another run.dir."
+            f"To go on {how}, set data.allow_change=true. Or choose another run.dir."
         )
     if state.step > job.config.train.steps:
         raise InputError(

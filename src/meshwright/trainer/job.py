@@ -5,8 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from meshwright.data.corpus import Corpus
-from meshwright.data.samples import Samples
+from meshwright.data.mixture import Mixture
 from meshwright.data.tokenizer import TOKENIZER_FILES, Tokenizer
 from meshwright.errors import InputError
 from meshwright.kernels.device import choose_precision
@@ -16,6 +15,7 @@ from meshwright.planner.search import Priced, search
 from meshwright.planner.warnings import Caution, warnings_about
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.cluster_presets import CLUSTERS
+from meshwright.spec.data_sources import with_paths
 from meshwright.spec.files import is_hub_name, read_json_object
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
@@ -32,8 +32,8 @@ class Job:
     config: RunConfig
     """Resolved: as it is written to run.toml."""
     source: ModelSource
-    corpus: Corpus
-    validation: Samples | None
+    samples: Mixture
+    validation: Mixture | None
     """In one order for every seed. The first `per_epoch` positions hold no sample twice."""
     end_id: int | None
     """The token that ends a document. Never None with data.document_mask."""
@@ -71,17 +71,17 @@ def resolve_job(config: RunConfig, cluster: Cluster, devices: int, launcher_rank
     """The cheap checks come first, so that a wrong layout is refused before a download or a tokenization."""
     source = open_model_source(config.model, TOKENIZER_FILES)
     if config.data.train is None:
-        raise InputError("data.train is not set. Give a text file, a folder of them, or a .npy of token ids.")
+        raise InputError("data.train is not set. Give a file, a folder or a glob of text or of token ids.")
     precision = choose_precision(config.train.precision, cluster.device.type)
     request, prediction, cautions = plan_job(config, source.spec, precision, cluster, devices)
     seq_len = request.workload.seq_len
-    corpus, validation, end_id, tokenizer, tokenizer_name = open_job_data(config, config.data.train, source, seq_len)
+    samples, validation, end_id, tokenizer, tokenizer_name = open_job_data(config, source, seq_len)
     pretrained = _open_weights(config.model, source)
     resolved = config.replace(data={"allow_change": False}).replace(
         model={"source": _anchored(config.model.source), "init": "pretrained" if pretrained else "random"},
         data={
-            "train": _absolute(config.data.train),
-            "validation": config.data.validation and _absolute(config.data.validation),
+            "train": with_paths(config.data.train, _absolute),
+            "validation": config.data.validation and with_paths(config.data.validation, _absolute),
             "seq_len": seq_len,
             "tokenizer": _anchored(tokenizer_name),
         },
@@ -91,18 +91,8 @@ def resolve_job(config: RunConfig, cluster: Cluster, devices: int, launcher_rank
     )
     described = _describe_for_export(source, tokenizer if tokenizer_name != config.model.source else None)
     planned = (request, prediction, cautions, launcher_ranks)
-    return Job(
-        resolved,
-        source,
-        corpus,
-        validation,
-        end_id,
-        tokenizer,
-        pretrained,
-        *planned,
-        *described,
-        config.data.allow_change,
-    )
+    data = (samples, validation, end_id, tokenizer)
+    return Job(resolved, source, *data, pretrained, *planned, *described, config.data.allow_change)
 
 
 def plan_job(

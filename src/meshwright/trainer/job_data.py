@@ -1,47 +1,90 @@
 """A job's data and tokenizer, checked against each other and against the model."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from meshwright.data.corpus import Corpus, open_corpus
-from meshwright.data.samples import Samples
-from meshwright.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
+from meshwright.data.mixture import Mixture
+from meshwright.data.tokenizer import ByteTokenizer, Tokenizer, has_tokenizer, load_tokenizer
 from meshwright.errors import InputError
-from meshwright.spec.settings import RunConfig
+from meshwright.spec.data_sources import Source, sources_of
+from meshwright.spec.settings import DataSettings, RunConfig
 from meshwright.spec.source import ModelSource
+
+# Runs with different seeds are then judged on the same samples.
+_VALIDATION_SEED = 0
 
 
 class JobData(NamedTuple):
-    corpus: Corpus
-    validation: Samples | None
+    samples: Mixture
+    validation: Mixture | None
     end_id: int | None
     tokenizer: Tokenizer | None
     tokenizer_name: str | None
 
 
-def open_job_data(config: RunConfig, train: str, model: ModelSource, seq_len: int) -> JobData:
+def open_job_data(config: RunConfig, model: ModelSource, seq_len: int) -> JobData:
     data = config.data
     has_own = model.folder is not None and has_tokenizer(model.folder)
     name = data.tokenizer or (config.model.source if has_own else None)
     load = functools.cache(lambda: load_tokenizer(name or "bytes"))
-    cache_dir = Path(data.cache_dir) if data.cache_dir else None
-    corpus = open_corpus(train, load, cache_dir)
-    corpus.check_fits(model.spec.vocab, seq_len, config.train.global_batch)
-    validation = None
-    if data.validation:
-        held_out = open_corpus(data.validation, load, cache_dir)
-        held_out.check_fits(model.spec.vocab, seq_len, 1)
-        validation = Samples(held_out, seq_len, seed=0)
+    corpora: list[Corpus] = []
+
+    def mix(sources: Sequence[Source], seed: int, batch: int) -> Mixture:
+        for source in sources:
+            corpora.append(open_corpus(source.path, load, Path(data.cache_dir) if data.cache_dir else None))
+            corpora[-1].check_fits(model.spec.vocab, seq_len, batch if len(sources) == 1 else 1)
+        weights = [weight for _, weight in sources if weight is not None]
+        return Mixture(corpora[-len(sources) :], weights, seq_len, seed)
+
+    samples = mix(sources_of(data.train or ()), config.train.seed, config.train.global_batch)
+    validation = mix(sources_of(data.validation), _VALIDATION_SEED, 1) if data.validation else None
+    tokenized = [corpus for corpus in corpora if corpus.tokenizer_fingerprint]
     # Token ids that come without a tokenizer, for a model that has none, are not taken to be bytes.
-    tokenizer = load() if name or corpus.tokenizer_fingerprint == load().fingerprint else None
-    if tokenizer and corpus.tokenizer_fingerprint not in (None, tokenizer.fingerprint):
-        raise InputError(f"{train} was prepared with another tokenizer than {name}. Set data.tokenizer to that one.")
-    known = (data.end_id, corpus.end_id, tokenizer.end_id if tokenizer else None)
-    end_id = next((found for found in known if found is not None), None)
-    if data.document_mask and end_id is None:
+    tokenizer = load() if name or any(c.tokenizer_fingerprint == load().fingerprint for c in tokenized) else None
+    _check_one_tokenizer(tokenized, tokenizer, name or "bytes")
+    end_id = _find_end_id(data, tokenized, tokenizer, model)
+    return JobData(samples, validation, end_id, tokenizer, (name or "bytes") if tokenizer else None)
+
+
+def _check_one_tokenizer(tokenized: Sequence[Corpus], tokenizer: Tokenizer | None, name: str) -> None:
+    for corpus in tokenized:
+        if tokenizer and corpus.tokenizer_fingerprint != tokenizer.fingerprint:
+            raise InputError(
+                f"{corpus.source} was prepared with another tokenizer than {name}. Set data.tokenizer to that one."
+            )
+        if corpus.tokenizer_fingerprint != tokenized[0].tokenizer_fingerprint:
+            raise InputError(
+                f"{tokenized[0].source} and {corpus.source} were prepared with different tokenizers. "
+                "Prepare both with the same one."
+            )
+
+
+def _find_end_id(
+    data: DataSettings, tokenized: Sequence[Corpus], tokenizer: Tokenizer | None, model: ModelSource
+) -> int | None:
+    if data.end_id is not None:
+        if data.end_id >= model.spec.vocab:
+            raise InputError(f"data.end_id={data.end_id} is outside the model's vocabulary of {model.spec.vocab}.")
+        if tokenized and tokenized[0].end_id != data.end_id:
+            raise InputError(
+                f"data.end_id={data.end_id}, but the documents of {tokenized[0].source} end with "
+                f"{tokenized[0].end_id}. Leave data.end_id out: it is for .npy and .bin files made elsewhere."
+            )
+        return data.end_id
+    if tokenized:
+        return tokenized[0].end_id
+    if tokenizer:
+        return tokenizer.end_id
+    if model.spec.vocab == ByteTokenizer.vocab_size:
+        return ByteTokenizer.end_id
+    if data.document_mask:
+        named = model.config.get("eos_token_id")
         raise InputError(
-            f"data.document_mask=true needs the token that ends a document, and {train} holds only ids. "
-            "Set data.end_id to that token's id, or data.tokenizer to the tokenizer that made them."
+            "data.document_mask=true needs the token that ends a document, and data.train holds bare ids. "
+            "Set data.tokenizer to the tokenizer that made them, or data.end_id to that token's id"
+            + ("." if named is None else f" (the model's eos_token_id is {named}).")
         )
-    return JobData(corpus, validation, end_id, tokenizer, (name or "bytes") if tokenizer else None)
+    return None

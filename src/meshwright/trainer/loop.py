@@ -13,7 +13,6 @@ import torch.distributed as dist
 from meshwright.comm.mesh import build_mesh
 from meshwright.dashboards.choice import sinks_asked_for
 from meshwright.dashboards.keeper import sinks_running
-from meshwright.data.samples import Samples
 from meshwright.errors import RunError
 from meshwright.kernels.device import peak_memory_bytes
 from meshwright.trainer.batch import read_batch
@@ -53,7 +52,7 @@ class Loop:
         self._trainer = Trainer(config, model, mesh)
         start = restore(job, mesh, self._trainer, self._folder, context.store)
         self._step, self._position = start.step, start.position
-        self._samples = Samples(job.corpus, job.seq_len, config.train.seed)
+        self._samples = job.samples
         self._meter = Meter(mesh, model, job.seq_len, self._trainer.dtype, context.local_ranks)
         self._watchers = Watchers(job, mesh, self._trainer, self._samples, context.store, start)
         self._timer, self._timings = StepTimer(mesh.ledger.stopwatch, mesh.device), Timings()

@@ -10,7 +10,8 @@ from meshwright.planner.nominal import NOMINAL
 from meshwright.planner.result import make_plan
 from meshwright.spec.parameters import parameter_count
 from meshwright.storage import replace_file, sync
-from meshwright.trainer.compatibility import data_differences, training_differences
+from meshwright.trainer.compatibility import data_begins_anew, data_differences, training_differences
+from meshwright.trainer.data_notes import notes_on_data
 from meshwright.trainer.job import Job
 from meshwright.trainer.resume import Start
 from meshwright.trainer.run_folder import RunFolder
@@ -38,7 +39,7 @@ def open_attempt(job: Job, folder: RunFolder, start: Start) -> None:
     _keep_plan(job, folder)
     if previous:
         _announce_return(folder, previous[-1], start.step, max(0, steps_logged - start.step))
-    _announce_job(job, folder)
+    _announce_job(job, folder, start)
     _announce_changes(job, folder, start)
 
 
@@ -72,15 +73,17 @@ def _announce_return(folder: RunFolder, last: dict[str, Any], step: int, lost: i
         folder.log_event("restart", "warning", message, step=step, steps_lost=lost)
 
 
-def _announce_job(job: Job, folder: RunFolder) -> None:
+def _announce_job(job: Job, folder: RunFolder, start: Start) -> None:
     config, model = job.config, job.source.spec
-    epochs = config.train.steps * config.train.global_batch / job.corpus.sample_count(job.seq_len)
+    tokens = config.train.steps * job.request.workload.tokens_per_step
     folder.log_event(
         "start",
         "info",
         f"Training {config.model.source} ({parameter_count(model):,} parameters, {config.model.init} weights, "
-        f"{config.train.precision}) for {epochs:.3g} epochs of {job.corpus.tokens:,} tokens.",
+        f"{config.train.precision}) for {config.train.steps:,} steps, {tokens:,} tokens.",
     )
+    for note in notes_on_data(job, start):
+        folder.log_event(*note)
     _announce_layout(job, folder)
     if config.optimizer.warmup_steps > config.train.steps:
         message = f"The run ends at step {config.train.steps}, before the warm-up reaches optimizer.lr."
@@ -115,7 +118,12 @@ def _announce_changes(job: Job, folder: RunFolder, start: Start) -> None:
     if start.saved is None:
         return
     if changes := data_differences(job, start.saved):
-        folder.log_event("data_changed", "warning", f"The data begins anew ({'; '.join(changes)}).")
+        effect = "begins anew" if data_begins_anew(job, start.saved) else "goes on, with other document boundaries"
+        folder.log_event("data_changed", "warning", f"The data {effect} ({'; '.join(changes)}).")
+    was, now = start.saved.settings["data"].get("validation"), job.config.data.model_dump()["validation"]
+    if was and now and was != now:
+        message = f"data.validation was {was} and is {now}. Validation losses before and after may not compare."
+        folder.log_event("settings_changed", "warning", message)
     if changes := training_differences(job, start.saved.settings):
         message = f"Settings differ from the checkpoint's ({'; '.join(changes)})."
         if (

@@ -13,7 +13,7 @@ from meshwright.comm.mesh import Mesh
 from meshwright.errors import InputError
 from meshwright.model.random_init import RandomWeights
 from meshwright.spec.shard import Box
-from meshwright.trainer.compatibility import check_checkpoint, data_differences
+from meshwright.trainer.compatibility import check_checkpoint, data_begins_anew
 from meshwright.trainer.job import Job
 from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.step import Trainer
@@ -43,7 +43,7 @@ def restore(job: Job, mesh: Mesh, trainer: Trainer, folder: RunFolder, store: di
             store.compare_set(key, "", str(error))
         mesh.barrier()
         if state is not None and not store.check([key]):
-            return Start(step, 0 if data_differences(job, state) else state.data.position, state, damaged)
+            return Start(step, 0 if data_begins_anew(job, state) else state.data.position, state, damaged)
         damaged[step] = store.get(key).decode()
     if damaged:
         raise InputError(

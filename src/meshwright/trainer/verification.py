@@ -11,7 +11,6 @@ import xxhash
 from meshwright.comm.group import Group
 from meshwright.comm.ledger import Ledger
 from meshwright.comm.mesh import Mesh, build_mesh
-from meshwright.data.samples import Samples
 from meshwright.errors import RunError
 from meshwright.kernels.device import DTYPES
 from meshwright.model.random_init import RandomWeights
@@ -87,7 +86,7 @@ class Verification:
         job, model, seed = self._job, self._scope.model, self._job.config.train.seed
         trainer = Trainer(job.config.replace(optimizer={"clip": clip}, train={"precision": precision}), model, mesh)
         trainer.parameters.load(job.pretrained or RandomWeights(model, seed))
-        batch, _ = read_batch(mesh, Samples(job.corpus, job.seq_len, seed), range(self._scope.global_batch), 1)
+        batch, _ = read_batch(mesh, job.samples, range(self._scope.global_batch), 1)
         result, buckets = trainer.step(batch), trainer.parameters.buckets
         gradients = Assembler(mesh, trainer.unique_pieces([bucket.owned_grad for bucket in buckets]))
         return _Outcome(result.loss.item(), result.grad_norm.item(), gradients, _unequal_replicas(mesh, model, buckets))

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from meshwright.comm.mesh import Mesh
-from meshwright.data.samples import Samples
+from meshwright.data.mixture import Mixture
 from meshwright.planner.workload import widths
 from meshwright.spec.overrides import read_toml
-from meshwright.trainer.compatibility import data_differences, training_differences
+from meshwright.trainer.compatibility import data_begins_anew, training_differences
 from meshwright.trainer.job import Job
 from meshwright.trainer.resume import Start
 from meshwright.trainer.roll_call import Roll
@@ -22,7 +22,7 @@ from meshwright.trainer.step import Trainer
 from meshwright.watch import curves
 from meshwright.watch.finding import Corruption, Finding
 from meshwright.watch.non_finite import explain_non_finite
-from meshwright.watch.order import check_epoch, position_mismatch
+from meshwright.watch.order import check_epochs, position_mismatch
 from meshwright.watch.pace import WINDOW, PaceWatcher
 from meshwright.watch.replicas import ReplicaWatcher
 from meshwright.watch.verdict import give_verdict
@@ -36,7 +36,7 @@ class Watchers:
     """All ranks make every call. What needs no agreement is judged by rank 0 alone."""
 
     def __init__(
-        self, job: Job, mesh: Mesh, trainer: Trainer, samples: Samples, store: dist.Store, start: Start
+        self, job: Job, mesh: Mesh, trainer: Trainer, samples: Mixture, store: dist.Store, start: Start
     ) -> None:
         """Before the metrics are cut back to the checkpoint."""
         self._job, self._mesh, self._trainer, self._samples, self._store = job, mesh, trainer, samples, store
@@ -48,11 +48,11 @@ class Watchers:
         self._curves, self._pace = curves.CurveWatcher(history, undone), PaceWatcher(self._peers(), mesh.device.type)
         if start.saved:
             self._check_what_was_restored(
-                start, history[-1] if history and not data_differences(job, start.saved) else None
+                start, history[-1] if history and not data_begins_anew(job, start.saved) else None
             )
 
     def before_step(self, step: int, positions: range) -> None:
-        self._tell(check_epoch(self._samples, positions, step))
+        self._tell(check_epochs(self._samples, positions, step))
 
     def after_step(self, line: Mapping[str, Any], roll: Roll) -> None:
         step, job = line["step"], self._job
@@ -92,7 +92,7 @@ class Watchers:
                 self._folder.log_event(*finding)
 
     def _read_history(self, start: Start) -> tuple[list[Mapping[str, Any]], dict[int, Mapping[str, Any]]]:
-        if start.saved is None or data_differences(self._job, start.saved):
+        if start.saved is None or data_begins_anew(self._job, start.saved):
             return [], {}
         near = range(start.step - curves.WINDOW + 1, start.step + curves.WINDOW)
         lines = [line for line in self._folder.metrics.records() if line["step"] in near]

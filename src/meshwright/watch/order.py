@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from meshwright.data.mixture import Mixture
 from meshwright.data.samples import Samples
 from meshwright.watch.finding import Corruption, Finding
 
@@ -14,16 +15,24 @@ _FEWEST_SAMPLES = 12
 _ALWAYS_ANNOUNCED = 10
 
 
-def check_epoch(samples: Samples, positions: range, step: int) -> Iterator[Finding]:
+def check_epochs(mixture: Mixture, positions: range, step: int) -> Iterator[Finding]:
+    own_positions = map(range, mixture.counts(positions.start), mixture.counts(positions.stop))
+    for samples, own in zip(mixture.sources, own_positions, strict=True):
+        if own:
+            yield from _check_epoch(samples, own, step, f" of {samples.corpus.source}" * (len(mixture.sources) > 1))
+
+
+def _check_epoch(samples: Samples, positions: range, step: int, of_source: str) -> Iterator[Finding]:
     size = samples.per_epoch
     epoch = positions[-1] // size
     if epoch == 0 or epoch == (positions.start - 1) // size:
         return
+    begins = f"Step {step} begins epoch {epoch + 1}{of_source}"
     this, previous = (samples.ids(range(e * size, e * size + min(size, _COMPARED))) for e in (epoch, epoch - 1))
     if size >= _FEWEST_SAMPLES and np.array_equal(this, previous):
-        raise Corruption("data_repeat", f"Step {step} begins epoch {epoch + 1} in the same order as the epoch before.")
+        raise Corruption("data_repeat", f"{begins} in the same order as the epoch before.")
     if epoch < _ALWAYS_ANNOUNCED or (epoch + 1).bit_count() == 1:
-        yield Finding("epoch", "info", f"Step {step} begins epoch {epoch + 1}: the data is seen again, in a new order.")
+        yield Finding("epoch", "info", f"{begins}: the data is seen again, in a new order.")
 
 
 def position_mismatch(last_line: Mapping[str, Any], step: int, position: int) -> str | None:
