@@ -1,6 +1,5 @@
 """What can be known of a job on a login node, before it waits in a queue. It needs no GPU and reads no corpus."""
 
-import glob
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from meshwright.planner.importers.nodes import node_size
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.cluster_file import load_cluster
 from meshwright.spec.cluster_presets import CLUSTERS
+from meshwright.spec.data_sources import names_files, sources_of
 from meshwright.spec.layout import devices_named
 from meshwright.spec.settings import RunConfig
 from meshwright.spec.source import open_model_source
@@ -66,18 +66,16 @@ def _usual_ranks_per_node(config: RunConfig, described: Cluster | None, nodes: i
 def _check_data(config: RunConfig) -> None:
     if config.data.train is None:
         raise InputError("data.train is not set. Give files or a folder of text, or of token ids.")
-    for key, source in (("train", config.data.train), ("validation", config.data.validation)):
-        if source:
-            _check_exists(f"data.{key}", source)
+    for key, setting in (("train", config.data.train), ("validation", config.data.validation)):
+        for source in sources_of(setting or ()):
+            _check_exists(f"data.{key}", source.path)
     if config.data.tokenizer:
         load_tokenizer(config.data.tokenizer)
 
 
 def _check_exists(key: str, source: str) -> None:
-    path = os.path.expanduser(source)  # noqa: PTH111
-    # A Megatron pair is named by its prefix.
-    if any(map(os.path.exists, (path, f"{path}.idx"))) or next(glob.iglob(path, recursive=True), None):  # noqa: PTH207
+    if names_files(source):
         return
-    if os.path.isdir(Path(path).parent):  # noqa: PTH112
+    if os.path.isdir(Path(source).expanduser().parent):  # noqa: PTH112
         raise InputError(f"{key}: {source} does not exist and matches no files.")
     tell(f"warning: {key}: {source} cannot be found from here. The job fails unless its nodes have it.")

@@ -54,7 +54,7 @@ def _read(value: Any) -> str | tuple[Source, ...]:
 
 def _split(text: str) -> Any:
     """The text of a command line as a list or a table, unless it is one path."""
-    if not re.search(r"[,:=\s\[{]", text) or _exists(text):
+    if not re.search(r"[,:=\s\[{]", text) or names_files(text):
         return text
     if text.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
@@ -80,7 +80,7 @@ def _paired(items: Sequence[Any]) -> Sequence[Any]:
     """Megatron's flat list, in which weights and paths take turns."""
     if len(items) % 2 == 0:
         for weights, paths in ((items[::2], items[1::2]), (items[1::2], items[::2])):
-            if all(_is_number(weight) and not _exists(weight) for weight in weights) and not all(
+            if all(_is_number(weight) and not names_files(weight) for weight in weights) and not all(
                 map(_is_number, paths)
             ):
                 return [Source(path, weight) for path, weight in zip(paths, weights, strict=True)]
@@ -95,7 +95,7 @@ def _source(item: Any) -> Source:
     elif isinstance(item, list | tuple) and len(item) == 2:
         is_reversed = isinstance(item[0], int | float)
         path, weight = reversed(item) if is_reversed else item
-    elif isinstance(item, str) and (match := _PATH_AND_WEIGHT.fullmatch(item)) and not _exists(item):
+    elif isinstance(item, str) and (match := _PATH_AND_WEIGHT.fullmatch(item)) and not names_files(item):
         path, weight = match.groups()
     else:
         path, weight = item, None
@@ -123,7 +123,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, str | int | float) and bool(re.fullmatch(_NUMBER, str(value)))
 
 
-def _exists(value: Any) -> bool:
+def names_files(value: Any) -> bool:
     """As a path, a glob, or the prefix of a Megatron pair."""
     with suppress(OSError, ValueError, RuntimeError):
         return isinstance(value, str) and any(any(matching(name)) for name in (value, f"{value}.idx"))
