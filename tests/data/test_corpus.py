@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-from meshwright.data import corpus as corpus_module
-from meshwright.data import encode, prepared, progress, scan
+from meshwright.data import encode, preparing, progress, scan, writer
 from meshwright.data.corpus import open_corpus
 from meshwright.data.tokenizer import load_tokenizer
 from meshwright.errors import InputError
@@ -48,8 +47,7 @@ def test_each_file_is_one_document(texts, open_data, stream):
 
 
 def test_the_fingerprint_depends_on_the_values_alone(texts, open_data, open_array, monkeypatch):
-    monkeypatch.setattr(encode, "BATCH_CHARS", 1)
-    monkeypatch.setattr(prepared, "SHARD_TOKENS", 2)
+    monkeypatch.setattr(writer, "SHARD_TOKENS", 4)
     sharded, values = open_data(texts), [97, 98, 256, 256, 99, 256]
     assert len(sharded.shards) == 2
     assert {open_array(values, dtype).fingerprint for dtype in ("<u2", ">i4", "u8")} == {sharded.fingerprint}
@@ -124,20 +122,18 @@ def test_text_is_tokenized_again_only_for_other_files_or_another_tokenizer(
 ):
     first = open_data(texts)
     with monkeypatch.context() as patch:
-        patch.setattr(corpus_module, "encode_files", pytest.fail)
+        patch.setattr(preparing, "encode_files", pytest.fail)
         assert open_data(texts) == first
     assert open_data(texts, make_tokenizer()).fingerprint != first.fingerprint
     (texts / "b.txt").write_text("new")
     assert open_data(texts).tokens == first.tokens + 3
 
 
-def test_a_damaged_or_half_written_cache_is_made_anew(texts, open_data):
+def test_a_damaged_cache_is_made_anew(texts, open_data):
     first = open_data(texts)
     shard = first.shards[0].path
-    shutil.copytree(shard.parent, shard.parent.with_suffix(".partial"))
     shard.write_bytes(shard.read_bytes()[:-1] + b"\x07")
     assert open_data(texts) == first
-    assert not shard.parent.with_suffix(".partial").exists()
 
 
 def test_ranks_that_start_together_tokenize_once_and_import_no_torch(tmp_path, texts, open_data):
@@ -147,10 +143,10 @@ from pathlib import Path
 from meshwright.data import corpus, samples, tokenizer
 
 class Slow(tokenizer.ByteTokenizer):
-    def encode_pieces(self, pieces):
+    def encode(self, pieces):
         print("tokenized")
         time.sleep(0.5)
-        return super().encode_pieces(pieces)
+        return super().encode(pieces)
 
 print(corpus.open_corpus(sys.argv[1], Slow, Path(sys.argv[2])).fingerprint)
 assert "torch" not in sys.modules
@@ -165,6 +161,7 @@ assert "torch" not in sys.modules
 def test_memory_does_not_grow_with_a_file(tmp_path, open_data, monkeypatch):
     monkeypatch.setattr(encode, "BATCH_CHARS", 2**15)
     monkeypatch.setattr(scan, "CHUNK_TOKENS", 2**15)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1}, raising=False)
     (tmp_path / "big.txt").write_text("some words " * 800_000)
     tracemalloc.start()
     try:
@@ -191,7 +188,7 @@ def test_the_default_cache(tmp_path, texts, monkeypatch):
     assert corpus.shards[0].path.is_relative_to(tmp_path / "xdg/meshwright")
 
 
-def test_refuses_an_empty_path_and_a_cache_inside_the_data(tmp_path, open_data):
+def test_refuses_an_empty_path_and_a_cache_inside_the_data(tmp_path, texts, open_data):
     with pytest.raises(InputError, match="is empty"):
         open_data("")
     with pytest.raises(InputError, match="lies inside"):

@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from meshwright.data.discover import find_text_files
+from meshwright.data.discover import find_files
+from meshwright.data.formats import format_of
 from meshwright.errors import InputError
 
 
@@ -13,7 +14,7 @@ def touch(root, *names):
 
 
 def names(root, pattern=""):
-    return [str(path.relative_to(root)) for path in find_text_files(str(root / pattern))]
+    return [str(path.relative_to(root)) for path in find_files(str(root / pattern))]
 
 
 @pytest.mark.parametrize("pattern", ["", "*", "**", "**/*"])
@@ -26,6 +27,8 @@ def test_a_path_that_exists_is_not_a_glob(tmp_path):
     touch(tmp_path, "a[1].txt", "a1.txt")
     assert names(tmp_path, "a[1].txt") == ["a[1].txt"]
     assert names(tmp_path, "a[12].txt") == ["a1.txt"]
+    touch(tmp_path, "b[1]/x.txt", "b1/y.txt")
+    assert names(tmp_path, "b[1]/*.txt") == ["b[1]/x.txt"]
 
 
 def test_follows_links_and_survives_a_loop(tmp_path):
@@ -35,12 +38,10 @@ def test_follows_links_and_survives_a_loop(tmp_path):
     assert names(tmp_path / "data") == ["a.txt", "link/b.txt"]
 
 
-@pytest.mark.parametrize("name", ["x.jsonl", "x.JSON", "x.parquet", "x.txt.gz", "x.zst", "x.bin", "x.npy", "x.pdf"])
+@pytest.mark.parametrize("name", ["x.CSV", "x.tsv.gz", "x.tar.zst", "x.jsonl.xz", "x.npy.gz", "x.npz", "x.pdf"])
 def test_refuses_other_formats_by_name(tmp_path, name):
-    touch(tmp_path, "a.txt", name)
-    with pytest.raises(InputError, match=f"{name} is not plain text"):
-        names(tmp_path)
-    assert names(tmp_path, "*.txt") == ["a.txt"]
+    with pytest.raises(InputError, match=name):
+        format_of(tmp_path / name)
 
 
 @pytest.mark.parametrize("make", [os.mkfifo, lambda path: path.symlink_to("nowhere")])

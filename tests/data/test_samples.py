@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import xxhash
 
-from meshwright.data import encode, prepared
+from meshwright.data import writer
 from meshwright.data.samples import Samples, digest
 from meshwright.errors import InputError
 
@@ -60,8 +60,7 @@ def test_far_and_empty_ranges(counting):
 
 
 def test_a_sample_may_span_several_shards(tmp_path, monkeypatch, open_data, stream):
-    monkeypatch.setattr(encode, "BATCH_CHARS", 1)
-    monkeypatch.setattr(prepared, "SHARD_TOKENS", 1)
+    monkeypatch.setattr(writer, "SHARD_TOKENS", 3)
     for letter in "abcdefgh":
         (tmp_path / f"{letter}.txt").write_text(letter * 2)
     corpus, tokens = open_data(tmp_path / "*.txt"), stream(tmp_path / "*.txt")
@@ -73,6 +72,13 @@ def test_a_sample_may_span_several_shards(tmp_path, monkeypatch, open_data, stre
 def test_refuses_a_corpus_without_one_sample(counting):
     with pytest.raises(InputError, match="seq_len=3 or less"):
         Samples(counting(4), 4, seed=0)
+
+
+def test_notices_ids_that_were_overwritten_after_they_were_checked(counting, tmp_path):
+    samples = Samples(counting(41), 4, seed=0)
+    np.load(tmp_path / "count.npy", mmap_mode="r+")[7] = 41
+    with pytest.raises(InputError, match="changed while in use"):
+        samples.read(range(10))
 
 
 def test_notices_a_file_that_was_replaced(counting):

@@ -2,15 +2,15 @@ import codecs
 
 import pytest
 
-from meshwright.data import text
+from meshwright.data import compression, pieces
 from meshwright.data.tokenizer import load_tokenizer
 from meshwright.errors import InputError
 
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(text, "PIECE_CHARS", 250)
-    monkeypatch.setattr(text, "BLOCK_BYTES", 7)
+    monkeypatch.setattr(pieces, "PIECE_CHARS", 250)
+    monkeypatch.setattr(compression, "BLOCK_BYTES", 7)
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -27,19 +27,19 @@ def test_pieces_give_the_tokens_of_the_whole_document(tmp_path, stream, make_tok
     document = prose if spaces else prose.replace(" ", "\n").replace("\n\n", "\n")
     (tmp_path / "a.txt").write_text(document, encoding="utf-8")
     folder = make_tokenizer(style)
-    assert stream(tmp_path / "a.txt", folder) == load_tokenizer(str(folder)).encode([document])[0].tolist()
+    assert stream(tmp_path / "a.txt", folder) == load_tokenizer(str(folder)).encode([pieces.Piece(document)]).tolist()
 
 
 def test_an_indented_table_is_not_cut_inside_its_white_space(tmp_path, stream, make_tokenizer):
     document, folder = "(mesh),\n    " * 500, make_tokenizer()
     (tmp_path / "a.txt").write_text(document)
-    assert stream(tmp_path / "a.txt", folder) == load_tokenizer(str(folder)).encode([document])[0].tolist()
+    assert stream(tmp_path / "a.txt", folder) == load_tokenizer(str(folder)).encode([pieces.Piece(document)]).tolist()
 
 
 def test_text_with_no_place_to_cut_stays_bounded_and_whole(tmp_path, stream, make_tokenizer):
     document, path = "meshthe" * 300, tmp_path / "a.txt"
     path.write_text(document)
-    assert max(len(piece.text) for piece in text.read_pieces(path, lambda _: None)) == text.PIECE_CHARS
+    assert max(len(piece.text) for piece in pieces.cut([document])) == pieces.PIECE_CHARS
     backend = load_tokenizer(str(folder := make_tokenizer()))._backend
     assert "".join(map(backend.id_to_token, stream(path, folder))) == f"<s>{document}</s>"
 

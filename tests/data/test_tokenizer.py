@@ -3,8 +3,13 @@ import json
 import pytest
 import tokenizers
 
+from meshwright.data.pieces import Piece
 from meshwright.data.tokenizer import has_tokenizer, load_tokenizer
 from meshwright.errors import InputError
+
+
+def encode(tokenizer, *documents):
+    return tokenizer.encode(list(map(Piece, documents))).tolist()
 
 
 def auto_tokenizer(folder, model_type):
@@ -17,7 +22,7 @@ def auto_tokenizer(folder, model_type):
 def test_bytes():
     tokenizer = load_tokenizer("bytes")
     assert (tokenizer.vocab_size, tokenizer.end_id) == (257, 256)
-    assert [ids.tolist() for ids in tokenizer.encode(["aé", ""])] == [[97, 195, 169, 256], [256]]
+    assert encode(tokenizer, "aé", "") == [97, 195, 169, 256, 256]
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
@@ -41,7 +46,7 @@ def test_save_keeps_the_tokens_and_chat_template_and_no_code(tmp_path, make_toke
     assert {path.name for path in out.iterdir()} == {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
     assert load_tokenizer(str(out)).fingerprint == ours.fingerprint
     theirs = auto_tokenizer(out, model_type)
-    assert [*theirs.encode(prose), theirs.eos_token_id] == ours.encode([prose])[0].tolist()
+    assert [*theirs.encode(prose), theirs.eos_token_id] == encode(ours, prose)
     assert theirs.chat_template == "{{ messages }}"
 
 
@@ -50,18 +55,18 @@ def test_save_keeps_the_tokens_and_chat_template_and_no_code(tmp_path, make_toke
 def test_a_document_gets_the_template_and_one_end_token(make_tokenizer, template, prefix, text):
     folder = make_tokenizer(template=template)
     letter = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id("a")
-    assert load_tokenizer(str(folder)).encode([text])[0].tolist() == [*prefix, letter, 1]
+    assert encode(load_tokenizer(str(folder)), text) == [*prefix, letter, 1]
 
 
 def test_stored_truncation_padding_and_dropout_are_switched_off(make_tokenizer, prose):
     folder = make_tokenizer()
-    expected = [ids.tolist() for ids in load_tokenizer(str(folder)).encode([prose, "a"])]
+    expected = encode(load_tokenizer(str(folder)), prose, "a")
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     backend.enable_truncation(8)
     backend.enable_padding(length=8)
     backend.model.dropout = 0.5
     backend.save(str(folder / "tokenizer.json"))
-    assert [ids.tolist() for ids in load_tokenizer(str(folder)).encode([prose, "a"])] == expected
+    assert encode(load_tokenizer(str(folder)), prose, "a") == expected
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def test_a_config_saved_on_windows(folder, encoding):
 def test_a_hub_name_downloads_only_what_is_asked_for(folder, monkeypatch):
     asked = {}
 
-    def download(name, allow_patterns):
+    def download(name, allow_patterns, **_):
         asked[name] = allow_patterns
         return folder
 
@@ -48,7 +48,7 @@ def test_a_hub_name_downloads_only_what_is_asked_for(folder, monkeypatch):
 
 
 def test_a_hub_failure_is_one_short_message(monkeypatch):
-    def download(name, allow_patterns):
+    def download(name, allow_patterns, **_):
         raise OSError("401 gated\nand a page of advice")
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)

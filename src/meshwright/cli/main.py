@@ -14,6 +14,7 @@ from meshwright.cli.cluster import cluster
 from meshwright.cli.export import export
 from meshwright.cli.inspect import inspect
 from meshwright.cli.plan import plan
+from meshwright.cli.prepare import prepare
 from meshwright.cli.probe import probe
 from meshwright.cli.report import report
 from meshwright.cli.slurm import slurm
@@ -26,7 +27,7 @@ from meshwright.notices import tell
 _TIME_TO_REPORT_S = 3.0
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, plan, check, verify, probe, cluster, export, inspect, report, slurm):
+for command in (train, prepare, plan, check, verify, probe, cluster, export, inspect, report, slurm):
     app.command()(command)
 
 

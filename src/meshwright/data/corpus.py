@@ -3,15 +3,17 @@
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from meshwright.data.cache import cache_key, cache_root, locked
-from meshwright.data.discover import find_text_files
-from meshwright.data.encode import RULES_VERSION, encode_files
-from meshwright.data.prepared import VERSION, damaged, is_prepared, read_prepared, write_prepared
+from meshwright.data.cache import cache_root, locked
+from meshwright.data.discover import find_files
+from meshwright.data.formats import Format, format_of
+from meshwright.data.megatron import megatron_shard
+from meshwright.data.prepared import JOURNAL, damaged, is_prepared, read_prepared
+from meshwright.data.preparing import Preparation
 from meshwright.data.scan import Scan, scan
-from meshwright.data.shards import Shard
+from meshwright.data.shards import Shard, npy_shard
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.errors import InputError
 
@@ -23,7 +25,8 @@ class Corpus:
     source: str
     shards: tuple[Shard, ...]
     scan: Scan
-    tokenizer_fingerprint: str | None  # None for a bare .npy, whose tokenizer is unknown.
+    # Both are unknown for ids that were made elsewhere.
+    tokenizer_fingerprint: str | None = None
     end_id: int | None = None
 
     @property
@@ -78,64 +81,71 @@ class Corpus:
         )
 
 
-def open_corpus(source: str, tokenizer: Callable[[], Tokenizer], cache_dir: Path | None) -> Corpus:
-    """Open a .npy, a prepared folder, or text. Only text calls `tokenizer`. Many processes may call this at once."""
-    if not source.strip():
-        raise InputError("The path of the data is empty. Give a text file, a folder, a glob or a .npy of token ids.")
+def open_corpus(
+    source: str, tokenizer: Callable[[], Tokenizer], cache_dir: Path | None, text_field: str = "text"
+) -> Corpus:
+    """Open a prepared folder, token ids, or text. Only text calls `tokenizer`. Many processes may call this at once."""
     path, cache = Path(source).expanduser(), cache_root(cache_dir)
     try:
-        is_npy = path.suffix.lower() == ".npy" and path.is_file()
-        prepared = path.is_dir() and is_prepared(path)
+        if source and is_prepared(path):
+            return open_prepared(source, path, cache)
+        files = find_files(source)
+        _check_cache_is_apart(path, cache)
+        for folder in {file.parent for file in files}:
+            if (folder / JOURNAL).exists() and not is_prepared(folder):
+                raise InputError(f"{folder} is not fully prepared. Run the same `meshwright prepare` again.")
     except OSError as error:
         raise InputError(f"Cannot read {source}: {error.strerror}.") from error
-    if is_npy:
-        return _describe(source, (Shard.at(path),), cache, tokenizer_fingerprint=None)
-    if prepared:
-        return _open_prepared(source, path, cache)
-    _check_cache_is_apart(path, cache)
-    return _open_text(source, find_text_files(source), tokenizer(), cache)
-
-
-def _describe(source: str, shards: tuple[Shard, ...], cache: Path, tokenizer_fingerprint: str | None) -> Corpus:
+    ids, texts = ([file for file in files if format_of(file).holds_ids == wanted] for wanted in (True, False))
+    if ids and texts:
+        raise InputError(
+            f"{source} holds both token ids ({ids[0]}) and other files ({texts[0]}). Choose with a glob such as "
+            f"'**/*{ids[0].suffix}', or name each part as a source of its own."
+        )
+    if texts:
+        return _open_text(source, Preparation(texts, tokenizer(), text_field), cache)
+    # Both files of a pair give the same shard.
+    shards = tuple(dict.fromkeys(npy_shard(f) if format_of(f) is Format.NPY else megatron_shard(f) for f in ids))
     if not any(shard.tokens for shard in shards):
         raise InputError(f"{source} holds no tokens. One batch needs train.global_batch * data.seq_len + 1 of them.")
-    return Corpus(source, shards, scan(shards, cache), tokenizer_fingerprint)
+    return Corpus(source, shards, scan(shards, cache))
 
 
-def _open_prepared(source: str, folder: Path, cache: Path) -> Corpus:
+def open_prepared(source: str, folder: Path, cache: Path) -> Corpus:
     manifest, shards = read_prepared(folder)
-    corpus = _describe(source, shards, cache, manifest.tokenizer_fingerprint)
-    if corpus.fingerprint != manifest.fingerprint:
+    if not shards or (found := scan(shards, cache)).fingerprint != manifest.fingerprint:
         raise damaged(folder, "its tokens do not match the fingerprint in its manifest")
-    return replace(corpus, end_id=manifest.end_id)
+    return Corpus(source, shards, found, manifest.tokenizer_fingerprint, manifest.end_id)
 
 
-def _open_text(source: str, files: list[Path], tokenizer: Tokenizer, cache: Path) -> Corpus:
-    folder = cache / f"text-{cache_key(files, recipe=f'{VERSION} {RULES_VERSION} {tokenizer.fingerprint}')}"
-    # An entry that is absent or damaged is made anew. A whole one needs no lock, so a read-only cache works.
+def _open_text(source: str, preparation: Preparation, cache: Path) -> Corpus:
+    folder = cache / f"text-{preparation.key}"
+    # A whole entry needs no lock, so a read-only cache works.
     with suppress(InputError, OSError):
-        return _open_prepared(source, folder, cache)
+        return open_prepared(source, folder, cache)
     try:
         with locked(folder):
             with suppress(InputError):
-                return _open_prepared(source, folder, cache)
-            _tokenize_into(folder, files, tokenizer)
-            return _open_prepared(source, folder, cache)
+                return open_prepared(source, folder, cache)
+            _prepare_entry(folder, preparation)
+            return open_prepared(source, folder, cache)
     except OSError as error:
         raise InputError(
             f"Cannot write tokens to {cache}: {error.strerror}. Set data.cache_dir to a writable folder with room."
         ) from error
 
 
-def _tokenize_into(folder: Path, files: list[Path], tokenizer: Tokenizer) -> None:
-    partial = folder.with_suffix(".partial")
-    for stale in (folder, partial):
-        shutil.rmtree(stale, ignore_errors=True)
+def _prepare_entry(folder: Path, preparation: Preparation) -> None:
+    """An unfinished entry is resumed, and a damaged one is made anew."""
+    if is_prepared(folder) or not (folder / JOURNAL).exists():
+        shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(exist_ok=True)
     try:
-        write_prepared(partial, encode_files(files, tokenizer), tokenizer)
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        preparation.write(folder)
+    except InputError:
+        # Mended input has another key, so nothing would come back for this entry.
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
 
 
 def _check_cache_is_apart(source: Path, cache: Path) -> None:

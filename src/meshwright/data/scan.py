@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 from meshwright.data.cache import cache_key, locked
+from meshwright.data.megatron import check_sequences
 from meshwright.data.progress import progress
 from meshwright.data.shards import Shard, Tokens
 
@@ -48,7 +49,8 @@ def scan(shards: Sequence[Shard], cache: Path) -> Scan:
     """Scan a stream of at least one token. The result for a long one is remembered in `cache`."""
     if sum(shard.tokens for shard in shards) <= CHUNK_TOKENS:
         return _scan(shards)
-    entry = cache / f"scan-{cache_key([shard.path for shard in shards], recipe='scan 1')}.json"
+    files = [path for shard in shards for path in (shard.path, shard.index) if path]
+    entry = cache / f"scan-{cache_key(files, recipe='scan 1')}.json"
     result = _recall(entry)
     try:
         if result is None:
@@ -73,6 +75,8 @@ def _scan(shards: Sequence[Shard]) -> Scan:
     extremes: list[Occurrence] = []
     with progress("Checking token ids", total=sum(shard.tokens for shard in shards)) as advance:
         for index, shard in enumerate(shards):
+            if shard.index:
+                check_sequences(shard.index)
             for start in range(0, shard.tokens, CHUNK_TOKENS):
                 # A fresh map for each chunk keeps the pages already read out of the process's memory.
                 chunk = shard.map()[start : start + CHUNK_TOKENS]

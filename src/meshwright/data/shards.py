@@ -1,4 +1,4 @@
-"""Token streams on disk: 1-D .npy files, read one after the other through memory maps."""
+"""Token streams on disk: files of ids, read one after the other through memory maps."""
 
 import bisect
 import functools
@@ -25,16 +25,19 @@ _HOW_TO_SAVE = "Save one 1-D array of integer token ids with numpy.save."
 class Shard:
     path: Path
     tokens: int
-
-    @classmethod
-    def at(cls, path: Path) -> "Shard":
-        return cls(path.absolute(), len(_map(path)))
+    dtype: str
+    offset: int  # Of the first token, in bytes. The last token ends the file.
+    index: Path | None = None  # The .idx of a Megatron pair.
 
     def map(self) -> Tokens:
-        array = _map(self.path)
-        if len(array) != self.tokens:
-            raise InputError(f"{self.path} changed while in use: it had {self.tokens} tokens and has {len(array)}.")
-        return array
+        try:
+            if self.path.stat().st_size != self.offset + self.tokens * np.dtype(self.dtype).itemsize:
+                raise InputError(f"{self.path} changed while in use: it no longer has {self.tokens} tokens.")
+            if not self.tokens:  # An empty file cannot be mapped.
+                return np.empty(0, self.dtype)
+            return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, self.tokens))
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path}: {error.strerror}.") from error
 
 
 class ShardReader:
@@ -57,7 +60,7 @@ class ShardReader:
             out, start = out[len(part) :], start + len(part)
 
 
-def _map(path: Path) -> Tokens:
+def npy_shard(path: Path) -> Shard:
     try:
         # Unlike numpy.load, this has no path that unpickles or unzips.
         array = np.lib.format.open_memmap(path, mode="r")
@@ -72,4 +75,4 @@ def _map(path: Path) -> Tokens:
         raise InputError(f"{path} has shape {array.shape}. Flatten it with array.reshape(-1) and save it again.")
     if extra_bytes:
         raise InputError(f"{path} has {extra_bytes} more bytes after its array. {_HOW_TO_SAVE}")
-    return np.asarray(array)
+    return Shard(path.absolute(), len(array), array.dtype.str, array.offset)

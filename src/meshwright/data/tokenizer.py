@@ -2,7 +2,8 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import tokenizers
 import xxhash
 from numpy.typing import NDArray
 
-from meshwright.data.text import Piece
+from meshwright.data.pieces import Piece
 from meshwright.errors import InputError
 from meshwright.spec.files import locate_folder, read_json_object, read_text
 
@@ -40,30 +41,31 @@ class Tokenizer(ABC):
     _prefix: Sequence[int] = ()
     _suffix: Sequence[int] = ()
 
-    def encode(self, documents: Sequence[str]) -> list[Ids]:
-        """The ids of each document: what the template adds, the text, and one end token."""
-        return self.encode_pieces([Piece(text) for text in documents])
-
-    def encode_pieces(self, pieces: Sequence[Piece]) -> list[Ids]:
-        """Like `encode` for parts of documents: joined, the ids of a document's pieces are the document's."""
-        encoded = self._encode_plain([piece.before + piece.text for piece in pieces])
-        return [self._frame(piece, ids) for piece, ids in zip(pieces, encoded, strict=True)]
-
-    def _frame(self, piece: Piece, ids: Ids) -> Ids:
-        if piece.before:
-            # Some tokenizers put a space before any text. The preceding character takes it, and is removed again.
-            [context] = self._encode_plain([piece.before])
-            if np.array_equal(ids[: len(context)], context):
-                ids = ids[len(context) :]
+    def encode(self, pieces: Sequence[Piece]) -> Ids:
+        """The ids of the pieces, end to end. A document gets what the template adds, its text, and one end token."""
+        # Python's own arrays, because numpy's overhead would outweigh a short document.
+        stream = array("I")
+        for piece, ids in zip(pieces, self._encode_plain([p.before + p.text for p in pieces]), strict=True):
+            if piece.before:
+                ids = self._without_context(piece, ids)
             else:
-                [ids] = self._encode_plain([piece.text])
-        head = () if piece.before else self._prefix
-        already_ended = not self._suffix and len(ids) > 0 and ids[-1] == self.end_id
-        tail = (*self._suffix, self.end_id) if piece.last and not already_ended else ()
-        return np.concatenate([np.array(head, np.uint32), ids, np.array(tail, np.uint32)])
+                stream.extend(self._prefix)
+            stream += ids
+            already_ended = not self._suffix and len(ids) > 0 and ids[-1] == self.end_id
+            if piece.last and not already_ended:
+                stream.extend((*self._suffix, self.end_id))
+        return np.frombuffer(stream, np.uint32)
+
+    def _without_context(self, piece: Piece, ids: "array[int]") -> "array[int]":
+        """Some tokenizers put a space before any text. The preceding character took it, and is removed again."""
+        [context] = self._encode_plain([piece.before])
+        if ids[: len(context)] == context:
+            return ids[len(context) :]
+        [ids] = self._encode_plain([piece.text])
+        return ids
 
     @abstractmethod
-    def _encode_plain(self, texts: list[str]) -> list[Ids]:
+    def _encode_plain(self, texts: list[str]) -> Iterable["array[int]"]:
         """The ids of the texts, with nothing added."""
 
     @abstractmethod
@@ -78,8 +80,8 @@ class ByteTokenizer(Tokenizer):
     end_id = 256
     fingerprint = "bytes"
 
-    def _encode_plain(self, texts: list[str]) -> list[Ids]:
-        return [np.frombuffer(text.encode(), np.uint8).astype(np.uint32) for text in texts]
+    def _encode_plain(self, texts: list[str]) -> Iterable["array[int]"]:
+        return (array("I", np.frombuffer(text.encode(), np.uint8).astype(np.uint32).tobytes()) for text in texts)
 
     def save(self, folder: Path) -> None:
         # Byte-level BPE spells printable bytes as themselves, and the others as the characters from 256 on.
@@ -125,14 +127,14 @@ class HubTokenizer(Tokenizer):
         identity = [definition, self._config.get("added_tokens_decoder"), self.end_id]
         self.fingerprint = xxhash.xxh3_128_hexdigest(json.dumps(identity).encode())
 
-    def _encode_plain(self, texts: list[str]) -> list[Ids]:
+    def _encode_plain(self, texts: list[str]) -> Iterable["array[int]"]:
         try:
             encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         except Exception as error:
             raise InputError(
                 f"The tokenizer in {self._folder} cannot encode this text ({error}). Use another, or `bytes`."
             ) from error
-        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+        return (array("I", encoding.ids) for encoding in encodings)
 
     def save(self, folder: Path) -> None:
         config = dict(self._config)
@@ -153,10 +155,10 @@ def load_tokenizer(source: str) -> Tokenizer:
     if has_tokenizer(folder):
         raise InputError(
             f"{source} has a tokenizer, but no tokenizer.json. Convert it with "
-            "transformers.AutoTokenizer.from_pretrained(SOURCE).save_pretrained(FOLDER) and set data.tokenizer=FOLDER."
+            "transformers.AutoTokenizer.from_pretrained(SOURCE).save_pretrained(FOLDER) and give that FOLDER."
         )
     raise InputError(
-        f"{source} has no tokenizer.json. Set data.tokenizer to a folder or hub name with one, or `bytes`."
+        f"{source} has no tokenizer.json. As the tokenizer, give a folder or hub name with one, or `bytes`."
     )
 
 

@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+import time
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from meshwright.errors import InputError
 
 _MOST_MIB = 64
+_QUIET_S = 2.0
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # UTF-32 comes first: its little-endian mark begins with UTF-16's.
 _ENCODING_BY_MARK = {
@@ -65,9 +67,21 @@ def locate_folder(source: str, patterns: Sequence[str]) -> Path:
         return folder
 
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateBar(tqdm):
+        """Files that are found in the cache are done before it shows."""
+
+        def __init__(self, *args: Any, **keys: Any) -> None:
+            self._show_at = time.monotonic() + _QUIET_S
+            super().__init__(*args, **keys | {"delay": _QUIET_S})  # type: ignore[no-untyped-call]
+
+        def refresh(self, *args: Any, **keys: Any) -> None:
+            if time.monotonic() >= self._show_at:
+                super().refresh(*args, **keys)
 
     try:
-        return Path(snapshot_download(source, allow_patterns=list(patterns)))
+        return Path(snapshot_download(source, allow_patterns=list(patterns), tqdm_class=LateBar))
     except Exception as error:  # The hub client raises the errors of whichever HTTP library it is built on.
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise InputError(

@@ -34,6 +34,7 @@ class ModelSettings(Section):
 class DataSettings(Section):
     train: DataSources | None = None
     validation: DataSources | None = None
+    text_field: Annotated[str, Field(min_length=1)] = "text"
     tokenizer: Text | None = None
     seq_len: Count | None = None
     document_mask: bool = False

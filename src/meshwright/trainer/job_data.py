@@ -30,11 +30,12 @@ def open_job_data(config: RunConfig, model: ModelSource, seq_len: int) -> JobDat
     has_own = model.folder is not None and has_tokenizer(model.folder)
     name = data.tokenizer or (config.model.source if has_own else None)
     load = functools.cache(lambda: load_tokenizer(name or "bytes"))
+    cache_dir = Path(data.cache_dir) if data.cache_dir else None
     corpora: list[Corpus] = []
 
     def mix(sources: Sequence[Source], seed: int, batch: int) -> Mixture:
         for source in sources:
-            corpora.append(open_corpus(source.path, load, Path(data.cache_dir) if data.cache_dir else None))
+            corpora.append(open_corpus(source.path, load, cache_dir, data.text_field))
             corpora[-1].check_fits(model.spec.vocab, seq_len, batch if len(sources) == 1 else 1)
         weights = [weight for _, weight in sources if weight is not None]
         return Mixture(corpora[-len(sources) :], weights, seq_len, seed)

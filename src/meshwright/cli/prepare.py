@@ -1,0 +1,24 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from meshwright.spec.settings import DataSettings
+
+
+def prepare(
+    inputs: Annotated[
+        list[str],
+        typer.Argument(metavar="INPUT...", help="Files, folders or globs: text, JSON or Parquet; plain, gzip or zstd."),
+    ],
+    tokenizer: Annotated[str, typer.Option(help="A hub name, a folder, or `bytes`.")],
+    out: Annotated[Path, typer.Option(help="A new folder, to give as data.train.")],
+    text_field: Annotated[
+        str, typer.Option(help="The field of a record that holds its text.")
+    ] = DataSettings().text_field,
+) -> None:
+    """Tokenize a corpus once. After a kill, the same command goes on."""
+    from meshwright.data.destination import prepare_folder
+
+    manifest = prepare_folder(inputs, tokenizer, text_field, out.expanduser())
+    print(f"Prepared {sum(manifest.shards.values()):,} tokens of {manifest.documents:,} document(s) in {out}")
