@@ -17,9 +17,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from meshwright.checkpoint.storage import replace_file
 from meshwright.dashboards.keeper import CLOSING_LIMIT_S
 from meshwright.dashboards.sink import Bookmark, Sink
+from meshwright.storage import replace_file
 
 _POLL_S = 1.0
 _LINES_AT_ONCE = 500
