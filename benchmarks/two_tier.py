@@ -1,11 +1,17 @@
 """A cluster of two nodes on one machine: network namespaces joined by a shaped link. It needs root and iproute2."""
 
+import importlib
+import inspect
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
 from itertools import count
+from pathlib import Path
+
+import torch.distributed as dist
 
 _ADDRESSES = ("10.77.0.1", "10.77.0.2")
 _PORTS = count(29_600)
@@ -15,9 +21,17 @@ def _run(command):
     subprocess.run(command.split(), check=True)
 
 
+def shape_link(nodes, rate, burst="256kb"):
+    """After a pause, `burst` bytes pass at once."""
+    for node in nodes:
+        _run(f"tc -n {node} qdisc replace dev eth0 root tbf rate {rate} burst {burst} latency 50ms")
+
+
 @contextmanager
 def two_nodes(rate):
     """The namespaces' names. They have no route to anywhere else."""
+    if os.geteuid() or not shutil.which("tc"):
+        sys.exit("This makes network namespaces, which needs root and iproute2.")
     nodes = [f"meshwright-{os.getpid()}-{side}" for side in "ab"]
     try:
         for node in nodes:
@@ -27,7 +41,7 @@ def two_nodes(rate):
             _run(f"ip -n {node} address add {address}/24 dev eth0")
             _run(f"ip -n {node} link set lo up")
             _run(f"ip -n {node} link set eth0 up")
-            _run(f"tc -n {node} qdisc replace dev eth0 root tbf rate {rate} burst 256kb latency 50ms")
+        shape_link(nodes, rate)
         yield nodes
     finally:
         for node in nodes:
@@ -64,3 +78,21 @@ def launch(nodes, node_of_rank, *words, timeout_s=600):
     if any(rank.returncode not in (0, 3) for rank in ranks):
         sys.exit("\n".join(error for _, error in outputs))
     return outputs[0]
+
+
+def call_on_ranks(nodes, node_of_rank, function, *arguments):
+    """What rank 0 returns, once the ranks have joined. `function` is a benchmark's own; all else travels as JSON."""
+    call = Path(inspect.getfile(function)).stem, function.__name__, json.dumps(arguments)
+    return json.loads(launch(nodes, node_of_rank, __file__, *call)[0].splitlines()[-1])
+
+
+def _answer_call(module, name, arguments):
+    function = getattr(importlib.import_module(module), name)
+    dist.init_process_group("gloo")
+    print(json.dumps(function(*json.loads(arguments))))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    _answer_call(*sys.argv[1:])

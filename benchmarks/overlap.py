@@ -1,0 +1,100 @@
+"""How much of each axis's traffic is hidden behind arithmetic, on two CPU ranks joined by a slow link.
+
+sudo python benchmarks/overlap.py [--cases cp zero-3] [--steps 5]
+
+Each step is timed four ways in turn: with overlap on and off, and with the link slow and fast. What the slow link adds
+with overlap off is the traffic's time. What it adds with overlap on is the part that is exposed.
+"""
+
+import argparse
+import functools
+import inspect
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from typing import NamedTuple
+from unittest.mock import patch
+
+import torch.distributed as dist
+from bare_step import BareStep, Shape, take_turns, timed
+from two_tier import call_on_ranks, shape_link, two_nodes
+
+from meshwright.comm.group import Group, Pending
+
+FAST_RATE = "100gbit"
+# Small beside every message, or the shaper itself would hide traffic by saving up for it during the arithmetic.
+BURST = "32kb"
+WIDE = Shape(hidden=512, layers=2, mlp_width=1536, heads=8, kv_heads=4, vocab=512, seq_len=256)
+DEEP = Shape(hidden=256, layers=6, mlp_width=768, heads=4, kv_heads=2, vocab=512, seq_len=256)
+
+
+class Case(NamedTuple):
+    shape: Shape
+    rate: str
+    """Such that the traffic takes less time than the arithmetic, and not much less."""
+    settings: str
+
+
+CASES = {
+    "tp": Case(WIDE, "800mbit", "layout.tp=2 layout.micro_batch=4 train.global_batch=4"),
+    "tp-chunks": Case(WIDE, "800mbit", "layout.tp=2 layout.micro_batch=4 train.global_batch=4 layout.tp_chunks=4"),
+    "cp": Case(replace(DEEP, layers=2, seq_len=3072), "400mbit", "layout.cp=2 layout.zero=1 train.global_batch=1"),
+    "pp": Case(replace(DEEP, layers=4), "100mbit", "layout.pp=2 train.global_batch=8"),
+    "zero-1": Case(DEEP, "800mbit", "layout.dp=2 layout.zero=1 layout.micro_batch=3 train.global_batch=6"),
+    "zero-3": Case(DEEP, "800mbit", "layout.dp=2 layout.zero=3 layout.micro_batch=3 train.global_batch=6"),
+}
+
+
+@contextmanager
+def overlap_off():
+    """Every exchange is waited for where it starts. All ranks post transfers in one order, so none deadlocks."""
+
+    def blocking(start):
+        def start_and_wait(*arguments, **keywords):
+            pending = start(*arguments, **keywords)
+            pending.wait()
+            return pending
+
+        return start_and_wait
+
+    with ExitStack() as stack:
+        for name, method in inspect.getmembers(Group, inspect.isfunction):
+            if inspect.signature(method).return_annotation is Pending:
+                stack.enter_context(patch.object(Group, name, blocking(method)))
+        yield
+
+
+def measure_on_rank(name, nodes, steps):
+    shape, slow_rate, settings = CASES[name]
+    step = BareStep(shape, *settings.split())
+
+    def trial(mode, rate):
+        if dist.get_rank() == 0:
+            shape_link(nodes, rate, BURST if rate == slow_rate else "16mb")
+        with mode():
+            return timed(step)
+
+    modes = nullcontext, overlap_off
+    trials = {(m, rate): functools.partial(trial, m, rate) for m in modes for rate in (slow_rate, FAST_RATE)}
+    return list(take_turns(trials, steps, warm_up=1)[0].values())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--steps", type=int, default=5, help="timed steps each way, after one to warm up")
+    options = parser.parse_args()
+    if options.steps < 1:
+        parser.error("--steps must be 1 or more.")
+    with two_nodes(FAST_RATE) as nodes:
+        titles = "overlap on", "overlap off", "fast link", "traffic", "exposed", "hidden"
+        print(f"{'':10}{'link':>8}" + "".join(f"{title:>13}" for title in titles))
+        for name in options.cases:
+            on, on_fast, off, off_fast = call_on_ranks(nodes, [0, 1], measure_on_rank, name, nodes, options.steps)
+            traffic, exposed = off - off_fast, on - on_fast
+            times = "".join(f"{seconds:11.3f} s" for seconds in (on, off, on_fast, traffic, exposed))
+            hidden = f"{1 - exposed / traffic:.0%}" if traffic > 0 else "too noisy"
+            print(f"{name:10}{CASES[name].rate:>8}{times}{hidden:>13}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
