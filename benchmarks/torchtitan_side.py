@@ -1,4 +1,4 @@
-"""torchtitan's own trainer on one GPU, for versus_torchtitan.py: `torchtitan_side.py CONFIG.json [its options]`.
+"""torchtitan's own trainer on one GPU, for gpu.py: `torchtitan_side.py CONFIG.json [its options]`.
 
 Only the model's sizes and the source of tokens are replaced. Each step is timed as Meshwright times its own.
 """
