@@ -35,7 +35,7 @@ SHAPES = {
     "8B-64k": Shape(4096, 1, 14_336, seq_len=65_536),
     "70B": Shape(8192, 80, 28_672, heads=64),
 }
-TINY = Shape(64, 2, 192, heads=8, vocab=320, seq_len=32)
+TINY = Shape(64, 2, 192, heads=8, kv_heads=4, vocab=320, seq_len=32)
 BOTH = ("1B", "8B-wide")
 PARTS = {
     "bf16": (partial(gpu_runs.versus_torchtitan, "bf16"), BOTH),

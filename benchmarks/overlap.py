@@ -10,7 +10,6 @@ import argparse
 import functools
 import inspect
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -25,6 +24,8 @@ FAST_RATE = "100gbit"
 BURST = "32kb"
 WIDE = Shape(hidden=512, layers=2, mlp_width=1536, heads=8, kv_heads=4, vocab=512, seq_len=256)
 DEEP = Shape(hidden=256, layers=6, mlp_width=768, heads=4, kv_heads=2, vocab=512, seq_len=256)
+# With few weights, since the ranks of a ring sum their gradients too.
+LONG = Shape(hidden=128, layers=2, mlp_width=384, heads=2, kv_heads=2, vocab=512, seq_len=2048)
 
 
 class Case(NamedTuple):
@@ -37,8 +38,9 @@ class Case(NamedTuple):
 CASES = {
     "tp": Case(WIDE, "800mbit", "layout.tp=2 layout.micro_batch=4 train.global_batch=4"),
     "tp-chunks": Case(WIDE, "800mbit", "layout.tp=2 layout.micro_batch=4 train.global_batch=4 layout.tp_chunks=4"),
-    "cp": Case(replace(DEEP, layers=2, seq_len=3072), "400mbit", "layout.cp=2 layout.zero=1 train.global_batch=1"),
-    "pp": Case(replace(DEEP, layers=4), "100mbit", "layout.pp=2 train.global_batch=8"),
+    "cp": Case(LONG, "400mbit", "layout.cp=2 layout.micro_batch=2 train.global_batch=2"),
+    "pp": Case(DEEP, "100mbit", "layout.pp=2 train.global_batch=6"),
+    "pp-interleaved": Case(DEEP, "300mbit", "layout.pp=2 layout.virtual_stages=2 train.global_batch=6"),
     "zero-1": Case(DEEP, "800mbit", "layout.dp=2 layout.zero=1 layout.micro_batch=3 train.global_batch=6"),
     "zero-3": Case(DEEP, "800mbit", "layout.dp=2 layout.zero=3 layout.micro_batch=3 train.global_batch=6"),
 }
@@ -87,13 +89,13 @@ def main():
         parser.error("--steps must be 1 or more.")
     with two_nodes(FAST_RATE) as nodes:
         titles = "overlap on", "overlap off", "fast link", "traffic", "exposed", "hidden"
-        print(f"{'':10}{'link':>8}" + "".join(f"{title:>13}" for title in titles))
+        print(f"{'':15}{'link':>8}" + "".join(f"{title:>13}" for title in titles))
         for name in options.cases:
             on, on_fast, off, off_fast = call_on_ranks(nodes, [0, 1], measure_on_rank, name, nodes, options.steps)
             traffic, exposed = off - off_fast, on - on_fast
             times = "".join(f"{seconds:11.3f} s" for seconds in (on, off, on_fast, traffic, exposed))
             hidden = f"{1 - exposed / traffic:.0%}" if traffic > 0 else "too noisy"
-            print(f"{name:10}{CASES[name].rate:>8}{times}{hidden:>13}", flush=True)
+            print(f"{name:15}{CASES[name].rate:>8}{times}{hidden:>13}", flush=True)
 
 
 if __name__ == "__main__":
