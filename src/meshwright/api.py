@@ -14,7 +14,7 @@ from meshwright.planner.result import PlanResult, make_plan
 from meshwright.spec.cluster_file import load_cluster
 from meshwright.spec.cluster_presets import CLUSTERS
 from meshwright.spec.layout import devices_named
-from meshwright.spec.settings import Precision, RunConfig
+from meshwright.spec.settings import RunConfig, WeightPrecision
 from meshwright.spec.source import open_model_source
 
 
@@ -78,13 +78,13 @@ def export(
     out_dir: str | os.PathLike[str],
     *,
     step: int | None = None,
-    precision: Precision | None = None,
+    precision: WeightPrecision | None = None,
 ) -> ExportResult:
     """Write a Hugging Face folder from a checkpoint: by default the newest sound one, in the run's precision."""
     from meshwright.trainer.run_folder import RunFolder
     from meshwright.trainer.stored import export_checkpoint
 
-    if precision not in (None, *get_args(Precision)):
-        raise InputError(f"precision={precision!r}: it should be {' or '.join(get_args(Precision))}.")
+    if precision not in (None, *get_args(WeightPrecision)):
+        raise InputError(f"precision={precision!r}: it should be {' or '.join(get_args(WeightPrecision))}.")
     exported = export_checkpoint(RunFolder(Path(run_dir)), Path(out_dir), step, precision)
     return ExportResult(model_dir=Path(out_dir), step=exported)

@@ -5,7 +5,7 @@ import torch
 
 from meshwright.kernels.attention import choose_kernel
 from meshwright.kernels.dropout import Dropout, token_keys
-from meshwright.kernels.linear import accumulate_weight_grad
+from meshwright.kernels.linear import PLAIN
 from meshwright.kernels.loss import logit_summary, logits_to_gradient, loss_chunk_tokens
 from meshwright.kernels.norm import sum_of_squares
 from meshwright.kernels.residual import add_branch_backward
@@ -37,6 +37,8 @@ def kernel_for(device, dtype):
 @each_precision
 @pytest.mark.parametrize("name", fused_calls(torch.float32))
 def test_fused_functions(device, name, dtype, tolerance):
+    if name.startswith("quantize") and torch.cuda.get_device_capability(0) < (8, 9):
+        pytest.skip("this card has no fp8")
     function, arguments = fused_calls(dtype)[name]
     assert_near(outcome(function, arguments, device), outcome(function, arguments), tolerance)
 
@@ -76,7 +78,7 @@ def test_1024_weight_gradients_add_up_in_fp32(device, rows):
     expected = 1024 * dy[:, rows].double().t() @ x.double()
     grad, dy, x = torch.zeros(expected.shape, device=device), dy.to(device), x.to(device)
     for _ in range(1024):
-        accumulate_weight_grad(grad, dy[:, rows], x)
+        PLAIN.add_weight_grad(grad, dy[:, rows], x)
     assert_near(grad, expected, 1e-4)
 
 

@@ -1,8 +1,10 @@
 """The four axes on real NCCL ranks that share one card. It shows results, stream order and deadlocks, not speed."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from meshwright.kernels import attention
@@ -40,6 +42,8 @@ def ranks(device):
         *[("llama3-tied", Layout(dp=2, zero=zero)) for zero in range(4)],
         *[("llama3-tied", Layout(pp=2, dp=2, zero=zero)) for zero in range(4)],
         ("qwen2-tied", Layout(tp=2, cp=2, pp=2, dp=2, zero=3)),
+        ("llama", Layout(tp=2, pp=2, tp_chunks=3, schedule="zero-bubble")),
+        *[("llama3-tied", Layout(pp=2, dp=4, zero=zero, zero_group=2)) for zero in (1, 3)],
     ],
     ids=str,
 )
@@ -71,3 +75,22 @@ def test_bf16_runs_on_cudnn_and_stays_near_the_oracle(ranks, model_folder, layou
     assert observed.grad_norms == pytest.approx(expected.grad_norms, rel=2e-2)
     assert_close_by_norm(observed.tensors["grad"], expected.grads, 5e-2)
     assert ranks.run(layout.devices, _what_a_step_uses, case) == [("nccl", {"cudnn"})] * layout.devices
+
+
+@pytest.mark.parametrize("setting", ["one_pass_update", "cuda_graphs"])
+@pytest.mark.parametrize("layout", [Layout(micro_batch=2), Layout(dp=2)], ids=str)
+def test_a_fast_path_equals_the_plain_one(ranks, model_folder, layout, setting):
+    plain = Case(model_folder("qwen3"), layout, random_steps(3, batch=4), clip=0.5)
+    expected, actual = observe(ranks, plain), observe(ranks, replace(plain, train={setting: True}))
+    assert actual.losses == pytest.approx(expected.losses, rel=FP32_TOLERANCE)
+    assert_close_by_norm(actual.tensors["weight"], expected.tensors["weight"], FP32_TOLERANCE)
+
+
+@pytest.mark.parametrize("layout", [Layout(micro_batch=2), Layout(tp=2, cp=2, pp=2, tp_chunks=2)], ids=str)
+def test_fp8_stays_within_its_rounding_of_the_oracle(ranks, model_folder, layout):
+    if torch.cuda.get_device_capability(0) < (8, 9):
+        pytest.skip("this card has no fp8")
+    case = Case(model_folder("llama"), layout, random_steps(1, batch=4), precision="fp8")
+    observed, expected = observe(ranks, case), case.expected()
+    assert observed.losses == pytest.approx(expected.losses, rel=0.01)
+    assert_close_by_norm(observed.tensors["grad"], expected.grads, 0.25)

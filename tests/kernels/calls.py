@@ -3,8 +3,10 @@
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from meshwright.kernels.adamw import StepScalars, adamw_pass
 from meshwright.kernels.attention import merge_attention
 from meshwright.kernels.dropout import Dropout, token_keys
+from meshwright.kernels.fp8 import GRADIENTS, VALUES, quantize
 from meshwright.kernels.loss import logit_summary, logits_to_gradient
 from meshwright.kernels.residual import (
     add_branch,
@@ -50,6 +52,9 @@ def fused_calls(dtype):
     dropout = Dropout(0.25, token_keys(0, 1, "mlp", torch.arange(2)[:, None], torch.arange(6)).flatten())
     rotation = rotation_table(Rope(), 8, torch.arange(6), torch.device("cpu"))
     norms, labels = HeadNorms(q_weight, k_weight, 1e-6), torch.arange(-20, 124, 12)
+    master, grad, first, second = normal(32, 32, 32, 32)
+    moments = first, second.square()
+    scalars = StepScalars(*map(torch.tensor, (0.01, 0.19, 0.0975, 1.5, False)))
     return {
         "rms_norm": (rms_norm, (x, weight, 1e-6)),
         "rms_norm_backward": (rms_norm_backward, (dy, x, weight, 1e-6)),
@@ -65,6 +70,9 @@ def fused_calls(dtype):
         "to_heads_backward": (to_heads_backward, (dq, dk, dv, rotation, None, None)),
         "to_heads_backward-norms": (to_heads_backward, (dq, dk, dv, rotation, norms, qkv)),
         "merge_attention": (merge_attention, (out[:, 3:], lse.mT[:, 3:], dq[:, 3:], block_lse.mT[:, 3:])),
+        "quantize": (quantize, (qkv[:, :50], VALUES)),
+        "quantize-transposed": (quantize, (qkv.t(), GRADIENTS)),
+        "adamw_pass": (adamw_pass, (master, grad, moments, weight.clone(), scalars, (0.9, 0.95), 1e-8, 0.1)),
         "logit_summary": (logit_summary, (logits, labels)),
         "logits_to_gradient": (logits_to_gradient, (logits, labels, logits.float().logsumexp(1), torch.ones(12) / 12)),
     }

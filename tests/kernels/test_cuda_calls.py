@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from meshwright.kernels import attention
-from meshwright.kernels.linear import accumulate_weight_grad
+from meshwright.kernels.linear import PLAIN
 from tests.kernels.attention_cases import (
     SHAPES,
     assert_merged_blocks_are_right,
@@ -126,7 +126,7 @@ def test_the_weight_gradient_is_one_product_into_fp32(monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     with Record():
-        accumulate_weight_grad(grad, dy, x)
+        PLAIN.add_weight_grad(grad, dy, x)
     assert calls == [(aten.addmm.dtype_out, True, (4, 8), torch.float32)]
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from meshwright.kernels.linear import accumulate_weight_grad
+from meshwright.kernels.linear import PLAIN
 from meshwright.kernels.norm import sum_of_squares
 from tests.kernels.calls import assert_near, normal
 
@@ -12,7 +12,7 @@ from tests.kernels.calls import assert_near, normal
 def test_the_weight_gradient_is_added_without_rounding(dtype):
     dy, x, before = normal((50, 20), (50, 9), (7, 9), dtype=dtype)
     grad = before.float().clone()
-    accumulate_weight_grad(grad, dy[:, 3:10], x)
+    PLAIN.add_weight_grad(grad, dy[:, 3:10], x)
     assert_near(grad, before + dy[:, 3:10].double().t() @ x.double())
 
 
@@ -21,7 +21,7 @@ def test_1024_equal_micro_gradients_give_1024_times_one():
     dy, x = normal((4, 7), (4, 9), dtype=torch.bfloat16)
     grad = torch.zeros(7, 9)
     for _ in range(1024):
-        accumulate_weight_grad(grad, dy, x)
+        PLAIN.add_weight_grad(grad, dy, x)
     assert_near(grad, 1024 * dy.double().t() @ x.double(), 2e-5)
 
 

@@ -36,6 +36,10 @@ def test_one_process(pool, model_folder, model):
         ("llama3-tied", Layout(pp=3, schedule="zero-bubble")),
         ("mistral", Layout(pp=5, schedule="zero-bubble")),
         *[("llama3-tied", Layout(dp=4, zero=zero)) for zero in range(4)],
+        ("llama-biases", Layout(tp=2, tp_chunks=5)),  # The last chunk is mostly padding.
+        ("llama", Layout(tp=3, tp_chunks=20)),  # Eight chunks are nothing but padding.
+        ("qwen2-tied", Layout(tp=2, tp_chunks=5, sequence_parallel=False)),
+        *[("llama3-tied", Layout(dp=4, zero=zero, zero_group=2)) for zero in (1, 2, 3)],
     ],
     ids=str,
 )
@@ -55,6 +59,8 @@ _OPTIONS = {
     "recompute": ["none", "selective", "full"],
     "schedule": ["gpipe", "1f1b", "interleaved", "zero-bubble"],
     "micro_batch": [1, 2],
+    "tp_chunks": [1, 3],
+    "zero_group": [None, 2],
 }
 
 
@@ -62,6 +68,10 @@ def _every_option_has_effect(c):
     if c["cp"] * c["dp"] == 1 and c["zero"]:
         return False
     if (c["tp"] == 1 and not c["sequence_parallel"]) or (c["pp"] == 1 and c["schedule"] != "1f1b"):
+        return False
+    if (c["tp"] == 1 and c["tp_chunks"] > 1) or (
+        c["zero_group"] and (not c["zero"] or c["cp"] * c["dp"] not in (4, 6))
+    ):
         return False
     return math.prod(c[axis] for axis in ("tp", "cp", "pp", "dp")) <= 9
 
@@ -82,6 +92,7 @@ def test_every_pair_of_options(pool, model_folder, options):
         ("llama3-tied", {"zero": 1}),
         ("qwen3", {"zero": 3, "schedule": "interleaved", "virtual_stages": 2, "recompute": "selective"}),
         ("llama-biases", {"zero": 0, "sequence_parallel": False, "order": ("dp", "pp", "tp", "cp")}),
+        ("qwen3", {"zero": 3, "zero_group": 2, "tp_chunks": 2, "schedule": "zero-bubble"}),
     ],
 )
 def test_all_four_axes_on_sixteen_ranks(pool, model_folder, model, options):

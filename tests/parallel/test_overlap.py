@@ -69,3 +69,16 @@ def test_reductions_and_gathers_travel_behind_other_layers(pool, model_folder, z
     assert sum(span >= 9 for span in spans["gradients"]) >= LAYERS
     if zero:
         assert sum(span >= 5 for span in spans["weights"]) >= (2 * LAYERS - 1 if zero == 3 else LAYERS)
+
+
+def test_all_but_one_chunk_of_each_tensor_exchange_travels_behind_a_product(pool, model_folder):
+    whole, chunked = (spans_of(pool, model_folder, Layout(tp=2, tp_chunks=chunks))["layers"] for chunks in (1, 3))
+    # Of a layer's ten exchanges, four are hidden behind another product even when they are whole.
+    assert (len(whole), whole.count(0)) == (10 * LAYERS, 6 * LAYERS)
+    assert (len(chunked), chunked.count(0)) == (30 * LAYERS, 6 * LAYERS)
+
+
+@pytest.mark.parametrize("zero", [1, 3])
+def test_the_sum_over_replicas_travels_behind_other_layers_too(pool, model_folder, zero):
+    spans = spans_of(pool, model_folder, Layout(dp=4, zero=zero, zero_group=2))
+    assert sum(span >= 9 for span in spans["gradients"]) >= 2 * LAYERS - 1

@@ -30,7 +30,7 @@ def _norm_of_all_ones(device, case):
     for bucket in trainer.parameters.buckets:
         for _, box, offset in bucket.plan.pieces(bucket.span):
             bucket.owned_grad[offset : offset + box.size] = 1
-    return trainer.parameters.clip(0).item()
+    return trainer.parameters.grad_norm().item()
 
 
 @pytest.mark.parametrize("model", ["qwen2-tied", "qwen3"])
@@ -51,13 +51,15 @@ def _clip_factor_with_a_loud_stage(device, case):
     for bucket in trainer.parameters.buckets:
         bucket.owned_grad.fill_(value)
     squares = sum(bucket.plan.size for bucket in trainer.parameters.buckets) * value**2
-    trainer.parameters.clip(1.0)
+    trainer.optimizer.update(1, 1e-3, trainer.parameters.grad_norm(), skip=torch.tensor(False))
     return squares, [bucket.owned_grad[0].item() / value for bucket in trainer.parameters.buckets]
 
 
 @pytest.mark.parametrize("layout", [Layout(pp=2), Layout(pp=2, schedule="interleaved", virtual_stages=2)], ids=str)
 def test_all_stages_clip_by_one_factor(pool, model_folder, layout):
-    (loud, first), (quiet, second) = pool.run(2, _clip_factor_with_a_loud_stage, Case(model_folder("llama"), layout))
+    (loud, first), (quiet, second) = pool.run(
+        2, _clip_factor_with_a_loud_stage, Case(model_folder("llama"), layout, clip=1.0)
+    )
     assert first + second == pytest.approx([(loud + quiet) ** -0.5] * len(first + second), rel=1e-6)
 
 

@@ -47,6 +47,11 @@ CASES = [
     ("tied", 5, interleaved(3, pp=2, cp=2, zero=3)),
     ("tied", 2, interleaved(7, dp=2, zero=3)),
     ("biases", 4, interleaved(2, tp=2, pp=3, recompute="full")),
+    ("plain", 2, Layout(tp=2, pp=2, tp_chunks=5, schedule="zero-bubble")),
+    ("plain", 1, Layout(tp=2, tp_chunks=5, sequence_parallel=False)),
+    ("qk-norm", 2, Layout(tp=2, dp=4, zero=3, zero_group=2)),
+    ("tied", 2, Layout(cp=2, dp=3, zero=1, zero_group=3)),
+    ("tied", 3, Layout(pp=2, dp=4, zero=2, zero_group=2)),
 ]
 
 

@@ -37,12 +37,14 @@ class Case:
     dropout: float = 0.0
     init: str = "pretrained"
     seed: int = 0
+    train: dict = field(default_factory=dict)
+    """Further settings of that section."""
 
     def config(self):
         return RunConfig(
             model={"source": self.source, "dropout": self.dropout},
             data={"seq_len": self.steps[0][0][0].shape[1]},
-            train={"precision": self.precision, "seed": self.seed},
+            train={"precision": self.precision, "seed": self.seed, **self.train},
             optimizer=OPTIMIZER | {"clip": self.clip, "schedule": "constant"},
         )
 

@@ -41,6 +41,7 @@ def uninterrupted(new_run):
         "layout.tp=2 layout.dp=2",
         "layout.pp=2 layout.cp=2 layout.zero=3 train.precision=bf16",
         "layout.tp=3 layout.dp=2 layout.zero=0 optimizer.schedule=wsd",
+        "layout.dp=4 layout.zero=2 layout.zero_group=2 train.precision=fp8 train.one_pass_update=true",
     ],
 )
 def test_resumes_in_warm_up_in_decay_and_around_an_epoch_change_no_bit(new_run, settings):
@@ -57,7 +58,14 @@ def test_resumes_in_warm_up_in_decay_and_around_an_epoch_change_no_bit(new_run, 
 
 def test_every_other_layout_sees_the_same_batches_and_agrees_to_rounding(new_run, uninterrupted):
     run = new_run()
-    layouts = ["dp=4", "dp=2 zero=3", "dp=3 micro_batch=2 zero=2", "tp=4 pp=2", "cp=2 pp=2 virtual_stages=2", "dp=1"]
+    layouts = [
+        "dp=4 zero=1 zero_group=2",
+        "dp=2 zero=3",
+        "dp=3 micro_batch=2 zero=2",
+        "tp=4 pp=2",
+        "cp=2 pp=2 virtual_stages=2",
+        "dp=1",
+    ]
     for number, layout in enumerate(layouts, 1):
         run.attempt(*(f"layout.{key}" for key in layout.split()), stop_at=3 * number)
     assert run.column("batch_digest") == uninterrupted.column("batch_digest")

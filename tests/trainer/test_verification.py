@@ -20,7 +20,7 @@ from tests.support.attempts import local_job
 from tests.support.program import save_tokens
 
 real_step, real_sum, real_start = Trainer.step, Bucket.sum_over_copies, Bucket.start_reduction
-real_finish, real_clip = ShardedParameters.finish_reduction, ShardedParameters.clip
+real_finish, real_norm = ShardedParameters.finish_reduction, ShardedParameters.grad_norm
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +64,8 @@ def with_memory(job, memory_bytes):
         ("tp=2 dp=2 zero=0", ["model.dropout=0.1"]),
         ("cp=2 pp=2 zero=3 virtual_stages=2 recompute=full", ["model.dropout=0.1"]),
         ("tp=2 cp=2 zero=2", ["train.precision=bf16"]),
+        ("tp=2 tp_chunks=3", ["train.precision=fp8"]),
+        ("dp=4 zero=3 zero_group=2", ["train.one_pass_update=true"]),
         # A lone token attends to itself whatever its query and key are, so their gradients are rounding alone.
         ("tp=2", ["data.seq_len=1"]),
         ("tp=2", ["data.seq_len=1", "train.precision=bf16"]),
@@ -106,8 +108,9 @@ def clip_then_reduce(trainer, batch):
     parameters, clip = trainer.parameters, trainer._config.optimizer.clip
     with patch.object(Bucket, "start_reduction", lambda _: None):
         loss = trainer.pipeline.run(batch.micro_batches, loss_scale=1 / batch.global_tokens)
-    norm = parameters.clip(clip)
+    norm = parameters.grad_norm()
     for bucket in parameters.buckets:
+        bucket.grad.mul_((clip / norm).clamp(max=1) if clip else 1)
         bucket.start_reduction()
     parameters.finish_reduction()
     loss = trainer._mesh.world.all_reduce(loss, "loss").wait()
@@ -144,15 +147,19 @@ def test_a_wrong_divisor_shows_although_clipping_hides_it_from_the_gradients(poo
     assert "0.5 times" in verdict.cause
 
 
-def flip_a_bit_in_the_second_replica(parameters, max_norm):
-    norm = real_clip(parameters, max_norm)
+def flip_a_bit_in_the_second_replica(parameters):
+    norm = real_norm(parameters)
     if parameters._mesh.rank == 1:
         parameters.buckets[0].owned_grad.view(torch.int32)[5] ^= 1
     return norm
 
 
 def test_one_bit_in_a_replica_that_the_assembler_never_reads(pool, make_job):
-    verdict = verdict_of(pool, make_job("dp=2 zero=0"), (ShardedParameters, "clip", flip_a_bit_in_the_second_replica))
+    verdict = verdict_of(
+        pool,
+        make_job("dp=2 zero=0", "optimizer.clip=0"),
+        (ShardedParameters, "grad_norm", flip_a_bit_in_the_second_replica),
+    )
     assert verdict.differing == verdict.unequal_replicas == ["model.embed_tokens.weight"]
     assert "Replicas over dp x cp" in verdict.cause
 

@@ -55,9 +55,12 @@ def flip_a_bit_of_a_moment(trainer):
     trainer.state()["exp_avg_sq"][-1].view(torch.int32)[5] ^= 1 << 20
 
 
-def test_one_flipped_bit_names_its_rank_and_tensor_and_reaches_no_checkpoint(new_run):
-    run = new_run("layout.dp=4 layout.zero=0")
-    with pytest.raises(RunError, match=r"rank 2 against the other 3, in lm_head\.weight.*flipped bit"):
+@pytest.mark.parametrize(
+    ("layout", "who"), [("layout.zero=0", "rank 2 against the other 3"), ("layout.zero_group=2", "ranks 0 and 2")]
+)
+def test_one_flipped_bit_names_its_rank_and_tensor_and_reaches_no_checkpoint(new_run, layout, who):
+    run = new_run(f"layout.dp=4 {layout}")
+    with pytest.raises(RunError, match=rf"{who}, in lm_head\.weight.*flipped bit"):
         run.attempt(plant=Before(flip_a_bit_of_a_moment, 2, range(8, 9)))
     assert run.saved_steps() == [4]
 

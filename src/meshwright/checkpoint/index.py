@@ -31,7 +31,8 @@ def describe_groups(model: ModelSpec, layout: Layout, seq_len: int) -> list[Grou
             for plan in plans
             if plan.is_first_copy
         ]
-        groups.append(GroupRecord(files=ranks, buckets=buckets))
+        by_part = sorted(range(len(ranks)), key=layout.part_index)
+        groups.append(GroupRecord(files=[ranks[index] for index in by_part], buckets=buckets))
     return groups
 
 

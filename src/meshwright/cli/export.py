@@ -4,14 +4,14 @@ from typing import Annotated
 import typer
 
 from meshwright import api
-from meshwright.spec.settings import Precision
+from meshwright.spec.settings import WeightPrecision
 
 
 def export(
     run_dir: Path,
     out_dir: Path,
     step: Annotated[int | None, typer.Option(help="By default the newest checkpoint that is sound.")] = None,
-    precision: Annotated[Precision | None, typer.Option(help="By default the run's own.")] = None,
+    precision: Annotated[WeightPrecision | None, typer.Option(help="By default the run's own.")] = None,
 ) -> None:
     """Write a Hugging Face folder from a checkpoint."""
     result = api.export(run_dir, out_dir, step=step, precision=precision)

@@ -30,7 +30,8 @@ def _ranking(plan: PlanResult) -> Table:
     headers = ("tp", "cp", "pp", "dp", "micro", "zero", "<recompute", "<schedule", "step", "MFU", "memory", "bubble")
     rows = [
         (
-            *(entry.tp, entry.cp, entry.pp, entry.dp, f"{entry.micro_batch}x{entry.accumulation}", entry.zero),
+            *(entry.tp, entry.cp, entry.pp, entry.dp, f"{entry.micro_batch}x{entry.accumulation}"),
+            f"{entry.zero} in {entry.zero_group}s" if entry.zero_group else entry.zero,
             entry.recompute,
             "-" if entry.pp == 1 else entry.schedule + (f" {entry.virtual_stages}" if entry.virtual_stages > 1 else ""),
             format_duration(entry.step_time_s),

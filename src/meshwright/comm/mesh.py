@@ -25,7 +25,11 @@ class Mesh:
     cp: Group
     pp: Group
     data: Group
-    """dp x cp: the ranks with the same weights and different tokens, over which ZeRO cuts."""
+    """dp x cp: the ranks with the same weights and different tokens."""
+    zero: Group
+    """The ranks of `data` that share one state, cut by ZeRO."""
+    replica: Group
+    """The ranks of `data` that hold the same cut of it."""
     kv: Group
     """The tensor ranks that hold copies of the same KV head."""
     tied: Group
@@ -82,6 +86,8 @@ def build_mesh(layout: Layout, model: ModelSpec, device: torch.device, ledger: L
     join = partial(join_groups, ledger=ledger)
     tensor_groups, pipelines = layout.groups(["tp"]), layout.groups(["pp"])
     kv_holders = dict.fromkeys(head_share(model, layout.tp, index).kv_holders for index in range(layout.tp))
+    data = join("data", layout.groups(["dp", "cp"]))
+    zero, replica = _split_data_group(layout, data)
     return Mesh(
         layout,
         device,
@@ -90,7 +96,20 @@ def build_mesh(layout: Layout, model: ModelSpec, device: torch.device, ledger: L
         tp=join("tp", tensor_groups),
         cp=join("cp", layout.groups(["cp"])),
         pp=join("pp", pipelines),
-        data=join("data", layout.groups(["dp", "cp"])),
+        data=data,
+        zero=zero,
+        replica=replica,
         kv=join("kv", [[ranks[index] for index in holders] for ranks in tensor_groups for holders in kv_holders]),
         tied=join("tied", [sorted({ranks[0], ranks[-1]}) for ranks in pipelines if model.tied]),
     )
+
+
+def _split_data_group(layout: Layout, data: Group) -> tuple[Group, Group]:
+    """Into ZeRO's group and the replicas'. Unless sharding is hybrid, one of them is all of it."""
+    if not layout.is_hybrid:
+        alone = join_groups("alone", [], data.ledger)
+        return (data, alone) if layout.zero_shards > 1 else (alone, data)
+    size, wholes = layout.zero_shards, layout.groups(["dp", "cp"])
+    neighbours = [ranks[first : first + size] for ranks in wholes for first in range(0, len(ranks), size)]
+    alike = [ranks[shard::size] for ranks in wholes for shard in range(size)]
+    return join_groups("zero", neighbours, data.ledger), join_groups("replica", alike, data.ledger)

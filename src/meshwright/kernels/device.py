@@ -12,7 +12,8 @@ from meshwright.errors import InputError
 from meshwright.spec.cluster import DeviceType
 from meshwright.spec.settings import Precision
 
-DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
+"""Of working weights and activations. fp8 exists only inside the layers' matrix products."""
 _MATMUL_TRIALS = 12
 
 
@@ -27,7 +28,13 @@ def choose_device_type(wanted: Literal["auto", "cpu", "cuda"]) -> DeviceType:
 def choose_precision(wanted: Precision | None, device_type: DeviceType) -> Precision:
     if device_type == "cpu":
         return wanted or "fp32"
-    has_bf16 = torch.cuda.get_device_capability(0) >= (8, 0)
+    capability = torch.cuda.get_device_capability(0)
+    has_bf16 = capability >= (8, 0)
+    if wanted == "fp8" and capability < (8, 9):
+        raise InputError(
+            f"{torch.cuda.get_device_name(0)} has no fp8 arithmetic, which came with Ada and Hopper. "
+            f"Use train.precision={'bf16' if has_bf16 else 'fp32'}."
+        )
     if wanted == "bf16" and not has_bf16:
         raise InputError(f"{torch.cuda.get_device_name(0)} has no bf16 arithmetic. Use train.precision=fp32.")
     return wanted or ("bf16" if has_bf16 else "fp32")

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from meshwright.comm.mesh import Mesh
+from meshwright.kernels.device import DTYPES
+from meshwright.kernels.fp8 import Fp8Products
+from meshwright.kernels.linear import PLAIN
 from meshwright.model.layer import Branch, Layer, Linear, StreamNorm
 from meshwright.model.mixers import Attention, Gate, Mixer
 from meshwright.model.positions import Positions
@@ -18,6 +21,7 @@ from meshwright.parallel.zero import ShardedParameters
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.parameters import EMBEDDING, FINAL_NORM, OUTPUT, layer_prefix
 from meshwright.spec.partition import head_share, width_share
+from meshwright.spec.settings import Precision
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,17 @@ class Embedding:
 
 class Decoder:
     def __init__(
-        self, model: ModelSpec, mesh: Mesh, parameters: ShardedParameters, dtype: torch.dtype, dropout: float, seed: int
+        self,
+        model: ModelSpec,
+        mesh: Mesh,
+        parameters: ShardedParameters,
+        precision: Precision,
+        dropout: float,
+        seed: int,
     ) -> None:
-        self._model, self._mesh, self._parameters, self._dtype = model, mesh, parameters, dtype
-        self._tensor = TensorParallel(mesh.tp, mesh.layout.sequence_parallel)
+        self._model, self._mesh, self._parameters, self._dtype = model, mesh, parameters, DTYPES[precision]
+        products = Fp8Products() if precision == "fp8" else PLAIN
+        self._tensor = TensorParallel(mesh.tp, mesh.layout.sequence_parallel, mesh.layout.tp_chunks, products)
         self._positions = Positions(model, mesh, self._tensor, dropout, seed)
         self._blocks: dict[int, Block] = {}
 

@@ -5,7 +5,8 @@
     fp32 gradient   whole     whole     part      part
     working weights whole     whole     whole     part
 
-A buffer that is kept only in part is made whole for the moment that a block needs it.
+A buffer that is kept only in part is made whole for the moment that a block needs it. The parts are cut over
+the mesh's `zero` group, and each is the same on all ranks of a `replica` group.
 """
 
 from collections.abc import Callable, Iterator
@@ -29,33 +30,41 @@ _SAMPLE_STRIDE = 251
 
 class Bucket:
     def __init__(self, plan: BucketPlan, mesh: Mesh, dtype: torch.dtype) -> None:
-        self.plan, self._data, self._device = plan, mesh.data, mesh.device
+        self.plan, self._zero, self._replica, self._device = plan, mesh.zero, mesh.replica, mesh.device
         self._copies = mesh.copies(plan.copies) if plan.copies else None
-        self._part = plan.part(mesh.data.index)
-        # Where `master` and `owned_grad` lie in the whole bucket.
-        self.span = self._part if plan.zero else slice(0, plan.size)
+        self.part = plan.part(mesh.layout.part_index(mesh.data.index))
+        """What no other rank of dp x cp answers for, in the norm and in a checkpoint."""
+        self.span = plan.part(mesh.zero.index * mesh.replica.size, mesh.replica.size)
+        """Where `master` and `owned_grad` lie in the whole bucket."""
         owned_size = self.span.stop - self.span.start
 
         self.weights = self._zeros(plan.size, dtype) if plan.zero < 3 else None
         self.grad = self._zeros(plan.size, torch.float32) if plan.zero < 2 else None
-        self._owned_weights = self._zeros(owned_size, dtype) if self.weights is None else self.weights[self.span]
+        self.owned_weights = self._zeros(owned_size, dtype) if self.weights is None else self.weights[self.span]
         self.owned_grad = self._zeros(owned_size, torch.float32) if self.grad is None else self.grad[self.span]
-        self.master = self._owned_weights if dtype == torch.float32 else self._zeros(owned_size, torch.float32)
+        self.master = self.owned_weights if dtype == torch.float32 else self._zeros(owned_size, torch.float32)
 
         self.unreduced_sum = self._zeros(1, torch.float32)
         """Of this rank's own gradient. Once reduced, a NaN is everywhere, and only this tells where it came from."""
+        self.owned_grad_is_zero = False
+        """Set by an update that has cleared it in passing."""
         self._gather: Pending | None = None
         self._reduction: Pending | None = None
+        self._replica_sum: Pending | None = None
+
+    @property
+    def has_replicas(self) -> bool:
+        return self._replica.size > 1
 
     def own_part(self, owned: Tensor) -> Tensor:
-        """Of a buffer shaped like `master`, the part that no other rank of dp x cp answers for."""
-        return owned if self.plan.zero else owned[self._part]
+        """Of a buffer shaped like `master`, this rank's `part`."""
+        return owned[self.plan.part(self._replica.index)]
 
     def unique_pieces(self, owned: Tensor) -> Iterator[tuple[Shard, Box, Tensor]]:
         """The boxes in a buffer shaped like `master` that this rank answers for. All ranks' cover the model once."""
         if self.plan.is_first_copy:
             part = self.own_part(owned)
-            for shard, box, offset in self.plan.pieces(self._part):
+            for shard, box, offset in self.plan.pieces(self.part):
                 yield shard, box, part[offset : offset + box.size].view(box.shape)
 
     def fill(self, owned: Tensor, read: Reader) -> None:
@@ -66,20 +75,22 @@ class Bucket:
                 target[band.within(box)].copy_(read(shard.name, band))
 
     def publish_master(self) -> None:
-        """Refresh the working weights after `master` has changed. The other ranks' parts come with the next fetch."""
-        if self.master is not self._owned_weights:
-            self._owned_weights.copy_(self.master)
+        """Refresh the working weights after `master` has changed."""
+        if self.master is not self.owned_weights:
+            self.owned_weights.copy_(self.master)
+        self.weights_changed()
+
+    def weights_changed(self) -> None:
+        """The other ranks' parts come with the next fetch."""
         self._gather = None
 
     def fetch_weights(self) -> Pending:
         if self._gather is None:
             if self.weights is None:
-                self.weights = self._owned_weights.new_empty(self.plan.size)
+                self.weights = self.owned_weights.new_empty(self.plan.size)
             gathers = self.plan.zero > 0
             self._gather = (
-                self._data.all_gather(self._owned_weights, "weights", self.weights)
-                if gathers
-                else Pending(self.weights)
+                self._zero.all_gather(self.owned_weights, "weights", self.weights) if gathers else Pending(self.weights)
             )
         return self._gather
 
@@ -88,8 +99,13 @@ class Bucket:
             self.weights = self._gather = None
 
     def zero_grad(self) -> None:
-        (self.owned_grad if self.grad is None else self.grad).zero_()
+        if not self.owned_grad_is_zero:
+            (self.owned_grad if self.grad is None else self.grad).zero_()
+        elif self.grad is not None and self.plan.zero:
+            self.grad[: self.span.start].zero_()
+            self.grad[self.span.stop :].zero_()
         self.unreduced_sum.zero_()
+        self.owned_grad_is_zero, self._replica_sum = False, None
 
     def open_grad(self) -> None:
         if self.grad is None:
@@ -100,11 +116,11 @@ class Bucket:
         self.finish_reduction()
         self._note_own_gradient(self.grad)
         if self.plan.zero >= 2:
-            self._reduction, self.grad = self._data.reduce_scatter(self.grad, "gradients"), None
-        elif self.plan.zero == 1 or self._copies:
-            self._reduction = self._data.reduce_scatter(self.grad, "gradients", self.grad[self._part])
+            self._reduction, self.grad = self._zero.reduce_scatter(self.grad, "gradients"), None
+        elif self.plan.zero == 1:
+            self._reduction = self._zero.reduce_scatter(self.grad, "gradients", self.owned_grad)
         else:
-            self._reduction = self._data.all_reduce(self.grad, "gradients")
+            self.sum_over_replicas()
 
     def finish_reduction(self) -> None:
         if self._reduction is not None:
@@ -112,18 +128,27 @@ class Bucket:
             if self.plan.zero >= 2:
                 self.owned_grad += reduced
 
+    def sum_over_replicas(self) -> Pending:
+        """Once a step, after the last reduction. With copies still to be added, each rank takes only its part."""
+        if self._replica_sum is None:
+            self._replica_sum = (
+                self._replica.reduce_scatter(self.owned_grad, "gradients", self.own_part(self.owned_grad))
+                if self._copies
+                else self._replica.all_reduce(self.owned_grad, "gradients")
+            )
+        return self._replica_sum
+
     def sum_over_copies(self) -> None:
-        """After the reduction over dp x cp. Each element is summed by one group, so its replicas agree bit for bit."""
+        """After the sums over dp x cp. Each element is summed by one group, so its replicas agree bit for bit."""
         if self._copies:
             part = self._copies.all_reduce(self.own_part(self.owned_grad), "copies").wait()
-            if self.plan.zero == 0:
-                self._data.all_gather(part, "gradients", self.owned_grad).wait()
+            self._replica.all_gather(part, "gradients", self.owned_grad).wait()
 
     def unique_grad_squares(self) -> Tensor:
         return sum_of_squares(self.own_part(self.owned_grad)) * self.plan.is_first_copy
 
     def _note_own_gradient(self, grad: Tensor) -> None:
-        if self._data.size > 1:
+        if self.plan.parts > 1:
             self.unreduced_sum += grad[::_SAMPLE_STRIDE].sum()
 
     def _zeros(self, size: int, dtype: torch.dtype) -> Tensor:

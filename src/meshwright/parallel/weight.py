@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright.kernels.linear import accumulate_weight_grad
+from meshwright.kernels.linear import PLAIN, Products
 from meshwright.parallel.bucket import Bucket
 
 
@@ -50,10 +50,10 @@ class Weight:
         for rows, grad in self._grads():
             grad.add_(update[rows], alpha=scale)
 
-    def add_linear_grad(self, dy: Tensor, x: Tensor) -> None:
+    def add_linear_grad(self, dy: Tensor, x: Tensor, products: Products = PLAIN) -> None:
         """For y = x @ value.T."""
         for rows, grad in self._grads():
-            accumulate_weight_grad(grad, dy[:, rows], x)
+            products.add_weight_grad(grad, dy[:, rows], x)
 
     def _grads(self) -> Iterator[tuple[slice, Tensor]]:
         row = 0

@@ -13,9 +13,6 @@ from meshwright.parallel.bucket import Bucket, Reader
 from meshwright.parallel.weight import Segment, Weight
 from meshwright.spec.buckets import BucketPlan
 
-# As in torch.nn.utils.clip_grad_norm_.
-_CLIP_EPS = 1e-6
-
 
 class Visit(NamedTuple):
     """One block at work on one micro-batch, and what of its parameters it touches."""
@@ -79,7 +76,10 @@ class ShardedParameters:
         yield
         # The last whole gradient has had this visit to travel. Now its memory goes.
         while self._reducing:
-            self._reducing.pop().finish_reduction()
+            bucket = self._reducing.pop()
+            bucket.finish_reduction()
+            if self._last_addition[bucket] < position:
+                bucket.sum_over_replicas()
         self._start_reductions(added_to)
         for bucket in read:
             if bucket not in upcoming:
@@ -94,24 +94,24 @@ class ShardedParameters:
         return [b for b in buckets if (visit.adds_to_vectors if b.plan.holds_vectors else visit.adds_to_matrices)]
 
     def _start_reductions(self, buckets: list[Bucket]) -> None:
-        self._reducing = [bucket for bucket in buckets if bucket.plan.zero >= 2]
         for bucket in buckets:
             if bucket.plan.zero >= 2 or self._last_addition[bucket] == self._position:
                 bucket.start_reduction()
+                if bucket.plan.zero >= 2 or (bucket.plan.zero and bucket.has_replicas):
+                    self._reducing.append(bucket)
 
     def finish_reduction(self) -> None:
+        self._reducing.clear()
         for bucket in self.buckets:
             bucket.finish_reduction()
+            bucket.sum_over_replicas()
+        for bucket in self.buckets:
+            bucket.sum_over_replicas().wait()
         # All ranks take the groups in one order, so that none waits for another in a circle.
         for bucket in sorted(self.buckets, key=lambda bucket: bucket.plan.copies or ""):
             bucket.sum_over_copies()
 
-    def clip(self, max_norm: float) -> Tensor:
-        """Scale the whole model's gradient down to `max_norm`, unless that is 0. Returns the norm before."""
+    def grad_norm(self) -> Tensor:
+        """Of the whole model, and equal on all ranks."""
         squares = torch.stack([bucket.unique_grad_squares() for bucket in self.buckets]).sum()
-        norm = self._mesh.world.all_reduce(squares, "norm").wait().sqrt()
-        if max_norm:
-            factor = (max_norm / (norm + _CLIP_EPS)).clamp(max=1).float()
-            for bucket in self.buckets:
-                bucket.owned_grad.mul_(factor)
-        return norm
+        return self._mesh.world.all_reduce(squares, "norm").wait().sqrt()

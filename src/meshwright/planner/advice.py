@@ -1,5 +1,6 @@
 """Why the best layout is the best, in sentences."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from meshwright.spec.durations import format_duration
 from meshwright.spec.layout import divisors
 from meshwright.spec.sizes import format_bytes
 
+_WORTH_TRYING = 1.01
 PART_NAMES = {
     "compute": "compute",
     "recompute": "recomputation",
@@ -32,7 +34,7 @@ def time_parts(timing: Timing) -> dict[str, float]:
 def advice(request: Request, found: Sequence[Priced]) -> list[str]:
     best = found[0]
     notes = [_why_it_lost(best, found[1]) if len(found) > 1 else None, _one_more_stage(request, best)]
-    return [note for note in (*notes, _on_recomputation(request, best)) if note]
+    return [note for note in (*notes, _on_recomputation(request, best), _on_chunks(request, best)) if note]
 
 
 def _why_it_lost(best: Priced, second: Priced) -> str:
@@ -56,11 +58,12 @@ def _one_more_stage(request: Request, best: Priced) -> str | None:
     deeper = [pp for pp in divisors(ranks) if layout.pp < pp <= layers]
     pp = next((pp for pp in deeper if workload.global_batch % (ranks // pp * layout.micro_batch) == 0), None)
     other = replace(layout, pp=pp, dp=ranks // pp) if pp else replace(layout, pp=layout.pp + 1)
-    if other.pp > layers:
+    if other.pp > layers or workload.traits.cuda_graphs:
         return None
     virtual_stages = min(other.virtual_stages, (layers + 2) // other.pp)
     schedule = "1f1b" if virtual_stages == 1 and other.schedule == "interleaved" else other.schedule
-    then = price(request, replace(other, virtual_stages=virtual_stages, schedule=schedule))
+    group = other.zero_group and math.gcd(other.zero_group, other.dp * other.cp)
+    then = price(request, replace(other, virtual_stages=virtual_stages, schedule=schedule, zero_group=group))
     counts = [each.accumulation(workload.global_batch) for each in (layout, other)]
     return (
         f"A deeper pipeline (pp={other.pp} dp={other.dp}, on {other.devices:,} devices) would take memory from "
@@ -78,4 +81,17 @@ def _on_recomputation(request: Request, best: Priced) -> str | None:
         "Recomputation buys nothing here: fused attention already stores no scores, and the rest fits. In full it "
         f"would free {format_bytes(max(0, now.memory.total_bytes - full.memory.total_bytes))} for "
         f"{full.step_time_s / now.step_time_s - 1:.0%} more time."
+    )
+
+
+def _on_chunks(request: Request, best: Priced) -> str | None:
+    if best.layout.tp == 1 or best.layout.tp_chunks > 1:
+        return None
+    now, *others = (price(request, replace(best.layout, tp_chunks=chunks)) for chunks in (1, 2, 4, 8))
+    chunked = min(others, key=lambda priced: priced.step_time_s)
+    if now.step_time_s < _WORTH_TRYING * chunked.step_time_s:
+        return None
+    return (
+        f"layout.tp_chunks={chunked.layout.tp_chunks} would run tensor traffic behind its matrix products, and is "
+        f"predicted to be {now.step_time_s / chunked.step_time_s - 1:.0%} faster. Try it with `meshwright check`."
     )

@@ -7,6 +7,7 @@ from itertools import permutations, product
 from typing import TypeVar
 
 from meshwright.errors import InputError
+from meshwright.planner.links import data_ranks_by_domain
 from meshwright.planner.request import Request
 from meshwright.planner.workload import stage_layers
 from meshwright.spec.layout import Layout, check_layout, divisors, simplest_layout
@@ -41,7 +42,21 @@ def shapes(request: Request) -> Iterator[Layout]:
                 continue
             schedule, virtual_stages = schedules(request, pp)[0]
             for size in sizes:
-                layout = Layout(tp, cp, pp, dp, size, 0, fixed.sequence_parallel, "none", schedule, virtual_stages)
+                layout = Layout(
+                    tp,
+                    cp,
+                    pp,
+                    dp,
+                    size,
+                    0,
+                    fixed.sequence_parallel,
+                    "none",
+                    schedule,
+                    virtual_stages,
+                    AXES,
+                    fixed.zero_group,
+                    fixed.tp_chunks,
+                )
                 try:
                     check_layout(layout, model, workload.seq_len, workload.global_batch)
                 except InputError:
@@ -54,6 +69,8 @@ def shapes(request: Request) -> Iterator[Layout]:
 def explain_no_shape(request: Request) -> InputError:
     """Either the keys that are set cannot work, or the ranks that they leave over cannot be used."""
     workload, simplest = request.workload, simplest_layout(request.fixed)
+    if request.fixed.dp is None and (request.fixed.zero_group or 1) > 1:
+        simplest = replace(simplest, dp=request.devices // simplest.devices)
     try:
         check_layout(simplest, workload.model, workload.seq_len, workload.global_batch)
     except InputError as error:
@@ -102,7 +119,16 @@ def _loads(model: ModelSpec, seq_len: int, pp: int, virtual_stages: int) -> tupl
 
 def zero_stages(request: Request, shape: Layout) -> Sequence[int]:
     """From the most memory to the least."""
-    return _unless_fixed(request.fixed.zero, (0, 1, 2, 3) if shape.dp * shape.cp > 1 else (0,))
+    stages = [0, 1, 2, 3] if shape.dp * shape.cp > 1 and shape.zero_group != 1 else [0]
+    if request.workload.traits.cuda_graphs:
+        stages = stages[:2]
+    return _unless_fixed(request.fixed.zero, stages[1:] if (shape.zero_group or 1) > 1 else stages)
+
+
+def zero_groups(request: Request, layout: Layout) -> Sequence[int]:
+    """Those that keep ZeRO on faster links. A stage that the user has set means all of dp x cp."""
+    is_free = request.fixed.zero is None and request.fixed.zero_group is None
+    return data_ranks_by_domain(request.cluster, layout) if is_free else []
 
 
 def recomputations(request: Request) -> Sequence[Recompute]:

@@ -13,7 +13,10 @@ _REFERENCE_SIZE = 8192  # The matrices' side and the sequence length at which a 
 _REFERENCE_HEAD_DIM = 128
 _ATTENTION_BACKWARD = 2.5  # Five products for the forward pass's two.
 _FP32_ATTENTION_SHARE = 0.4  # Of a matrix product's rate, as measured on a CPU.
-_OPTIMIZER_BYTES = 46  # AdamW 28, the norm 4, clipping 8, and 6 to refresh the working weights.
+_OPTIMIZER_BYTES = 42  # AdamW 28, the norm 4, the clipped gradient 4, and 6 to refresh the working weights.
+_ONE_PASS_BYTES = 34  # The clipped gradient is not written, and the master weights are not read again.
+_FP8_SPEEDUP = 1192 / 679  # An H100's sustained TFLOP/s in fp8 and in bf16.
+_QUANTIZE_BYTES = 5  # An element is read for the scale, read again, and written in one byte.
 
 
 class Passes(NamedTuple):
@@ -56,9 +59,20 @@ def matmul_s(device: Device, rows: float, columns: float, depth: float, item_byt
     return device.kernel_overhead_s + max(2 * terms / rate, moved_bytes / device.memory_bandwidth)
 
 
-def optimizer_s(device: Device, held_parameters: float, owned_parameters: float, buckets: int) -> float:
+def _fp8_matmul_s(device: Device, rows: float, columns: float, depth: float) -> float:
+    """With the scaling of both operands. A CPU has no fp8 arithmetic, and computes in fp32."""
+    scaling_s = _QUANTIZE_BYTES * depth * (rows + columns) / device.memory_bandwidth + 6 * device.kernel_overhead_s
+    if device.type == "cpu":
+        return constants.CPU_PASSES * scaling_s + matmul_s(device, rows, columns, depth, item_bytes=4)
+    return scaling_s + matmul_s(device, rows, columns, depth) / _FP8_SPEEDUP
+
+
+def optimizer_s(
+    workload: Workload, device: Device, held_parameters: float, owned_parameters: float, buckets: int
+) -> float:
     """Clearing the gradients that a rank holds, and updating the parameters that it owns."""
-    moved_bytes = 4 * held_parameters + _OPTIMIZER_BYTES * owned_parameters
+    update_bytes = _ONE_PASS_BYTES if workload.traits.one_pass_update else _OPTIMIZER_BYTES
+    moved_bytes = 4 * held_parameters + update_bytes * owned_parameters
     return moved_bytes / device.memory_bandwidth + 6 * buckets * device.kernel_overhead_s
 
 
@@ -71,15 +85,21 @@ def slowest_device(device: Device, layout: Layout) -> float:
 
 def host_s(workload: Workload, layout: Layout) -> float:
     """Launching a layer's kernels, both ways."""
-    collectives = 0 if layout.tp == 1 else 4 if layout.sequence_parallel else 2
-    forward = 11 + collectives + 3 * (layout.cp - 1)
-    backward = 18 + 1.5 * collectives + 6 * (layout.cp - 1)
+    if workload.traits.cuda_graphs:
+        return 0.0
+    collectives = layout.tp_chunks * (0 if layout.tp == 1 else 4 if layout.sequence_parallel else 2)
+    # Beyond one launch for each of the four products: further chunks, and the scaling of two operands for fp8.
+    chunks, scalings = 4 * (layout.tp_chunks - 1), 8 * (workload.precision == "fp8")
+    forward = 11 + collectives + chunks + scalings + 3 * (layout.cp - 1)
+    backward = 18 + 1.5 * collectives + chunks + 2.5 * scalings + 6 * (layout.cp - 1)
     launches = forward * (2 if layout.recompute == "full" else 1) + backward
     return launches * (constants.AUTOGRAD_LAUNCH_S if workload.traits.autograd else constants.LAUNCH_S)
 
 
 @lru_cache(maxsize=4096)
-def work(workload: Workload, device: Device, tp: int, cp: int, micro_batch: int, sequence_parallel: bool) -> Work:
+def work(
+    workload: Workload, device: Device, tp: int, cp: int, micro_batch: int, sequence_parallel: bool, chunks: int
+) -> Work:
     model, traits, item_bytes = workload.model, workload.traits, workload.item_bytes
     share, hidden = widest(model, tp), model.hidden
     tokens = micro_batch * workload.seq_len / cp
@@ -93,22 +113,25 @@ def work(workload: Workload, device: Device, tp: int, cp: int, micro_batch: int,
     def pointwise_s(elements: float, kernels: int) -> float:
         return repeats * (elements * item_bytes / device.memory_bandwidth + kernels * device.kernel_overhead_s)
 
-    def product(inputs: int, outputs: int) -> Product:
+    def product(inputs: int, outputs: int, chunks: int = 1, in_fp8: bool = False) -> Product:
+        rows, accumulate_s = tokens / chunks, 8 * inputs * outputs / device.memory_bandwidth
+        if in_fp8:
+            # The weight gradient is written out in fp32, and added in a pass of its own.
+            return Product(
+                chunks * _fp8_matmul_s(device, rows, outputs, inputs),
+                chunks * _fp8_matmul_s(device, rows, inputs, outputs),
+                _fp8_matmul_s(device, outputs, inputs, tokens) + 1.5 * accumulate_s,
+            )
         # The CPU has no product that takes bf16 and accumulates into fp32.
         grad_bytes = 4 if device.type == "cpu" else item_bytes
-        accumulate_s = 8 * inputs * outputs / device.memory_bandwidth
         return Product(
-            matmul_s(device, tokens, outputs, inputs, item_bytes),
-            matmul_s(device, tokens, inputs, outputs, item_bytes),
+            chunks * matmul_s(device, rows, outputs, inputs, item_bytes),
+            chunks * matmul_s(device, rows, inputs, outputs, item_bytes),
             max(matmul_s(device, outputs, inputs, tokens, grad_bytes), accumulate_s),
         )
 
-    products = (
-        product(hidden, qkv_width),
-        product(share.heads * model.head_dim, hidden),
-        product(hidden, up_width),
-        product(share.mlp, hidden),
-    )
+    matrices = ((hidden, qkv_width), (share.heads * model.head_dim, hidden), (hidden, up_width), (share.mlp, hidden))
+    products = tuple(product(*matrix, chunks, in_fp8=workload.precision == "fp8") for matrix in matrices)
     attention = (_fused_attention if traits.fused_attention else _unfused_attention)(
         workload, device, share.heads, cp, micro_batch
     )

@@ -29,20 +29,26 @@ def tensor_cost(workload: Workload, layout: Layout, work: Work, link: Route) -> 
     if layout.tp == 1:
         return FREE
     size_bytes = micro_batch_tokens(workload, layout) * workload.model.hidden * workload.item_bytes
+    link = link._replace(ring_latency_s=layout.tp_chunks * link.ring_latency_s)
     gather_s = link.gather_s(size_bytes) if layout.sequence_parallel else 0.0
     reduce_s = link.scatter_s(size_bytes) if layout.sequence_parallel else link.all_reduce_s(size_bytes)
-    # A product that is cut into a piece for each rank can hide all but one piece's transfer.
-    cover = 1 - 1 / layout.tp if workload.traits.overlaps_tensor_traffic else 0.0
+    # A product that is cut into chunks can hide all but one chunk's transfer.
+    chunks = layout.tp if workload.traits.overlaps_tensor_traffic else layout.tp_chunks
+    cover = 1 - 1 / chunks
     forward_s = backward_s = last_s = 0.0
     for up, down in (work.products[:2], work.products[2:]):
         last_s = exposed_s(reduce_s, cover * down.forward_s)
         forward_s += exposed_s(gather_s, cover * up.forward_s) + last_s
         backward_s += exposed_s(gather_s, cover * down.input_grad_s)
+        # Only Meshwright's own chunks start an input gradient's sum while its product runs.
+        head_start_s = (1 - 1 / layout.tp_chunks) * up.input_grad_s
         if layout.schedule == "zero-bubble":
             # The sum has lost the product that hid it. The operands are gathered again, behind other products.
-            backward_s += reduce_s + exposed_s(gather_s, up.weight_grad_s) + exposed_s(gather_s, down.weight_grad_s)
+            backward_s += exposed_s(reduce_s, head_start_s)
+            backward_s += exposed_s(gather_s, up.weight_grad_s) + exposed_s(gather_s, down.weight_grad_s)
         elif workload.traits.overlaps_tensor_gradients:
-            backward_s += exposed_s(gather_s, up.input_grad_s) + exposed_s(reduce_s, up.weight_grad_s)
+            spare_s = max(0.0, head_start_s - gather_s)
+            backward_s += exposed_s(gather_s, up.input_grad_s) + exposed_s(reduce_s, spare_s + up.weight_grad_s)
         else:
             backward_s += gather_s + reduce_s
     if layout.recompute == "full":
@@ -91,16 +97,16 @@ def block_parameters(workload: Workload, tp: int) -> Blocks:
 
 
 def data_s(
-    workload: Workload, layout: Layout, link: Route, stages: Stages, busy: Cost, sizes: Blocks
+    workload: Workload, layout: Layout, link: Route, replica_link: Route, stages: Stages, busy: Cost, sizes: Blocks
 ) -> tuple[float, float]:
     """ZeRO's traffic over dp x cp: for each micro-batch on the rank that has most, and once a step."""
     if layout.dp * layout.cp == 1:
         return 0.0, 0.0
     weight_bytes = workload.item_bytes
     grad_bytes = 4 if workload.traits.fp32_gradients else weight_bytes
-    reduce = link.scatter_s if layout.zero else link.all_reduce_s
     gathers = Blocks(*[link.gather_s(size * weight_bytes) for size in sizes])
-    reductions = Blocks(*[reduce(size * grad_bytes) for size in sizes])
+    reductions = Blocks(*[link.scatter_s(size * grad_bytes) for size in sizes])
+    replica_sums = Blocks(*[replica_link.all_reduce_s(size * grad_bytes / layout.zero_shards) for size in sizes])
     cover = float(workload.traits.overlaps_data_traffic)
     forward_s, backward_s = cover * busy.forward.layer, cover * busy.backward.layer
 
@@ -118,7 +124,7 @@ def data_s(
 
     step_s = once_s(gathers, forward_s) if layout.zero in (1, 2) else 0.0
     if layout.zero < 2:
-        return 0.0, step_s + once_s(reductions, backward_s)
+        return 0.0, step_s + once_s(reductions.plus(replica_sums), backward_s)
     # Only one block's transfers are under way at a time, behind its neighbour's pass.
     fetch = gathers if layout.zero == 3 else FREE.forward
     each = Blocks(
@@ -126,4 +132,6 @@ def data_s(
         2 * fetch.embedding + reductions.embedding,
         exposed_s(fetch.output, forward_s) + exposed_s(reductions.output, backward_s),
     )
-    return max(rank.own.dot(each) for rank in stages.ranks), step_s + reductions.layer
+    return max(rank.own.dot(each) for rank in stages.ranks), step_s + reductions.layer + once_s(
+        replica_sums, backward_s
+    )

@@ -33,28 +33,65 @@ class Route(NamedTuple):
         return self.hop_latency_s + size_bytes * self.hop_s_per_byte
 
 
+class _Spread(NamedTuple):
+    """`size` ranks, `stride` apart. A group is the product of a few."""
+
+    stride: int
+    size: int
+
+
 def slowest_tier(cluster: Cluster, layout: Layout, axes: Collection[str]) -> Tier | None:
     """The farthest tier that some group along `axes` crosses. None when the groups have one rank each."""
-    spread = [axis for axis in axes if layout.degree(axis) > 1]
-    if not spread:
-        return None
-    # Every group lies within one aligned block of this many ranks, and the groups of a block interleave.
-    block = max(layout.stride(axis) * layout.degree(axis) for axis in spread)
-    return next(
-        tier for tier in cluster.tiers if not tier.size or layout.devices <= tier.size or tier.size % block == 0
-    )
+    return _farthest(cluster, layout.devices, _spreads(layout, axes))
 
 
 def route(cluster: Cluster, layout: Layout, axes: Collection[str]) -> Route:
+    return _route(cluster, layout.devices, _spreads(layout, axes))
+
+
+def zero_routes(cluster: Cluster, layout: Layout) -> tuple[Route, Route]:
+    """Of ZeRO's group, which takes the nearest ranks of dp x cp, and of the replicas' group, which takes the rest."""
+    spreads = _spreads(layout, ["dp", "cp"])
+    if len(spreads) == 2 and spreads[1].stride == spreads[0].stride * spreads[0].size:
+        spreads = [_Spread(spreads[0].stride, layout.dp * layout.cp)]
+    near, far, left = [], [], layout.zero_shards
+    for stride, count in spreads:
+        taken = math.gcd(left, count)
+        left //= taken
+        near += [_Spread(stride, taken)] * (taken > 1)
+        far += [_Spread(stride * taken, count // taken)] * (taken < count)
+    return _route(cluster, layout.devices, near), _route(cluster, layout.devices, far)
+
+
+def data_ranks_by_domain(cluster: Cluster, layout: Layout) -> list[int]:
+    """For each tier that cuts dp x cp into several pieces of several ranks, the ranks in a piece."""
+    spreads = _spreads(layout, ["dp", "cp"])
+    inside = {_members_inside(layout.devices, spreads, tier.size) for tier in cluster.tiers if tier.size}
+    return sorted(count for count in inside if 1 < count < layout.dp * layout.cp and layout.dp * layout.cp % count == 0)
+
+
+def _spreads(layout: Layout, axes: Collection[str]) -> list[_Spread]:
+    return sorted(_Spread(layout.stride(axis), layout.degree(axis)) for axis in axes if layout.degree(axis) > 1)
+
+
+def _farthest(cluster: Cluster, devices: int, spreads: list[_Spread]) -> Tier | None:
+    if not spreads:
+        return None
+    # Every group lies within one aligned block of this many ranks, and the groups of a block interleave.
+    block = max(stride * count for stride, count in spreads)
+    return next(tier for tier in cluster.tiers if not tier.size or devices <= tier.size or tier.size % block == 0)
+
+
+def _route(cluster: Cluster, devices: int, spreads: list[_Spread]) -> Route:
     """A ring leaves each domain once, so a group with k members in it has k devices' share of the tier above."""
-    farthest = slowest_tier(cluster, layout, axes)
+    farthest = _farthest(cluster, devices, spreads)
     if farthest is None:
         return Route()
-    members = math.prod(map(layout.degree, axes))
+    members = math.prod(count for _, count in spreads)
     below = 1.0
     latency_s = gather = all_to_all = hop_latency_s = hop = 0.0
     for tier in cluster.tiers:
-        inside = members if tier is farthest else _members_inside(layout, axes, tier.size or layout.devices)
+        inside = members if tier is farthest else _members_inside(devices, spreads, tier.size or devices)
         if inside > below:
             latency_s += (members / below - members / inside) * tier.latency_s
             gather = max(gather, (1 - 1 / members) / (below * tier.bandwidth))
@@ -84,12 +121,10 @@ def exposed_s(transfer_s: float, behind_s: float) -> float:
     return transfer_s - (1 - constants.CONTENTION) * min(transfer_s, behind_s)
 
 
-def _members_inside(layout: Layout, axes: Collection[str], size: int) -> float:
+def _members_inside(devices: int, spreads: list[_Spread], size: int) -> int:
     """In one domain. Where the domains cut the groups unevenly, in the smallest piece."""
-    inside = 1.0
-    for axis in axes:
-        stride, degree = layout.stride(axis), layout.degree(axis)
-        block = stride * degree
-        piece = block if layout.devices <= size else math.gcd(size, block)
+    inside = 1
+    for stride, count in spreads:
+        piece = stride * count if devices <= size else math.gcd(size, stride * count)
         inside *= max(1, piece // stride)
     return inside

@@ -69,17 +69,18 @@ def _rank_peak(
 ) -> tuple[int, int, int, int, int]:
     """The byte counts of `Memory`."""
     model, item, layers, parts = workload.model, workload.item_bytes, sum(stages), layout.dp * layout.cp
-    zero, is_first, is_last = layout.zero if parts > 1 else 0, pp_index == 0, pp_index == layout.pp - 1
+    shards, is_first, is_last = layout.zero_shards, pp_index == 0, pp_index == layout.pp - 1
+    zero = layout.zero if shards > 1 else 0
     buckets = rank_buckets(model, workload.traits.gated_mlp, layout.tp, tp_index, parts, layers, is_last)
     layer, vectors = sum([size for _, size in buckets.layer]), sum([size for _, size in buckets.vectors])
     matrices = layers * layer + buckets.table * ((is_first or is_last) if model.tied else is_first + is_last)
 
-    weights = (matrices // (parts if zero == 3 else 1) + vectors) * item
-    gradients = (matrices // (parts if zero >= 2 else 1) + vectors) * _FP32
-    optimizer = (matrices + vectors) // (parts if zero else 1) * _FP32 * (3 if item < _FP32 else 2)
+    weights = (matrices // (shards if zero == 3 else 1) + vectors) * item
+    gradients = (matrices // (shards if zero >= 2 else 1) + vectors) * _FP32
+    optimizer = (matrices + vectors) // shards * _FP32 * (3 if item < _FP32 else 2)
 
     whole_layer, whole_table = (
-        made_whole(elements, item, zero, parts, device_type) for elements in (layer, buckets.table)
+        made_whole(elements, item, zero, shards, device_type) for elements in (layer, buckets.table)
     )
     micro_batches = layout.accumulation(workload.global_batch)
     activations, buffers = Moments(layout, micro_batches, pp_index, stages, sizes, whole_layer, whole_table).peak()

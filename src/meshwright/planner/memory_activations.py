@@ -82,7 +82,7 @@ class _Tensors:
 
     def mlp_work(self) -> int:
         mixed, up = self._mlp_count * self._item, self._up_count * self._item
-        down = self._gathered + self._lean * mixed + max(mixed, self._widened * (self._whole_count + self._mlp_count))
+        down = self._gathered + (1 + self._lean) * mixed + self._weight_grad_work(self._mlp_count)
         # Unfused, SwiGLU's backward holds five fp32 tensors at once.
         gate = mixed + (5 * _FP32 * self._mlp_count + self._widened * self._up_count if self._eager else up)
         return self.stream + max(down, gate, self._up_work(self._up_count), self._norm_work())
@@ -125,7 +125,15 @@ class _Tensors:
     def _up_work(self, count: int) -> int:
         """The backward pass of a product that makes `count` elements from the stream."""
         operands = count * self._item + self._lean * self.stream + self._gathered
-        return operands + self._whole + self._scattered + self._widened * (count + self._whole_count)
+        return operands + self._whole + self._scattered + self._weight_grad_work(count)
+
+    def _weight_grad_work(self, count: int) -> int:
+        """Between the stream and `count` elements. fp8 makes copies of both, and a gradient that is then added."""
+        operands = count + self._whole_count
+        if self._workload.precision != "fp8":
+            return self._widened * operands
+        gradient = count // self._tokens * self._workload.model.hidden * _FP32
+        return operands + max(gradient, self._eager * 2 * _FP32 * max(count, self._whole_count))
 
     def _norm_work(self) -> int:
         unfused = (4 * _FP32 + self._widened) * self._stream_count

@@ -26,13 +26,13 @@ class Whole(NamedTuple):
     """The buffer of a reduction that happens once a step. It lasts until the next reduction but one."""
 
 
-def made_whole(elements: int, item_bytes: int, zero: int, parts: int, device_type: DeviceType) -> Whole:
+def made_whole(elements: int, item_bytes: int, zero: int, shards: int, device_type: DeviceType) -> Whole:
     gradient = elements * _FP32
     # gloo's reduce-scatter receives into a buffer as large as its input.
     staged = gradient if device_type == "cpu" and zero else 0
     if zero < 2:
         return Whole(0, 0, 0, staged)
-    return Whole(elements * item_bytes if zero == 3 else 0, gradient, gradient + gradient // parts + staged, 0)
+    return Whole(elements * item_bytes if zero == 3 else 0, gradient, gradient + gradient // shards + staged, 0)
 
 
 class Moments:

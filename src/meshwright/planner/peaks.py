@@ -1,4 +1,4 @@
-"""Dense bf16 peaks from NVIDIA's datasheets: half of the figures that they print "with sparsity"."""
+"""What NVIDIA's datasheets say of a card. Its dense bf16 peak is half of the figure "with sparsity"."""
 
 import re
 
@@ -20,3 +20,8 @@ def datasheet_peak_flops(device_name: str) -> float | None:
     """FLOP/s for the name that CUDA reports, or None for an unknown device, whose peak must then be measured."""
     tflops = next((peak for pattern, peak in _BF16_TFLOPS.items() if re.search(pattern, device_name)), None)
     return None if tflops is None else tflops * 1e12
+
+
+def is_known_to_lack_fp8(device_name: str) -> bool:
+    """Cards older than Ada and Hopper. A run asks the card itself."""
+    return bool(re.search(r"\b(A(10G?|30|40|100|800)|V100|T4|RTX (A\d+|[23]0\d0))\b", device_name))

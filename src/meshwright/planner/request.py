@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from meshwright.errors import InputError
-from meshwright.planner.workload import Workload
+from meshwright.planner.peaks import is_known_to_lack_fp8
+from meshwright.planner.workload import Traits, Workload
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.layout import check_device_count
 from meshwright.spec.model import ModelSpec
@@ -42,6 +43,33 @@ def make_request(config: RunConfig, model: ModelSpec, precision: Precision, clus
             f"train.global_batch={config.train.global_batch} is over {_MOST_SEQUENCES_A_DEVICE:,} sequences for each "
             "device. It counts sequences, not tokens: divide it by data.seq_len."
         )
-    check_device_count(config.layout, devices)
-    workload = Workload(model, seq_len, config.train.global_batch, precision, dropout=config.model.dropout > 0)
-    return Request(workload, config.layout, cluster, devices)
+    if precision == "fp8" and is_known_to_lack_fp8(cluster.device.name):
+        raise InputError(
+            f"{cluster.device.name} has no fp8 arithmetic, which came with Ada and Hopper. Use train.precision=bf16."
+        )
+    fixed, graphs = config.layout, config.train.cuda_graphs
+    if graphs:
+        _check_graphs(config, cluster)
+        fixed = fixed.model_copy(update={"tp": 1, "cp": 1, "pp": 1})
+    check_device_count(fixed, devices)
+    traits = Traits(one_pass_update=config.train.one_pass_update, cuda_graphs=graphs, overlaps_data_traffic=not graphs)
+    workload = Workload(model, seq_len, config.train.global_batch, precision, config.model.dropout > 0, traits)
+    return Request(workload, fixed, cluster, devices)
+
+
+def _check_graphs(config: RunConfig, cluster: Cluster) -> None:
+    layout = config.layout
+    obstacles = {
+        f"run.device={cluster.device.type}": cluster.device.type != "cuda",
+        **{f"layout.{axis}={getattr(layout, axis)}": (getattr(layout, axis) or 1) > 1 for axis in ("tp", "cp", "pp")},
+        f"layout.zero={layout.zero}": (layout.zero or 0) > 1,
+        f"layout.schedule={layout.schedule}": layout.schedule not in (None, "1f1b"),
+        f"layout.virtual_stages={layout.virtual_stages}": (layout.virtual_stages or 1) > 1,
+        f"model.dropout={config.model.dropout}": config.model.dropout > 0,
+        "data.document_mask=true": config.data.document_mask,
+    }
+    if found := [setting for setting, is_set in obstacles.items() if is_set]:
+        raise InputError(
+            f"train.cuda_graphs cannot work with {', '.join(found)}. It replays the same kernels for every "
+            "micro-batch, on a GPU that holds the whole model. Use train.cuda_graphs=false."
+        )

@@ -18,7 +18,7 @@ from meshwright.spec.cluster import Tier
 from meshwright.spec.durations import parse_duration
 from meshwright.spec.layout import Layout
 from meshwright.spec.parameters import parameter_count
-from meshwright.spec.settings import AXES, CheckpointSettings
+from meshwright.spec.settings import AXES, CheckpointSettings, LayoutSettings
 
 LISTED = 5
 _STATE_BYTES_PER_PARAMETER = 12
@@ -55,7 +55,10 @@ class LayoutPlan:
     dp: int
     micro_batch: int
     zero: int
+    zero_group: int | None
+    """None where ZeRO spans all of dp x cp."""
     sequence_parallel: bool
+    tp_chunks: int
     recompute: str
     schedule: str
     virtual_stages: int
@@ -86,8 +89,7 @@ class LayoutPlan:
 
     def settings(self) -> dict[str, Any]:
         """For `RunConfig.replace(layout=...)`."""
-        keys = (*AXES, "micro_batch", "zero", "sequence_parallel", "recompute", "schedule", "virtual_stages", "order")
-        return {key: getattr(self, key) for key in keys}
+        return {key: getattr(self, key) for key in LayoutSettings.model_fields if getattr(self, key) is not None}
 
 
 @dataclass(frozen=True, kw_only=True)

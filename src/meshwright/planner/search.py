@@ -1,6 +1,6 @@
 """The best layouts for a request: cheap lower bounds first, then full prices only where they could win."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -76,7 +76,7 @@ def search(request: Request, count: int) -> list[Priced]:
 
 def _settle(request: Request, estimate: Priced) -> Priced:
     """Price it from its table. Where unequal stages make that worse than the estimate, evener ones get their chance."""
-    if estimate.layout.zero < 2 and request.fixed.zero is None and estimate.layout.dp * estimate.layout.cp > 1:
+    if estimate.layout.zero < 2 and 2 in candidates.zero_stages(request, estimate.layout):
         # Stage 2 zeroes less memory in a step, which can pay when the step is short.
         sharded = price(request, replace(estimate.layout, zero=2))
         estimate = sharded if sharded.fits and sharded.step_time_s < estimate.step_time_s else estimate
@@ -119,6 +119,8 @@ def _variants_that_fit(request: Request, shape: Layout, limit_s: float) -> Itera
     if not _fits(request, _lean(request, shape)):
         return
     stages, orders = candidates.zero_stages(request, shape), candidates.likely_orders(request, shape)
+    hybrids = [replace(shape, order=order) for order in orders]
+    hybrids = [replace(each, zero_group=size) for each in hybrids for size in candidates.zero_groups(request, each)]
     # No schedule needs less memory than the shape's own, so what does not fit there is not tried elsewhere.
     least_zero = {
         recompute: next((z for z in stages if _fits(request, replace(shape, zero=z, recompute=recompute))), None)
@@ -130,7 +132,7 @@ def _variants_that_fit(request: Request, shape: Layout, limit_s: float) -> Itera
         for recompute, least in least_zero.items():
             for zero in (z for z in stages if least is not None and least <= z < below):
                 rest = (zero, shape.sequence_parallel, recompute, schedule, virtual_stages)
-                layouts = (Layout(*head, *rest, order) for order in orders)
+                layouts = (Layout(*head, *rest, order, shape.zero_group, shape.tp_chunks) for order in orders)
                 timed = ((layout, step_time(request.workload, layout, request.cluster)) for layout in layouts)
                 layout, timing = min(timed, key=lambda pair: pair[1].step_time_s)
                 if timing.step_time_s < limit_s:
@@ -141,6 +143,23 @@ def _variants_that_fit(request: Request, shape: Layout, limit_s: float) -> Itera
                 if zero > 0 or len(stages) == 1:
                     below = zero if zero > 1 else 0
                     break
+            if least is not None and least >= 2:
+                variants = (
+                    replace(h, recompute=recompute, schedule=schedule, virtual_stages=virtual_stages) for h in hybrids
+                )
+                yield from _hybrids_that_fit(request, variants, range(least, 4), limit_s)
+
+
+def _hybrids_that_fit(request: Request, hybrids: Iterable[Layout], stages: range, limit_s: float) -> Iterator[Priced]:
+    """Stages 2 and 3 talk in every pass, which a smaller group keeps off the slow links."""
+    for hybrid in hybrids:
+        for layout in (replace(hybrid, zero=zero) for zero in stages):
+            timing = step_time(request.workload, layout, request.cluster)
+            if timing.step_time_s >= limit_s:
+                break
+            if (memory := _memory(request, layout)).total_bytes <= usable_bytes(request):
+                yield Priced(layout, timing, memory, True)
+                break
 
 
 def _lean(request: Request, shape: Layout) -> Layout:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from meshwright.planner.bubble import Blocks, Stages, simulated_span_s, span_s, stages_of
 from meshwright.planner.compute import Work, host_s, optimizer_s, slowest_device, work
 from meshwright.planner.exposure import FREE, Cost, block_parameters, context_cost, data_s, pipeline_s, tensor_cost
-from meshwright.planner.links import Route, best_route, route
+from meshwright.planner.links import Route, best_route, route, zero_routes
 from meshwright.planner.workload import Workload
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.layout import Layout
@@ -50,7 +50,6 @@ class BlockPrices(NamedTuple):
     """Of a layer's backward pass: what the schedule leaves to a pass of its own."""
     parameters: Blocks
     pipeline: Route
-    data: Route
 
 
 def step_time(workload: Workload, layout: Layout, cluster: Cluster, *, from_table: bool = False) -> Timing:
@@ -67,7 +66,8 @@ def step_time(workload: Workload, layout: Layout, cluster: Cluster, *, from_tabl
         if workload.traits.splits_backward:
             bubble_s /= 3  # Of a forward pass and the two halves of a backward pass, one half cancels the other.
 
-    each_s, once_s = data_s(workload, layout, prices.data, stages, busy, prices.parameters)
+    links = _zero_routes(cluster, (layout.tp, layout.cp, layout.pp, layout.dp), layout.order, layout.zero_shards)
+    each_s, once_s = data_s(workload, layout, *links, stages, busy, prices.parameters)
     exposed = {
         "tp": micro_batches * prices.tensor.of(own),
         "cp": micro_batches * prices.context.of(own),
@@ -88,7 +88,7 @@ def step_time(workload: Workload, layout: Layout, cluster: Cluster, *, from_tabl
 def compute_floor_s(workload: Workload, layout: Layout, cluster: Cluster) -> float:
     """No ZeRO stage, recomputation, schedule or order makes these degrees and this micro-batch faster than this."""
     plain = replace(layout, recompute="none", schedule="1f1b")
-    done = work(workload, cluster.device, layout.tp, layout.cp, layout.micro_batch, layout.sequence_parallel)
+    done = _work(workload, layout, cluster)
     tensor = tensor_cost(workload, plain, done, best_route(cluster, layout.tp))
     whole = Blocks(workload.model.layers, 1, 1)
     traffic_s = tensor.forward.layer + tensor.backward.layer
@@ -100,7 +100,8 @@ def compute_floor_s(workload: Workload, layout: Layout, cluster: Cluster) -> flo
 
 def block_prices(workload: Workload, layout: Layout, cluster: Cluster) -> BlockPrices:
     degrees, splits = (layout.tp, layout.cp, layout.pp, layout.dp, layout.micro_batch), layout.schedule == "zero-bubble"
-    return _block_prices(workload, cluster, degrees, layout.sequence_parallel, layout.recompute, layout.order, splits)
+    tensor = layout.sequence_parallel, layout.tp_chunks
+    return _block_prices(workload, cluster, degrees, *tensor, layout.recompute, layout.order, splits)
 
 
 @lru_cache(maxsize=4096)
@@ -109,13 +110,16 @@ def _block_prices(
     cluster: Cluster,
     degrees: tuple[int, int, int, int, int],
     sequence_parallel: bool,
+    tp_chunks: int,
     recompute: Recompute,
     order: tuple[str, ...],
     splits: bool,
 ) -> BlockPrices:
-    layout = Layout(*degrees, 0, sequence_parallel, recompute, "zero-bubble" if splits else "1f1b", 1, order)
-    done = work(workload, cluster.device, layout.tp, layout.cp, layout.micro_batch, sequence_parallel)
-    tp_route, cp_route, pp_route, data_route = _routes(cluster, degrees[:4], order)
+    layout = Layout(
+        *degrees, 0, sequence_parallel, recompute, "zero-bubble" if splits else "1f1b", 1, order, None, tp_chunks
+    )
+    done = _work(workload, layout, cluster)
+    tp_route, cp_route, pp_route = _routes(cluster, degrees[:4], order)
     tensor = tensor_cost(workload, layout, done, tp_route)
     context = context_cost(workload, layout, done, cp_route)
     recompute_s = {"none": 0.0, "selective": done.selective_s, "full": done.full_s}[recompute]
@@ -124,15 +128,26 @@ def _block_prices(
     compute = _compute_cost(workload, layout, cluster, done, extra.forward.layer + extra.backward.layer)
     parameters = block_parameters(workload, layout.tp)
     postponed_s = splits * sum(product.weight_grad_s for product in done.products)
-    return BlockPrices(
-        compute, recompute_s, tensor, context, compute.plus(extra), postponed_s, parameters, pp_route, data_route
+    return BlockPrices(compute, recompute_s, tensor, context, compute.plus(extra), postponed_s, parameters, pp_route)
+
+
+def _work(workload: Workload, layout: Layout, cluster: Cluster) -> Work:
+    return work(
+        workload, cluster.device, layout.tp, layout.cp, layout.micro_batch, layout.sequence_parallel, layout.tp_chunks
     )
 
 
 @lru_cache(maxsize=4096)
 def _routes(cluster: Cluster, degrees: tuple[int, int, int, int], order: tuple[str, ...]) -> tuple[Route, ...]:
     layout = Layout(*degrees, order=order)
-    return tuple(route(cluster, layout, axes) for axes in (["tp"], ["cp"], ["pp"], ["dp", "cp"]))
+    return tuple(route(cluster, layout, axes) for axes in (["tp"], ["cp"], ["pp"]))
+
+
+@lru_cache(maxsize=4096)
+def _zero_routes(
+    cluster: Cluster, degrees: tuple[int, int, int, int], order: tuple[str, ...], shards: int
+) -> tuple[Route, Route]:
+    return zero_routes(cluster, Layout(*degrees, order=order, zero_group=shards))
 
 
 def _compute_cost(workload: Workload, layout: Layout, cluster: Cluster, done: Work, extra_s: float) -> Cost:
@@ -157,6 +172,5 @@ def _tied_sum_s(workload: Workload, layout: Layout, prices: BlockPrices) -> floa
 def _update_s(workload: Workload, layout: Layout, cluster: Cluster, stages: Stages, sizes: Blocks) -> float:
     most = max((rank.own for rank in stages.ranks), key=sizes.dot)
     parameters = most.dot(sizes) - (sizes.output if workload.model.tied and layout.pp == 1 else 0)
-    part = parameters / (layout.dp * layout.cp)
-    held, owned = parameters if layout.zero < 2 else part, part if layout.zero else parameters
-    return optimizer_s(cluster.device, held, owned, int(sum(most)))
+    owned = parameters / layout.zero_shards
+    return optimizer_s(workload, cluster.device, parameters if layout.zero < 2 else owned, owned, int(sum(most)))

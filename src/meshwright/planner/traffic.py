@@ -15,7 +15,16 @@ _Entry = tuple[str, str, int]
 """Group, operation and bytes."""
 
 _FP32 = 4
-_AXIS_OF_GROUP = {"tp": "tp", "kv": "tp", "cp": "cp", "pp": "pp", "tied": "pp", "data": "dp"}
+_AXIS_OF_GROUP = {
+    "tp": "tp",
+    "kv": "tp",
+    "cp": "cp",
+    "pp": "pp",
+    "tied": "pp",
+    "data": "dp",
+    "zero": "dp",
+    "replica": "dp",
+}
 
 
 def step_traffic(workload: Workload, layout: Layout, rank: int) -> dict[tuple[str, str], int]:
@@ -54,6 +63,8 @@ class _Rank:
             "cp": layout.cp,
             "pp": layout.pp,
             "tied": min(layout.pp, 2),
+            "zero": layout.zero_shards,
+            "replica": layout.replicas,
             "data": layout.dp * layout.cp,
         }
 
@@ -61,7 +72,8 @@ class _Rank:
         totals: Counter[tuple[str, str]] = Counter()
         for group, operation, size in (*self._tensor(), *self._transfers(), *self._parameters()):
             if size and self._group_sizes[group] > 1:
-                totals[group, operation] += size
+                is_all_of_data = group in ("zero", "replica") and not self._layout.is_hybrid
+                totals["data" if is_all_of_data else group, operation] += size
         return dict(totals)
 
     def wire_bytes(self) -> Counter[str]:
@@ -97,7 +109,7 @@ class _Rank:
     def _parameters(self) -> Iterator[_Entry]:
         workload, layout, model = self._workload, self._layout, self._workload.model
         parts, ends = self._group_sizes["data"], self._is_first + self._is_last
-        zero = layout.zero if parts > 1 else 0
+        zero = layout.zero if layout.zero_shards > 1 else 0
         buckets = rank_buckets(
             model, workload.traits.gated_mlp, layout.tp, self._tp_index, parts, self._layers, self._is_last
         )
@@ -106,21 +118,23 @@ class _Rank:
         layer_gathers, table_gathers = self._gathers_under_zero_3() if zero == 3 else (self._layers, tables)
         each_pass = self._micro_batches if zero >= 2 else 0
         for bucket in buckets.vectors:
-            yield from self._bucket(bucket, zero, count=1, reductions=1, gathers=1)
+            yield from self._bucket(bucket, count=1, reductions=1, gathers=1)
         for bucket in buckets.layer:
-            yield from self._bucket(bucket, zero, self._layers, self._layers * (each_pass or 1), layer_gathers)
-        yield from self._bucket(table, zero, tables, ends * each_pass or tables, table_gathers)
+            yield from self._bucket(bucket, self._layers, self._layers * (each_pass or 1), layer_gathers)
+        yield from self._bucket(table, tables, ends * each_pass or tables, table_gathers)
 
-    def _bucket(self, bucket: BucketSize, zero: int, count: int, reductions: int, gathers: int) -> Iterator[_Entry]:
+    def _bucket(self, bucket: BucketSize, count: int, reductions: int, gathers: int) -> Iterator[_Entry]:
         """For `count` buckets of one size, with their reductions and gathers added up."""
         gradient = bucket.elements * _FP32
-        yield "data", "reduce_scatter" if zero or bucket.copies else "all_reduce", reductions * gradient
-        if zero:
-            yield "data", "all_gather", gathers * bucket.elements * self._workload.item_bytes
-        elif bucket.copies:
-            yield "data", "all_gather", count * gradient
+        yield "zero", "reduce_scatter", reductions * gradient
+        yield "zero", "all_gather", gathers * bucket.elements * self._workload.item_bytes
+        shards = count * gradient // self._group_sizes["zero"]
         if bucket.copies:
-            yield bucket.copies, "all_reduce", count * gradient // self._group_sizes["data"]
+            yield "replica", "reduce_scatter", shards
+            yield bucket.copies, "all_reduce", shards // self._group_sizes["replica"]
+            yield "replica", "all_gather", shards
+        else:
+            yield "replica", "all_reduce", shards
 
     def _gathers_under_zero_3(self) -> tuple[int, int]:
         layout, model = self._layout, self._workload.model

@@ -20,7 +20,7 @@ _NOTABLE_BUBBLE, _COSTLY_BUBBLE = 0.25, 0.4
 _NOTABLE_IMBALANCE = 1.1
 _GROUP_NAMES = {"tp": "tensor", "cp": "context", "pp": "pipeline", "dp": "data"}
 _MOST_RANKS_SHOWN = 4
-PLANNED_KEYS = (*AXES, "micro_batch", "zero", "recompute", "schedule", "virtual_stages", "order")
+PLANNED_KEYS = (*AXES, "micro_batch", "zero", "zero_group", "recompute", "schedule", "virtual_stages", "order")
 
 
 class Caution(NamedTuple):
@@ -47,6 +47,8 @@ def freeing(request: Request, *keys: str) -> Request:
 
 def settings_between(old: Layout, new: Layout) -> str:
     changed = {key: value for key, value in vars(new).items() if value != getattr(old, key)}
+    if "zero_group" in changed:
+        changed["zero_group"] = new.zero_shards
     return " ".join(f"layout.{key}={','.join(v) if isinstance(v, tuple) else v}" for key, v in changed.items())
 
 
@@ -62,7 +64,7 @@ def _too_large(request: Request, priced: Priced) -> Iterator[tuple[str, bool]]:
 
 def _smallest_change(request: Request, layout: Layout) -> str:
     """One setting if that is enough, then all of the layout, then the hardware or the sequence."""
-    single = [("micro_batch",), ("zero",), ("recompute",), ("schedule", "virtual_stages")]
+    single = [("micro_batch",), ("zero",), ("zero_group",), ("recompute",), ("schedule", "virtual_stages")]
     for keys in (*single, AXES, PLANNED_KEYS):
         if anything_fits(freed := freeing(request, *keys)):
             return f"It would fit with {settings_between(layout, search(freed, 1)[0].layout)}."

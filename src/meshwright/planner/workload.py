@@ -42,6 +42,10 @@ class Traits:
     """Whether kernels are launched through modules and autograd, which takes the host longer."""
     splits_backward: bool = False
     """Whether weight gradients are put off to fill the pipeline's idle time, as zero-bubble schedules do."""
+    one_pass_update: bool = False
+    """As `train.one_pass_update`."""
+    cuda_graphs: bool = False
+    """As `train.cuda_graphs`: the host launches a micro-batch at once."""
 
 
 @dataclass(frozen=True)
@@ -109,4 +113,7 @@ def micro_batch_tokens(workload: Workload, layout: Layout) -> int:
 
 def stream_rows(workload: Workload, layout: Layout) -> int:
     """The rows of a rank's residual stream."""
-    return -(-micro_batch_tokens(workload, layout) // (layout.tp if layout.sequence_parallel else 1))
+    tokens = micro_batch_tokens(workload, layout)
+    if layout.tp == 1 or not layout.sequence_parallel:
+        return tokens
+    return -(-tokens // (layout.tp * layout.tp_chunks)) * layout.tp_chunks

@@ -28,6 +28,7 @@ class BucketPlan:
     blocks: frozenset[int]
     """The blocks that use it."""
     parts: int
+    """One for each rank of dp x cp."""
     zero: int
     is_first_copy: bool
     """Whether this is the copy that counts in the norm and goes into a checkpoint."""
@@ -52,8 +53,8 @@ class BucketPlan:
     def size(self) -> int:
         return self.part_size * self.parts
 
-    def part(self, index: int) -> slice:
-        return slice(index * self.part_size, (index + 1) * self.part_size)
+    def part(self, index: int, count: int = 1) -> slice:
+        return slice(index * self.part_size, (index + count) * self.part_size)
 
     def pieces(self, span: slice) -> Iterator[tuple[Shard, Box, int]]:
         """What lies in `span` of the bucket: boxes of parameters, each with its offset from the span's start."""
@@ -83,6 +84,6 @@ def plan_buckets(model: ModelSpec, layout: Layout, seq_len: int, tp_index: int, 
     for key, by_name in shards.items():
         members = tuple(by_name.values())
         # Vectors are too small to be worth a collective in every layer, so they stay whole between steps.
-        zero = min(layout.zero, 1 if members[0].is_vector else 3) if parts > 1 else 0
+        zero = min(layout.zero, 1 if members[0].is_vector else 3) if layout.zero_shards > 1 else 0
         plans.append(BucketPlan(members, frozenset(blocks[key]), parts, zero, copy_index[members[0].copies] == 0))
     return plans

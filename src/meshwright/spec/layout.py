@@ -22,6 +22,9 @@ class Layout:
     schedule: PipelineSchedule = "1f1b"
     virtual_stages: int = 1
     order: tuple[str, ...] = AXES
+    zero_group: int | None = None
+    """How many neighbouring ranks of dp x cp share one sharded state. None means all."""
+    tp_chunks: int = 1
 
     @property
     def devices(self) -> int:
@@ -30,6 +33,25 @@ class Layout:
     @property
     def stages(self) -> int:
         return self.pp * self.virtual_stages
+
+    @property
+    def zero_shards(self) -> int:
+        """The ranks that ZeRO cuts the state over."""
+        return (self.zero_group or self.dp * self.cp) if self.zero else 1
+
+    @property
+    def replicas(self) -> int:
+        """How many times dp x cp holds the whole state."""
+        return self.dp * self.cp // self.zero_shards
+
+    @property
+    def is_hybrid(self) -> bool:
+        return self.zero_shards > 1 and self.replicas > 1
+
+    def part_index(self, data_index: int) -> int:
+        """A bucket has a part for each rank of dp x cp. The replicas of a shard divide it among themselves."""
+        replica, shard = divmod(data_index, self.zero_shards)
+        return shard * self.replicas + replica
 
     def degree(self, axis: str) -> int:
         return int(getattr(self, axis))
@@ -61,6 +83,10 @@ class Layout:
     def __str__(self) -> str:
         parts = [f"{axis}={self.degree(axis)}" for axis in AXES]
         parts += [f"micro_batch={self.micro_batch}", f"zero={self.zero}", f"recompute={self.recompute}"]
+        if self.is_hybrid:
+            parts.append(f"zero_group={self.zero_group}")
+        if self.tp_chunks > 1:
+            parts.append(f"tp_chunks={self.tp_chunks}")
         if self.stages > 1:
             parts.append(f"schedule={self.schedule}")
         if self.virtual_stages > 1:
@@ -115,6 +141,16 @@ def check_layout(layout: Layout, model: ModelSpec, seq_len: int, global_batch: i
             f"layout.pp={layout.pp} with layout.virtual_stages={layout.virtual_stages} makes {layout.stages} stages, "
             f"and {model.layers} layers, the embedding and the output layer fill at most {blocks}. "
             + (f"Use virtual_stages={most}." if most > 1 else "Use schedule=1f1b with virtual_stages=1.")
+        )
+    if layout.dp * layout.cp % (layout.zero_group or 1):
+        raise InputError(
+            f"layout.zero_group={layout.zero_group} must divide dp x cp, which is {layout.dp * layout.cp}. "
+            f"Use {_nearest('zero_group', divisors(layout.dp * layout.cp), layout.zero_group or 1)}, or more ranks."
+        )
+    if layout.tp_chunks > 1 and layout.tp == 1:
+        raise InputError(
+            f"layout.tp_chunks={layout.tp_chunks} cuts tensor-parallel traffic, and tp=1 has none. "
+            "Use layout.tp=2 or more, or tp_chunks=1."
         )
     pieces = 2 * layout.cp
     if layout.cp > 1 and seq_len % pieces:

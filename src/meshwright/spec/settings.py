@@ -15,7 +15,8 @@ from meshwright.spec.overrides import apply_override, flatten, read_toml
 from meshwright.spec.values import AnyCase, Cadence, Commas, Count, Duration, Fraction, Real, Text, Whole
 
 AXES = ("tp", "cp", "pp", "dp")
-Precision = Literal["fp32", "bf16"]
+Precision = Literal["fp32", "bf16", "fp8"]
+WeightPrecision = Literal["fp32", "bf16"]
 Recompute = Literal["none", "selective", "full"]
 PipelineSchedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
 
@@ -49,6 +50,8 @@ class TrainSettings(Section):
     seed: Whole = 0
     precision: Annotated[Precision, AnyCase] | None = None
     deterministic: bool = False
+    one_pass_update: bool = False
+    cuda_graphs: bool = False
     validate_every: Count | None = None
     validation_samples: Count | None = None
 
@@ -80,7 +83,9 @@ class LayoutSettings(Section):
     dp: Count | None = None
     micro_batch: Count | None = None
     zero: Annotated[Whole, Field(le=3)] | None = None
+    zero_group: Count | None = None
     sequence_parallel: bool = True
+    tp_chunks: Annotated[Count, Field(le=64)] = 1
     recompute: Annotated[Recompute, AnyCase] | None = None
     schedule: Annotated[PipelineSchedule, AnyCase] | None = None
     virtual_stages: Count | None = None
@@ -100,6 +105,12 @@ class LayoutSettings(Section):
                 f"schedule={self.schedule} cannot run virtual_stages={self.virtual_stages}. "
                 "The interleaved schedule takes 2 or more, and the others take 1"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_a_group_for_no_sharding(self) -> Self:
+        if self.zero == 0 and (self.zero_group or 1) > 1:
+            raise ValueError(f"zero=0 shards nothing, so zero_group={self.zero_group} needs zero=1, 2 or 3")
         return self
 
 

@@ -30,7 +30,7 @@ class Checkpointer:
     def __init__(self, job: Job, mesh: Mesh, trainer: Trainer, folder: RunFolder, store: dist.Store) -> None:
         self._job, self._mesh, self._folder = job, mesh, folder
         held = [
-            (kind, bucket.plan, bucket.own_part(buffer))
+            (kind, bucket, bucket.own_part(buffer))
             for kind in KINDS
             for bucket, buffer in zip(trainer.parameters.buckets, trainer.state()[kind], strict=True)
             if bucket.plan.is_first_copy
@@ -39,8 +39,8 @@ class Checkpointer:
         trainer.before_update = self._copies.before_sources_change
         pieces = [
             Piece(kind, shard.name, box, copy[offset : offset + box.size].view(box.shape).numpy())
-            for (kind, plan, _), copy in zip(held, self._copies.copies, strict=True)
-            for shard, box, offset in plan.pieces(plan.part(mesh.data.index))
+            for (kind, bucket, _), copy in zip(held, self._copies.copies, strict=True)
+            for shard, box, offset in bucket.plan.pieces(bucket.part)
         ]
         attempt = store.compare_set("saver", "", uuid.uuid4().hex[:8]).decode()
         publisher = Publisher(self._describe, job.config.checkpoint.keep, self._report) if mesh.rank == 0 else None

@@ -9,6 +9,7 @@ from torch import Tensor
 from meshwright.comm.mesh import Mesh
 from meshwright.kernels.device import DTYPES
 from meshwright.model.decoder import Decoder
+from meshwright.parallel.graphed import GraphedPasses
 from meshwright.parallel.pipeline import Pipeline
 from meshwright.parallel.zero import ShardedParameters
 from meshwright.spec.buckets import plan_buckets
@@ -18,7 +19,7 @@ from meshwright.spec.partition import stage_blocks
 from meshwright.spec.settings import RunConfig
 from meshwright.spec.shard import Box, Shard
 from meshwright.trainer.batch import Batch
-from meshwright.trainer.optimizer import AdamW
+from meshwright.trainer.optimizer import AdamW, OnePassAdamW
 
 
 class StepResult(NamedTuple):
@@ -38,23 +39,28 @@ class Trainer:
         layout, seq_len = mesh.layout, config.data.seq_len
         buckets = plan_buckets(model, layout, seq_len, mesh.tp.index, mesh.pp.index)
         self.parameters = ShardedParameters(buckets, mesh, self.dtype)
-        decoder = Decoder(model, mesh, self.parameters, self.dtype, config.model.dropout, config.train.seed)
+        decoder = Decoder(model, mesh, self.parameters, config.train.precision, config.model.dropout, config.train.seed)
         self.pipeline = Pipeline(mesh, decoder, stage_blocks(model, seq_len, layout.stages), self.parameters)
-        self.optimizer = AdamW(self.parameters.buckets, config.optimizer)
+        self._passes = (
+            GraphedPasses(decoder, model.layers + 2, self.parameters) if config.train.cuda_graphs else self.pipeline
+        )
+        self.optimizer = (OnePassAdamW if config.train.one_pass_update else AdamW)(
+            self.parameters.buckets, config.optimizer
+        )
         self.before_update: Callable[[], None] = lambda: None
         """The state changes only in the update, so a checkpoint's copy may go on until then."""
 
     def step(self, batch: Batch) -> StepResult:
-        loss_sum = self.pipeline.run(batch.micro_batches, loss_scale=1 / batch.global_tokens)
+        loss_sum = self._passes.run(batch.micro_batches, loss_scale=1 / batch.global_tokens)
         self.parameters.finish_reduction()
         # A norm taken before the reduction differs between ranks, and the replicas drift apart.
-        grad_norm = self.parameters.clip(self._config.optimizer.clip)
+        grad_norm = self.parameters.grad_norm()
         # The ranks of a tensor group all hold the same sum, so one speaks for them.
         loss_sum = self._mesh.world.all_reduce(loss_sum * (self._mesh.tp.index == 0), "loss").wait()
         lr = learning_rate(self._config.optimizer, batch.step, self._config.train.steps)
         self.before_update()
         with self._mesh.ledger.stopwatch.timing("optimizer"):
-            self.optimizer.update(batch.step, lr, skip=~(loss_sum + grad_norm).isfinite())
+            self.optimizer.update(batch.step, lr, grad_norm, skip=~(loss_sum + grad_norm).isfinite())
         return StepResult(loss_sum / batch.global_tokens, grad_norm, lr)
 
     def state(self) -> dict[str, list[Tensor]]:

@@ -10,7 +10,7 @@ from meshwright.checkpoint.manifest import DamagedCheckpoint
 from meshwright.checkpoint.reader import Checkpoint
 from meshwright.errors import InputError, RunError
 from meshwright.notices import tell
-from meshwright.spec.settings import Precision
+from meshwright.spec.settings import WeightPrecision
 from meshwright.trainer.run_folder import RunFolder
 
 
@@ -57,7 +57,7 @@ def inspect_checkpoints(folder: RunFolder) -> list[Inspection]:
     return inspections
 
 
-def export_checkpoint(folder: RunFolder, out: Path, step: int | None, precision: Precision | None) -> int:
+def export_checkpoint(folder: RunFolder, out: Path, step: int | None, precision: WeightPrecision | None) -> int:
     """Returns the step. Without one given, it is the newest whose weights are sound."""
     steps = saved_steps(folder)
     if not steps or step not in (None, *steps):
@@ -79,7 +79,7 @@ def _open(folder: RunFolder, step: int) -> Checkpoint:
     return checkpoint
 
 
-def _export(folder: RunFolder, step: int, out: Path, precision: Precision | None) -> int:
+def _export(folder: RunFolder, step: int, out: Path, precision: WeightPrecision | None) -> int:
     import torch
 
     from meshwright.kernels.device import DTYPES
@@ -89,7 +89,7 @@ def _export(folder: RunFolder, step: int, out: Path, precision: Precision | None
     state, model = checkpoint.manifest.state, checkpoint.model
     trained_in = state.settings["train"]["precision"]
     if (dtype := DTYPES.get(precision or trained_in)) is None:
-        raise InputError(f"{checkpoint.folder} was trained in {trained_in!r}. Use --precision {' or '.join(DTYPES)}.")
+        raise InputError(f"{checkpoint.folder} was trained in {trained_in!r}. Use --precision fp32 or bf16.")
     tokenizer = folder.tokenizer(state.data.tokenizer) if state.data.tokenizer else None
     if tokenizer and not tokenizer.is_dir():
         tell(f"warning: {tokenizer} is missing, so the export has no tokenizer.")

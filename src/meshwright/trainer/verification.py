@@ -30,7 +30,7 @@ from meshwright.trainer.verification_scope import Scope, unsplit_precisions
 from meshwright.trainer.verification_verdict import Comparison, Gradient, Pair, Verdict, judge, tolerance_of
 
 _BAND_ELEMENTS = 2**20
-_REPLICA_GROUPS = ("data", "tp", "kv", "tied")
+_REPLICA_GROUPS = ("replica", "tp", "kv", "tied")
 
 
 class _Outcome(NamedTuple):
@@ -84,10 +84,16 @@ class Verification:
 
     def _step(self, mesh: Mesh, clip: float, precision: Precision) -> _Outcome:
         job, model, seed = self._job, self._scope.model, self._job.config.train.seed
-        trainer = Trainer(job.config.replace(optimizer={"clip": clip}, train={"precision": precision}), model, mesh)
+        plain = {} if mesh is self._mesh else {"one_pass_update": False, "cuda_graphs": False}
+        config = job.config.replace(optimizer={"clip": clip}, train={"precision": precision, **plain})
+        trainer = Trainer(config, model, mesh)
         trainer.parameters.load(job.pretrained or RandomWeights(model, seed))
         batch, _ = read_batch(mesh, job.samples, range(self._scope.global_batch), 1)
         result, buckets = trainer.step(batch), trainer.parameters.buckets
+        if config.train.one_pass_update:
+            # It has cleared the gradients. After one step, Adam's first moment is a multiple of them.
+            for bucket, exp_avg in zip(buckets, trainer.optimizer.exp_avg, strict=True):
+                bucket.owned_grad.add_(exp_avg, alpha=1 / (1 - config.optimizer.betas[0]))
         gradients = Assembler(mesh, trainer.unique_pieces([bucket.owned_grad for bucket in buckets]))
         return _Outcome(result.loss.item(), result.grad_norm.item(), gradients, _unequal_replicas(mesh, model, buckets))
 
@@ -109,7 +115,9 @@ class Verification:
 
 def _mesh_of_one(layout: Layout, device: torch.device) -> Mesh:
     ledger = Ledger()
-    groups = {name: Group(name, [0], 0, None, ledger) for name in ("world", "cp", "pp", *_REPLICA_GROUPS)}
+    groups = {
+        name: Group(name, [0], 0, None, ledger) for name in ("world", "cp", "pp", "data", "zero", *_REPLICA_GROUPS)
+    }
     return Mesh(layout, device, ledger, **groups)
 
 
@@ -124,8 +132,8 @@ def _unequal_replicas(mesh: Mesh, model: ModelSpec, buckets: list[Bucket]) -> di
     unequal = torch.zeros(len(rows), len(_REPLICA_GROUPS), dtype=torch.int32, device=mesh.device)
     # All ranks take the groups in one order, so that none waits for another in a circle.
     for column, kind in enumerate(_REPLICA_GROUPS):
-        group = mesh.data if kind == "data" else mesh.copies(kind)
-        shared = [b for b in buckets if (b.plan.zero == 0 if kind == "data" else b.plan.copies == kind)]
+        group = mesh.replica if kind == "replica" else mesh.copies(kind)
+        shared = [b for b in buckets if kind in ("replica", b.plan.copies)]
         if group.size > 1 and (digests := _digests(shared)):
             own = torch.tensor([list(digests.values())], device=mesh.device)
             differs = (group.all_gather(own, "verify").wait() != own).any(dim=0)

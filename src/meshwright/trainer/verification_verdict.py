@@ -12,7 +12,7 @@ _GROUPS = {
     "tp": "tp",
     "kv": "the tp ranks that share a KV head",
     "tied": "the first and last pipeline stages, which share the embedding",
-    "data": "dp x cp",
+    "replica": "dp x cp",
 }
 # The loss is a mean over all tokens and comes before the backward pass, so it carries far less rounding.
 _LOSS_SHARE = 1 / 16

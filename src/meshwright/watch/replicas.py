@@ -31,15 +31,10 @@ class ReplicaWatcher:
     ) -> None:
         """All ranks construct it together. Only `state` needs watching: working weights are remade from it."""
         self._mesh, self._store = mesh, store
-        self._groups = (mesh.data, mesh.tp, mesh.kv, mesh.tied)
+        self._groups = (mesh.replica, mesh.tp, mesh.kv, mesh.tied)
         held = [_Replica(kind, *pair) for kind, buffers in state.items() for pair in zip(buckets, buffers, strict=True)]
         self._replicas = [
-            [
-                r
-                for r in held
-                if group.size > 1
-                and (r.bucket.plan.zero == 0 if group is mesh.data else r.bucket.plan.copies == group.name)
-            ]
+            [r for r in held if group.size > 1 and (group is mesh.replica or r.bucket.plan.copies == group.name)]
             for group in self._groups
         ]
         firsts = to_device(torch.tensor([[group.ranks[0] for group in self._groups]]), mesh.device)

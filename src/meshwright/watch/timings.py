@@ -53,7 +53,7 @@ class StepTimer:
             seconds["tp"] + seconds["kv"],
             seconds["cp"],
             seconds["pp"] + seconds["tied"],
-            seconds["data"],
+            seconds["data"] + seconds["zero"] + seconds["replica"],
             seconds["world"],
         )
         busy_s = seconds["step"] - sum(waits)

@@ -57,7 +57,7 @@ def give_verdict(
     measured = _split(window, planned, has_pipeline=plan.layout.pp > 1)
     # Against the same peak as the measurement.
     planned_mfu, device = mfu * window.step_time_s / plan.step_time_s, request.cluster.device
-    is_known = request.workload.precision == "bf16" and datasheet_peak_flops(device.name) is not None
+    is_known = request.workload.precision != "fp32" and datasheet_peak_flops(device.name) is not None
     best = search(freeing(request, *PLANNED_KEYS), 1)[0] if is_known else plan
     line_applies = is_known and predicted_mfu(request, best) >= _FILLS_THE_DEVICE
     # Nominal speeds are a guess for all but the presets' own cards. On a crowded machine, timings are others'.

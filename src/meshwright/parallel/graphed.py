@@ -1,0 +1,67 @@
+"""A micro-batch's forward and backward pass as one CUDA graph, for a model so small that launches set its pace.
+
+A graph holds no exchange, so the model must be whole on each rank, and nothing in it may depend on the step.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshwright.kernels.graph import run_and_record
+from meshwright.parallel.block import Chain, MicroBatch
+from meshwright.parallel.zero import ShardedParameters, Visit
+
+
+class _Recording(NamedTuple):
+    batch: MicroBatch
+    loss_scale: float
+    replay: Callable[[], None]
+
+
+class GraphedPasses:
+    """It stands in for a `Pipeline` of one stage."""
+
+    def __init__(self, chain: Chain, blocks: int, parameters: ShardedParameters) -> None:
+        self._chain, self._blocks, self._parameters = chain, blocks, parameters
+        self._reads = [Visit(block, True, False, False) for block in range(blocks)]
+        self._additions = [Visit(block, False, True, True) for block in reversed(range(blocks))]
+        self._loss_sum = parameters.buckets[0].master.new_zeros((), dtype=torch.float64)
+        self._recording: _Recording | None = None
+
+    def run(self, micro_batches: Sequence[MicroBatch], loss_scale: float) -> Tensor:
+        self._parameters.begin_step(self._reads + self._additions)
+        self._loss_sum.zero_()
+        self._exchange(self._reads)
+        for batch in micro_batches:
+            if self._recording is None:
+                own = replace(batch, tokens=batch.tokens.clone(), labels=batch.labels.clone())
+                replay = run_and_record(partial(self._forward_and_backward, own, loss_scale))
+                self._recording = _Recording(own, loss_scale, replay)
+            else:
+                assert loss_scale == self._recording.loss_scale, "a graph cannot change its constants"
+                self._recording.batch.tokens.copy_(batch.tokens)
+                self._recording.batch.labels.copy_(batch.labels)
+                self._recording.replay()
+        self._exchange(self._additions)
+        return self._loss_sum.clone()
+
+    def _exchange(self, visits: list[Visit]) -> None:
+        """Visits without work: all that is left of them is ZeRO's traffic."""
+        for visit in visits:
+            with self._parameters.visit(visit):
+                pass
+
+    def _forward_and_backward(self, batch: MicroBatch, loss_scale: float) -> None:
+        flow, saved = batch.tokens, []
+        for index in range(self._blocks - 1):
+            flow, kept = self._chain.block(index).forward(flow, batch)
+            saved.append(kept)
+        del kept
+        loss, flow = self._chain.loss_and_gradient(flow, batch, loss_scale)
+        self._loss_sum += loss
+        for index in reversed(range(self._blocks - 1)):
+            flow = self._chain.block(index).backward(flow, saved.pop(), batch)
