@@ -9,6 +9,7 @@ from meshwright.errors import InputError
 from meshwright.spec.cluster import Cluster, Device, Tier
 from meshwright.spec.cluster_file import cluster_to_toml, load_cluster
 from meshwright.spec.cluster_presets import CLUSTERS, DEVICES
+from tests.support.program import MESHWRIGHT, run
 
 ROOT = Path(__file__).parents[2]
 GOOD = (ROOT / "tests/fixtures/hardware/cluster.toml").read_text()
@@ -16,11 +17,11 @@ GOOD = (ROOT / "tests/fixtures/hardware/cluster.toml").read_text()
 
 @pytest.fixture
 def load(tmp_path):
-    def run(text, encoding="utf-8"):
+    def read(text, encoding="utf-8"):
         (tmp_path / "lab.toml").write_text(text, encoding)
         return load_cluster(str(tmp_path / "lab.toml"))
 
-    return run
+    return read
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -101,6 +102,22 @@ def test_random_clusters_survive_a_file(load):
 def test_a_refusal_names_the_file_the_key_and_what_would_work(load, old, new, expected):
     with pytest.raises(InputError, match=r"lab\.toml.*" + re.escape(expected)):
         load(GOOD.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line"),
+    [('"80 GiB"', "80", 6), ('"400 Gb/s"', '"400 gb/s"', 17), ('latency = "10 us"', "", 20), ('"5 us"', "5 us", 18)],
+)
+def test_a_refusal_names_the_line_of_the_key_or_of_the_table_that_lacks_it(load, old, new, line):
+    with pytest.raises(InputError, match=rf"lab\.toml.* line {line}\b"):
+        load(GOOD.replace(old, new))
+
+
+def test_a_name_that_the_locale_cannot_show_does_not_cost_the_plan(tmp_path):
+    (tmp_path / "LAB.TOML").write_text(GOOD.replace("lab", "Zoë"), encoding="utf-8")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    words = ("plan", "model.source=tiny", "--devices=8", "--cluster", tmp_path / "LAB.TOML")
+    assert r"Zo\xeb" in run(*MESHWRIGHT, *words, env=ascii_only).stdout
 
 
 def test_any_value_under_any_key_gives_a_cluster_or_a_refusal(load):

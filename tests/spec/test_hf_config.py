@@ -156,6 +156,8 @@ def test_unimplemented_rope_is_refused_by_name(spelling, rope, named):
     [
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "256"}, "hidden_size is '256'; it must be a whole number"),
+        ({"hidden_size": 256.0}, "whole number from 1 to 2147483647, without a point"),
+        ({"rope_theta": None}, "rope_theta is null"),
         ({"vocab_size": True}, "vocab_size is True"),
         ({"num_attention_heads": 0}, "num_attention_heads is 0"),
         ({"num_key_value_heads": 5}, "must divide num_attention_heads=32"),

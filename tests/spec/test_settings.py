@@ -48,6 +48,9 @@ def test_overrides_change_only_their_keys_and_the_last_wins(path):
     [
         ("train.steps", "1e3", 1000),
         ("train.steps", "10_000", 10_000),
+        ("train.steps", "10,000", 10_000),
+        ("optimizer.lr", "1e\N{MINUS SIGN}4", 1e-4),
+        ("run.dir", "\u201cmy run\u201d", "my run"),
         ("train.seed", str(2**63 - 1), 2**63 - 1),
         ("train.precision", "BF16", "bf16"),
         ("optimizer.lr", " 3e-5 ", 3e-5),
@@ -96,6 +99,9 @@ def test_an_unknown_key_suggests_the_nearest(key, meant):
         ("layout.tp=1.5", "layout.tp=.*integer"),
         ("layout.tp=two", "layout.tp='two'.*integer"),
         ("layout.tp=1e999999999", "layout.tp=.*integer"),
+        ("train.steps=10.000", "thousands or decimals. Write 10000 or 10"),
+        ("data.seq_len=128k", "Write 128000 or 131072"),
+        ("run.dir=caf\udce9", "run.dir=.*not utf-8 text"),
         ("layout.zero=4", "layout.zero=.*3"),
         ("layout.order=tp,tp,pp,dp", "each axis once"),
         ("layout.sequence_parallel=maybe", "layout.sequence_parallel='maybe'.*boolean"),
@@ -132,6 +138,15 @@ def test_a_wrong_override_is_explained(overrides, message):
         (b"[layout]\ntp = 2\ntp = 4\n", "run.toml is not valid TOML.*'tp = 4'"),
         (b"[layout]\ntp =", "run.toml is not valid TOML"),
         ("[layout]\ntp =\u00a02\n".encode(), r"line 2.*'tp =\\xa02'"),
+        (b"[checkpoint]\nmtbf = 3 hours\n", "line 2.*go in quotes"),
+        (b"[model]\nsource = tiny", "go in quotes"),
+        ("[model]\nsource = \u201ctiny\u201d\n".encode(), "line 2.*straight quotes"),
+        (b'[run]\ndir = "C:\\Users"\n', "line 2.*single quotes"),
+        (b"[train]\ndeterministic = True\n", "line 2.*lower case"),
+        (b"[optimizer]\nlr = .001\n", "line 2.*a digit on each side"),
+        (b"[optimizer]\nlr = 0,001\n", "line 2.*no comma"),
+        (b"```toml\n[model]\n```\n", "line 1.*Remove the ``` lines"),
+        (b"model:\n  source: tiny\n", "line 1.*YAML"),
         (TOML.encode("cp1252"), "line 2: .*Save the file as UTF-8"),
     ],
 )
@@ -139,6 +154,41 @@ def test_a_wrong_file_is_explained(path, content, message):
     path.write_bytes(content)
     with pytest.raises(InputError, match=message):
         RunConfig.load(path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "place"),
+    [
+        ("tp = 2", "tp = 0", "line 9: layout.tp"),
+        ("tp = 2", "# tq = 1\n\ntq = 2", "line 11: layout.tq"),
+        ("[layout]", "[layuot]", "line 8: layuot.tp"),
+        ("[0.8, 0.9]", "[\n  0.8,\n  9,\n]", "line 6: optimizer.betas"),
+        ("lr = 1e-3", "decay_steps = 3", "line 4: optimizer: decay_steps"),
+        ("[model]", 'run.wandb = """\n[run]\ndevice = 1\n"""\nrun.device = "tpu"\n[model]', "line 5: run.device"),
+        ("[model]", "train = { steps = 0 }\n[model]", "line 1: train.steps"),
+    ],
+)
+def test_a_wrong_value_in_a_file_is_named_by_its_line(path, old, new, place):
+    path.write_text(TOML.replace(old, new), encoding="utf-16", newline="\r\n")
+    with pytest.raises(InputError, match="^" + re.escape(f"{path}, {place}")):
+        RunConfig.load(path, "checkpoint.keep=2")
+
+
+def test_a_wrong_override_is_not_blamed_on_the_file(path):
+    with pytest.raises(InputError, match=r"^layout\.tp="):
+        RunConfig.load(path, "layout.tp=0")
+
+
+def test_an_odd_name_in_the_home_folder(path, monkeypatch):
+    monkeypatch.setenv("HOME", str(path.parent))
+    path.rename(path.with_name("lr=1 [é] $x.TOML"))
+    assert RunConfig.load("~/lr=1 [é] $x.TOML") == EXPECTED
+
+
+def test_an_empty_file_is_not_taken_in_silence(path, capsys):
+    path.write_text("")
+    assert RunConfig.load(path) == RunConfig()
+    assert "holds no settings" in capsys.readouterr().err
 
 
 def test_a_missing_file_is_named(tmp_path):

@@ -51,12 +51,15 @@ def test_the_mtbf_is_llama_3s_until_the_run_proves_worse():
     assert estimate_mtbf_s(16_384, failures=1000, trained_s=1000 * hour) == pytest.approx(hour, rel=0.01)
 
 
-@pytest.mark.parametrize("text", ["90m", "1.5h", "1h30m", " 1 Hour 30 minutes", "5400 s", "5.4e3s"])
+@pytest.mark.parametrize(
+    "text",
+    ["90m", "1.5h", "1h30m", " 1 Hour 30 minutes", "5400 s", "5.4e3s", "1 hour and 30 min", "0-01:30:00", "1:30:00"],
+)
 def test_spellings_of_a_duration(text):
     assert parse_duration(text) == 5400
 
 
-@pytest.mark.parametrize("text", ["30", "", "-5m", "0s", "3 months", "1,5h", "1e999h", "5m soon", "1s" * 60])
+@pytest.mark.parametrize("text", ["30", "", "-5m", "0s", "3 months", "1,5h", "1e999h", "5m soon", "1:30", "1s" * 60])
 def test_what_is_no_duration(text):
     with pytest.raises(ValueError, match="duration"):
         parse_duration(text)

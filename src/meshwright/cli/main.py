@@ -1,5 +1,6 @@
 """The program: its commands, and how errors become a message and an exit status."""
 
+import io
 import os
 import sys
 import time
@@ -45,6 +46,9 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the locale cannot show is no reason to lose a result.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="meshwright")
     except MeshwrightError as error:

@@ -20,7 +20,6 @@ from meshwright.spec.durations import format_duration, parse_duration
 _USUAL_NOTICE_S = 300
 _LONGEST_NOTICE_S = 2**16 - 1
 _LONGEST_LIMIT_S = 3650 * 86_400
-_SLURM_TIME = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9})(?::([0-9]{1,9}))?(?::([0-9]{1,9}))?")
 
 
 @dataclass(frozen=True)
@@ -90,16 +89,9 @@ def _log_pattern(log: Path | None, run_name: str) -> str:
 
 def _limit_s(text: str) -> int:
     """Slurm counts whole minutes."""
-    if match := _SLURM_TIME.fullmatch(text.strip()):
-        days, first, second, third = match.groups()
-        if not days and second and not third:
-            raise InputError(f"--time {text} is minutes and seconds to Slurm. Write 4h, 30m or 04:00:00.")
-        parts = (days, first, second, third) if days or third else (0, 0, first, 0)
-        seconds: float = sum(int(part or 0) * size for part, size in zip(parts, (86_400, 3600, 60, 1), strict=True))
-    else:
-        seconds = _duration_s("time", text)
-    if not 0 < seconds <= _LONGEST_LIMIT_S:
-        raise InputError(f"--time {text} must be above zero and under ten years. Leave it out for the site's limit.")
+    seconds = _duration_s("time", text)
+    if seconds > _LONGEST_LIMIT_S:
+        raise InputError(f"--time {text} is over ten years. Leave it out for the site's limit.")
     return 60 * math.ceil(seconds / 60)
 
 

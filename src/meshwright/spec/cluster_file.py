@@ -1,27 +1,22 @@
 """A cluster as a TOML file."""
 
-import difflib
 import json
 import os
-import re
-import reprlib
 import textwrap
-import tomllib
-from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from meshwright.errors import InputError
 from meshwright.spec.cluster import Cluster, Device, Tier
 from meshwright.spec.cluster_presets import CLUSTERS, DEVICES
-from meshwright.spec.overrides import read_toml
-from meshwright.spec.units import BANDWIDTH, FLOPS, MEMORY, TIME, Kind, rounded
+from meshwright.spec.cluster_table import MOST_DEVICES, Table, is_name, suggest, unquoted
+from meshwright.spec.toml_file import TomlFile
+from meshwright.spec.units import BANDWIDTH, FLOPS, MEMORY, TIME, rounded
 
-MOST_DEVICES, MOST_TIERS = 2_000_000, 16
+MOST_TIERS = 16
 _VERSION = 1
-_LONGEST_NAME = 255
-_NAME = re.compile(rf"[^\x00-\x1f\x7f\ud800-\udfff]{{1,{_LONGEST_NAME}}}")
 # The file's key: the field of Device, and its kind.
 _FIGURES = {
     "memory": ("memory_bytes", MEMORY),
@@ -43,8 +38,9 @@ def load_cluster(source: str) -> Cluster:
     if not source or not os.path.exists(path):  # noqa: PTH110
         if source.lower() in CLUSTERS:
             return CLUSTERS[source.lower()]
-        raise InputError(f"The cluster {source!r} is neither a file nor a preset. {_suggest(source, CLUSTERS)}")
-    return _cluster(_Table(read_toml(path), f"{path}: "), default_name=path.stem)
+        raise InputError(f"The cluster {source!r} is neither a file nor a preset. {suggest(source, CLUSTERS)}")
+    file = TomlFile.read(path)
+    return _cluster(Table(file.tables, file.place), default_name=path.stem)
 
 
 def cluster_to_toml(cluster: Cluster) -> str:
@@ -66,7 +62,7 @@ def cluster_to_toml(cluster: Cluster) -> str:
 
 def check_cluster(cluster: Cluster, origin: str) -> None:
     """Refuse a computed cluster whose file `load_cluster` would refuse."""
-    _cluster(_Table(tomllib.loads(cluster_to_toml(cluster)), f"{origin}: "), cluster.name)
+    _cluster(Table(TomlFile.parse(cluster_to_toml(cluster), origin).tables, lambda _: origin), cluster.name)
 
 
 def _section(header: str, values: Mapping[str, object]) -> str:
@@ -81,72 +77,8 @@ def _section(header: str, values: Mapping[str, object]) -> str:
     return "\n".join(lines) + "\n"
 
 
-@dataclass(frozen=True)
-class _Table:
-    """A table of the file, whose errors name the file and the key."""
-
-    values: Mapping[str, Any]
-    place: str
-
-    def error(self, key: str, reason: str) -> InputError:
-        try:
-            found = f" = {reprlib.repr(self.values[key])}" if key in self.values else " is missing"
-        except ValueError:  # Python will not print a number of thousands of digits.
-            found = " is far too large"
-        return InputError(f"{self.place}{key}{found}: {reason}.")
-
-    def allow(self, *keys: str) -> None:
-        for key in self.values:
-            if key not in keys:
-                raise InputError(f"{self.place}{key[:_LONGEST_NAME]} is not a key here. {_suggest(key, keys)}")
-
-    def name(self, key: str, default: str | None = None) -> str:
-        value = self.values.get(key, default)
-        if not _is_name(value):
-            raise self.error(key, "it must be a short line of text, in quotes")
-        return str(value)
-
-    def names(self, key: str) -> tuple[str, ...]:
-        value = self.values.get(key)
-        if not isinstance(value, list) or not value or not all(_is_name(item) and " " not in item for item in value):
-            raise self.error(key, 'it must be a list of names without spaces, such as ["a", "b"]')
-        return tuple(value)
-
-    def count(self, key: str) -> int | None:
-        value = _unquoted(self.values.get(key))
-        if value is not None and (type(value) not in (int, float) or not 1 <= value <= MOST_DEVICES or value % 1):
-            raise self.error(key, f"it must be a whole number of devices from 1 to {MOST_DEVICES:,}")
-        return None if value is None else int(value)
-
-    def quantity(self, key: str, kind: Kind) -> float:
-        try:
-            return kind.parse(self.values.get(key))
-        except ValueError as error:
-            raise self.error(key, str(error)) from None
-
-    def tables(self, key: str) -> list["_Table"]:
-        value = self.values.get(key, [])
-        if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-            raise self.error(key, f"each one must be a table that begins with [[{key}]], in double brackets")
-        return [_Table(item, f"{self.place}[[{key}]] number {number}, ") for number, item in enumerate(value, 1)]
-
-
-def _unquoted(value: Any) -> Any:
-    """The figures around a count need quotes, so people quote it too."""
-    return int(value) if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value) else value
-
-
-def _is_name(value: object) -> bool:
-    return isinstance(value, str) and bool(value.strip()) and bool(_NAME.fullmatch(value))
-
-
-def _suggest(word: str, known: Collection[str]) -> str:
-    nearest = difflib.get_close_matches(word[:_LONGEST_NAME].lower(), known, n=1)
-    return (f"Did you mean {nearest[0]}? " if nearest else "") + f"The choices are {', '.join(known)}."
-
-
-def _cluster(top: _Table, default_name: str) -> Cluster:
-    version = _unquoted(top.values.get("version", _VERSION))
+def _cluster(top: Table, default_name: str) -> Cluster:
+    version = unquoted(top.values.get("version", _VERSION))
     if type(version) is int and version > _VERSION:
         raise top.error("version", f"this Meshwright reads version {_VERSION}. Upgrade Meshwright")
     if type(version) is not int or version != _VERSION:
@@ -154,13 +86,13 @@ def _cluster(top: _Table, default_name: str) -> Cluster:
     top.allow("version", "name", "devices", "islands", "device", "tiers", "switches")
     if not isinstance(top.values.get("device"), dict):
         raise top.error("device", 'it must be a [device] table, holding for example preset = "h100"')
-    device = _device(_Table(top.values["device"], f"{top.place}device."))
+    device = _device(Table(top.values["device"], top.locate, ("device",), "device."))
     tiers, devices = _tiers(top)
-    name = top.name("name", default_name if _is_name(default_name) else "cluster")
+    name = top.name("name", default_name if is_name(default_name) else "cluster")
     return Cluster(name, device, tiers, devices, _islands(top), _switches(top))
 
 
-def _device(table: _Table) -> Device:
+def _device(table: Table) -> Device:
     table.allow("preset", "name", "type", *_FIGURES)
     fields: dict[str, Any] = {
         field: table.quantity(key, kind) for key, (field, kind) in _FIGURES.items() if key in table.values
@@ -168,7 +100,7 @@ def _device(table: _Table) -> Device:
     if "preset" in table.values:
         preset = table.name("preset").lower()
         if preset not in DEVICES:
-            raise table.error("preset", f"there is no such device. {_suggest(preset, DEVICES).removesuffix('.')}")
+            raise table.error("preset", f"there is no such device. {suggest(preset, DEVICES).removesuffix('.')}")
         fields = asdict(DEVICES[preset]) | fields
     else:
         for key in ("name", "memory", "peak"):
@@ -185,7 +117,7 @@ def _device(table: _Table) -> Device:
         rate, peak = fields[_FIGURES[key][0]], fields["peak_flops"]
         if rate > peak:
             raise InputError(
-                f"{table.place}{key} is {FLOPS.format(rate)}, above the peak of {FLOPS.format(peak)}. "
+                f"{table.place(key)}{key} is {FLOPS.format(rate)}, above the peak of {FLOPS.format(peak)}. "
                 f"A sustained rate cannot exceed the peak: set a lower device.{key} or a higher device.peak."
             )
     return Device(**fields)
@@ -198,13 +130,13 @@ def _typical_figures(peak: float) -> dict[str, Any]:
     return figures | {"memory_bandwidth": min(figures["memory_bandwidth"], BANDWIDTH.most), "kernel_overhead_s": 6e-6}
 
 
-def _tiers(top: _Table) -> tuple[tuple[Tier, ...], int | None]:
+def _tiers(top: Table) -> tuple[tuple[Tier, ...], int | None]:
     """The tiers, and how many devices there are."""
     tables = top.tables("tiers")
     if not 1 <= len(tables) <= MOST_TIERS:
         raise InputError(
-            f"{top.place}there are {len(tables):,} [[tiers]]. Give 1 to {MOST_TIERS}: one for each level of links, "
-            "nearest first, with its name, size, bandwidth and latency."
+            f"{top.place('tiers')}there are {len(tables):,} [[tiers]]. Give 1 to {MOST_TIERS}: "
+            "one for each level of links, nearest first, with its name, size, bandwidth and latency."
         )
     tiers: list[Tier] = []
     for table in tables:
@@ -227,7 +159,7 @@ def _tiers(top: _Table) -> tuple[tuple[Tier, ...], int | None]:
     return tuple(tiers), devices or size
 
 
-def _islands(top: _Table) -> tuple[tuple[int, ...], ...]:
+def _islands(top: Table) -> tuple[tuple[int, ...], ...]:
     islands = top.values.get("islands", [])
     if isinstance(islands, list) and all(isinstance(island, list) and island for island in islands):
         gpus = [gpu for island in islands for gpu in island]
@@ -236,7 +168,7 @@ def _islands(top: _Table) -> tuple[tuple[int, ...], ...]:
     raise top.error("islands", "it must group a node's GPU indices, each once, such as [[0, 1], [2, 3]]")
 
 
-def _switches(top: _Table) -> dict[str, tuple[str, ...]]:
+def _switches(top: Table) -> dict[str, tuple[str, ...]]:
     switches: dict[str, tuple[str, ...]] = {}
     for table in top.tables("switches"):
         table.allow("path", "hosts")

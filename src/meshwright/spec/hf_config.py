@@ -60,6 +60,9 @@ class _Keys:
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
+        # Unlike a size, a number has no null that stands for its default.
+        if self.left.get(key, 0) is None:
+            raise InputError(f"{self.origin}: {key} is null. Give its value.")
         value = self.take(key, default)
         if type(value) not in (int, float) or not 0 < value <= sys.float_info.max:
             raise self._wrong(key, value, "a positive number")
@@ -96,12 +99,15 @@ class _Keys:
 
     def _wrong(self, key: str, value: Any, wanted: str) -> InputError:
         found = "is missing" if value is None else f"is {value!r}"
-        return InputError(f"{self.origin}: {key} {found}; it must be {wanted}.")
+        how = {str: ", without quotes", float: ", without a point" * ("whole" in wanted)}.get(type(value), "")
+        return InputError(f"{self.origin}: {key} {found}; it must be {wanted}{how}.")
 
 
 def parse_config(config: Mapping[str, Any], origin: str, ignore_keys: Collection[str] = ()) -> ModelSpec:
     """`origin` names the file in errors."""
     family = config.get("model_type")
+    if family is None:
+        raise InputError(f"{origin}: model_type is missing. Give the config.json of a Hugging Face model.")
     if not isinstance(family, str) or family not in _FAMILY_DEFAULTS:
         raise InputError(
             f"{origin}: model_type={family!r} is not implemented. Meshwright trains {', '.join(_FAMILY_DEFAULTS)}."
@@ -156,7 +162,8 @@ def _take_rope(keys: _Keys, max_positions: int) -> Rope:
         raise InputError(f"{keys.origin}: rope_scaling and rope_parameters disagree. Keep one of them.")
     rope = _Keys(old or new, f"{keys.origin}, {'rope_scaling' if old else 'rope_parameters'}")
     rope.require("partial_rotary_factor", 1.0)
-    theta = rope.number("rope_theta", keys.number("rope_theta", 10_000.0))
+    theta = rope.number("rope_theta") if "rope_theta" in rope.left else keys.number("rope_theta", 10_000.0)
+    keys.take("rope_theta")
     rope.left.setdefault("rope_type", rope.take("type"))
     match rope.require("rope_type", "default", "linear", "llama3"):
         case "linear":

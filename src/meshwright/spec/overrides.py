@@ -1,26 +1,19 @@
 """Nested tables of settings: from a TOML file, and from dotted `key=value` words."""
 
-import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from meshwright.errors import InputError
-from meshwright.spec.files import read_text
+from meshwright.spec.toml_file import TomlFile
 
 _DEEPEST_KEY = 8
+# A shell takes off straight quotes once, and leaves the curly ones of a word processor.
+_QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    text = read_text(path)
-    try:
-        return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        # Escaped, because the usual culprits look right: a no-break space, or curly quotes.
-        place = re.search(r"at line (\d+)", str(error))
-        line = " The line reads " + ascii(text.split("\n")[int(place[1]) - 1][:120]) + "." if place else ""
-        raise InputError(f"{path} is not valid TOML: {error}.{line}") from error
+    return TomlFile.read(path).tables
 
 
 def apply_override(tables: dict[str, Any], override: str) -> None:
@@ -33,7 +26,7 @@ def apply_override(tables: dict[str, Any], override: str) -> None:
         tables = tables.setdefault(parent, {})
         if not isinstance(tables, dict):
             raise InputError(f"{key} cannot be set, because {parent} has a value and so is not a section.")
-    quoted = len(value) >= 2 and value[0] == value[-1] and value[0] in "'\""
+    quoted = len(value) >= 2 and value[0] + value[-1] in _QUOTES
     tables[name] = value[1:-1] if quoted else value
 
 

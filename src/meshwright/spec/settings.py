@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -10,8 +10,10 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from meshwright.errors import InputError
+from meshwright.notices import tell
 from meshwright.spec.data_sources import DataSources
-from meshwright.spec.overrides import apply_override, flatten, read_toml
+from meshwright.spec.overrides import apply_override, flatten
+from meshwright.spec.toml_file import Keys, TomlFile
 from meshwright.spec.values import AnyCase, Cadence, Commas, Count, Duration, Fraction, Real, Text, Whole
 
 AXES = ("tp", "cp", "pp", "dp")
@@ -132,6 +134,11 @@ class RunSettings(Section):
     wandb: Text | None = None
 
 
+class _WrongSettings(InputError):
+    problems: dict[str, Keys]
+    """Each line of the message, with the keys that it is about."""
+
+
 class RunConfig(Section):
     """The settings of a run, by section: `RunConfig(model={"source": "tiny"}, data={"train": "corpus"})`."""
 
@@ -148,15 +155,25 @@ class RunConfig(Section):
         try:
             super().__init__(**sections)
         except ValidationError as error:
-            raise InputError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
+            problems: dict[str, Keys] = {_explain(problem): problem["loc"][:2] for problem in error.errors()}
+            wrong = _WrongSettings("\n".join(problems))
+            wrong.problems = problems
+            raise wrong from None
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None, *overrides: str) -> Self:
         """The settings in a TOML file, if one is given, changed by `key=value` overrides."""
-        sections = {} if path is None else read_toml(Path(path))
+        file = None if path is None else TomlFile.read(Path(os.path.expanduser(path)))  # noqa: PTH111
+        if file and not file.tables:
+            tell(f"warning: {file.name} holds no settings.")
+        sections = file.tables if file else {}
         for override in overrides:
             apply_override(sections, override)
-        return cls(**sections)
+        try:
+            return cls(**sections)
+        except _WrongSettings as error:
+            lines = (_place(keys, file, overrides) + problem for problem, keys in error.problems.items())
+            raise InputError("\n".join(lines)) from None
 
     def replace(self, **sections: Mapping[str, Any]) -> Self:
         """A copy with some keys changed: `config.replace(layout={"tp": 2})`."""
@@ -165,6 +182,14 @@ class RunConfig(Section):
 
     def to_toml(self) -> str:
         return tomli_w.dumps(self.model_dump(exclude_none=True))
+
+
+def _place(keys: Keys, file: TomlFile | None, overrides: Sequence[str]) -> str:
+    """Nothing for a value that the command line gave."""
+    overridden = [override.partition("=")[0].strip().split(".")[: len(keys)] for override in overrides]
+    return (
+        "" if file is None or any(path == list(keys[: len(path)]) for path in overridden) else f"{file.place(keys)}: "
+    )
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

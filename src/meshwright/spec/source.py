@@ -44,10 +44,10 @@ def _find_config(source: str, download: Sequence[str]) -> tuple[dict[str, Any], 
             )
         return PRESETS[source], source, None
     if path.is_file():
-        if path.suffix in (".safetensors", ".bin", ".gguf", ".pt", ".pth"):
+        if path.suffix.lower() in (".safetensors", ".bin", ".gguf", ".pt", ".pth"):
             raise InputError(f"model.source={source} is a file of weights. Give the folder that holds config.json.")
         return read_json_object(path), source, None
-    if path.is_dir() or (is_hub_name(source) and path.suffix != ".json"):
+    if path.is_dir() or (is_hub_name(source) and path.suffix.lower() != ".json"):
         folder = locate_folder(source, ["config.json", "generation_config.json", *download])
         return read_json_object(folder / "config.json"), f"{source}/config.json", folder
     raise InputError(f"model.source={source} is not a file, a folder, a hub name or a preset ({', '.join(PRESETS)}).")

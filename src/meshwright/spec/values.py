@@ -1,6 +1,8 @@
 """The types of settings. Each accepts its TOML form and the bare text of a command line."""
 
 import os
+import re
+import sys
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any
 
@@ -16,11 +18,22 @@ def _number(value: Any) -> Any:
         isinstance(value, str | float) and str(value).lower().lstrip("+-") in ("nan", "inf")
     ):
         raise ValueError("it must be a finite number")
-    return value
+    # Papers and web pages print a true minus sign, or a dash.
+    return re.sub(r"[\u2010-\u2013\u2212]", "-", value) if isinstance(value, str) else value
 
 
 def _whole_number(value: Any) -> Any:
     if isinstance(value, str):
+        if re.fullmatch(r"[1-9][0-9]{0,2}\.000", value):
+            raise ValueError(
+                f"the point could mark thousands or decimals. Write {value.replace('.', '')} or {value[:-4]}"
+            )
+        if thousands := re.fullmatch(r"([0-9]{1,9}) ?[kK]", value):
+            raise ValueError(
+                f"k could mean 1000 or 1024. Write {int(thousands[1]) * 1000} or {int(thousands[1]) * 1024}"
+            )
+        if re.fullmatch(r"[1-9][0-9]{0,2}(,[0-9]{3}){1,6}", value):
+            return int(value.replace(",", ""))
         try:
             number = Decimal(value)
         except InvalidOperation:
@@ -42,6 +55,12 @@ def _text(value: Any) -> Any:
         raise ValueError("it must not be empty or hold a NUL character")
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if isinstance(value, str):
+        try:
+            value.encode(sys.getfilesystemencoding())
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"it is not {error.encoding} text. Use a UTF-8 name, and a locale such as C.UTF-8"
+            ) from None
         if os.path.expanduser(value).startswith("~"):  # noqa: PTH111
             raise ValueError("it begins with ~ and names no user's home; for your own, write ~/")
         if any(len(os.fsencode(part)) > _LONGEST_NAME for part in value.split("/")) or len(value) > _LONGEST_PATH:
