@@ -7,6 +7,8 @@ class MeshwrightError(Exception):
     """An error whose message is complete without a traceback."""
 
     exit_status = 1
+    speaks_for_the_job = False
+    """The ranks have agreed that this one's error is the one to show."""
 
 
 class RunError(MeshwrightError):

@@ -2,6 +2,7 @@
 
 import ipaddress
 import signal
+import time
 
 import pytest
 
@@ -96,3 +97,17 @@ def test_a_run_that_diverges_stops_and_leaves_no_model(tmp_path, words):
     assert stderr.count("Lower optimizer.lr") == 1
     assert read_lines(tmp_path / "run/events.jsonl")[-1]["kind"] == "non_finite"
     assert not (tmp_path / "run/model").exists()
+
+
+def test_bad_input_on_one_later_rank_is_told_and_sets_the_status(words):
+    task = srun_tasks(2)
+    with (
+        Program(*MESHWRIGHT, *words, env=task[0]) as first,
+        Program(*MESHWRIGHT, *words, "run.device=cuda", env=task[1]) as second,
+    ):
+        assert "sees no GPU" in second.finish(2).stderr
+        # As srun does when a task fails. By then the other has heard of it, and waits.
+        time.sleep(1)
+        first.process.terminate()
+        assert "error" not in first.finish(None).stderr
+    assert first.process.returncode >= 0

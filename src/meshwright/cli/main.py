@@ -1,10 +1,7 @@
-"""The program: its commands, and how errors become a message and an exit status."""
+"""The program: its commands."""
 
 import io
-import os
 import sys
-import time
-from contextlib import suppress
 from importlib.metadata import version
 from typing import Annotated
 
@@ -21,11 +18,8 @@ from meshwright.cli.report import report
 from meshwright.cli.slurm import slurm
 from meshwright.cli.train import train
 from meshwright.cli.verify import verify
-from meshwright.errors import InputError, MeshwrightError, ReportedElsewhere
-from meshwright.launch.seat import Seat, seat_from_environment
-from meshwright.notices import tell
-
-_TIME_TO_REPORT_S = 3.0
+from meshwright.errors import MeshwrightError
+from meshwright.launch.leaving import leave_with
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (train, prepare, plan, check, verify, probe, cluster, export, inspect, report, slurm):
@@ -52,16 +46,4 @@ def main() -> None:
     try:
         app(prog_name="meshwright")
     except MeshwrightError as error:
-        seat: Seat | None = None
-        with suppress(InputError):
-            seat = seat_from_environment()
-        # Every rank of a node finds the same bad input, so the first speaks for them.
-        if isinstance(error, ReportedElsewhere) or (isinstance(error, InputError) and seat and seat.local_rank):
-            # The launcher ends all ranks when one exits, so leave time for the one that speaks.
-            time.sleep(_TIME_TO_REPORT_S)
-        else:
-            tell(f"error: {error}")
-        if seat:
-            # An orderly exit would wait for collectives that will never finish.
-            os._exit(error.exit_status)
-        sys.exit(error.exit_status)
+        leave_with(error)

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from meshwright.cli.arguments import Settings, load_settings
+from meshwright.errors import InputError
 
 
 def slurm(
@@ -32,6 +33,8 @@ def slurm(
 ) -> None:
     """Print an sbatch script that trains, saves before the time limit, and requeues itself until the run ends."""
     config = load_settings(settings)
+    if pipe := next((word for word in settings or [] if word.startswith(("/dev/fd/", "/dev/stdin", "/proc/"))), None):
+        raise InputError(f"{pipe} will be gone when the job starts. Save the settings in a file.")
 
     from meshwright.launch.preflight import check_before_queueing
     from meshwright.launch.restarts import DEFAULT_MAX_RESTARTS

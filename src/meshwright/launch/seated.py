@@ -13,7 +13,7 @@ import torch.distributed as dist
 import xxhash
 
 from meshwright.comm.store import TRANSPORT_TIMEOUT, another_connection
-from meshwright.errors import InputError, ReportedElsewhere
+from meshwright.errors import InputError, ReportedElsewhere, RunError
 from meshwright.kernels.device import choose_device_type, gpu_count
 from meshwright.launch.attempt import join_attempt, wait_for
 from meshwright.launch.failure import Failure, post_failure, posted_failure
@@ -39,7 +39,12 @@ def seated_ranks(
         raise InputError(f"--nproc {nproc} has no effect here: the launcher has started the ranks. Leave it out.")
     if config.run.max_restarts is not None:
         raise InputError("run.max_restarts has no effect under another launcher. Use torchrun's --max-restarts.")
-    ranks = SeatedRanks(config, seat)
+    try:
+        ranks = SeatedRanks(config, seat)
+    except dist.DistError as error:
+        host, port = meeting_point()
+        reason = str(error).partition("\n")[0]
+        raise RunError(f"Rank {seat.rank} could not meet the others at {host}:{port}: {reason}") from error
     try:
         ranks.take_places(described)
         yield ranks
@@ -47,7 +52,11 @@ def seated_ranks(
         raise
     except Exception as error:
         failure = Failure.of(error, ranks.seat.rank)
-        raise (failure.as_error() if ranks.report(failure) else ReportedElsewhere(failure.message)) from error
+        if not ranks.report(failure):
+            raise ReportedElsewhere(failure.message) from error
+        cause = failure.as_error()
+        cause.speaks_for_the_job = True
+        raise cause from error
 
 
 class SeatedRanks:

@@ -1,0 +1,201 @@
+"""The batch script runs under bash, with small programs in the places of srun and scontrol."""
+
+import json
+import os
+import re
+import signal
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from meshwright.cli.main import app
+from meshwright.errors import InputError
+from tests.support.program import ON_LOOPBACK, Program, free_port, read_lines, save_tokens
+
+BASE = ("model.source=tiny", "data.train=tokens.npy", "data.seq_len=16", "run.dir=run")
+ODD = 'it\'s "$HOME" `id` $(touch planted); 100%j \\ é\r\n#SBATCH --nodes=9\n*'
+SCONTROL = """#!/bin/bash
+if [[ $1 == show ]]; then printf '127.0.0.1\\nsecond-node\\n'; else echo "$@" >> "$STAGE/scontrol.log"; fi
+"""
+# Starts two real ranks, and passes USR1 on to them.
+REAL_SRUN = """#!/bin/bash
+shift
+for n in 0 1; do SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=$n SLURM_LOCALID=$n MASTER_PORT=$FREE_PORT "$@" & done
+trap 'kill -USR1 $(jobs -p)' USR1
+until wait; do :; done
+"""
+# Plays the next attempt of a list: its events, a signal to the batch script, and its status.
+PLAYED_SRUN = f"""#!{sys.executable}
+import json, os, signal, sys
+from pathlib import Path
+calls = Path(os.environ["STAGE"], "srun.log")
+with calls.open("a") as file:
+    print(json.dumps([os.getcwd(), os.environ["MASTER_ADDR"], *sys.argv[2:]]), file=file)
+*acts, status = json.loads(os.environ["ATTEMPTS"])[len(calls.read_text().splitlines()) - 1].split()
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+for act in acts:
+    if act.startswith("SIG"):
+        os.kill(os.getppid(), getattr(signal, act))
+        assert signal.sigtimedwait([signal.SIGUSR1], 30 if act == "SIGUSR1" else 0.2) or act != "SIGUSR1"
+    else:
+        Path(os.environ["RUN_DIR"]).mkdir(exist_ok=True)
+        with Path(os.environ["RUN_DIR"], "events.jsonl").open("a") as file:
+            print(json.dumps({{"kind": act, "would_recur": act == "non_finite"}}), file=file)
+sys.exit(int(status))
+"""
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_data(tmp_path, monkeypatch):
+    save_tokens(tmp_path / "tokens.npy", 40_000)
+    monkeypatch.chdir(tmp_path)
+
+
+def slurm(*words):
+    result = CliRunner().invoke(app, ["slurm", *words], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def options(*words):
+    return dict(re.findall(r"(?m)^#SBATCH --([\w-]+)=?(.*)$", slurm(*words).stdout))
+
+
+def submit(stage, script, srun, **env):
+    (stage / "bin").mkdir(exist_ok=True)
+    for name, text in (("srun", srun), ("scontrol", SCONTROL), ("job", script)):
+        (stage / "bin" / name).write_text(text)
+        (stage / "bin" / name).chmod(0o755)
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-2]", "PATH": f"{stage / 'bin'}:{os.environ['PATH']}"}
+    return Program(stage / "bin/job", env=ON_LOOPBACK | job | {"STAGE": str(stage), **env}, cwd="/")
+
+
+def requeues(stage):
+    log = stage / "scontrol.log"
+    return log.read_text().count("requeue 7\n") if log.exists() else 0
+
+
+def test_a_job_saves_at_the_signal_is_requeued_and_finishes(tmp_path):
+    (tmp_path / "run.toml").write_text("train.steps = 100000")
+    script = slurm("run.toml", *BASE, "run.device=cpu", "layout.tp=2", "--nodes=2").stdout
+    with submit(tmp_path, script, REAL_SRUN, FREE_PORT=str(free_port())) as job:
+        job.wait_until(lambda: read_lines(tmp_path / "run/metrics.jsonl"))
+        job.process.send_signal(signal.SIGUSR1)
+        job.finish()
+    saved = len(read_lines(tmp_path / "run/metrics.jsonl"))
+    assert (tmp_path / f"run/checkpoints/step-{saved:08}/manifest.json").exists()
+    assert requeues(tmp_path) == 1
+
+    (tmp_path / "run.toml").write_text(f"train.steps = {saved + 2}")
+    with submit(tmp_path, script, REAL_SRUN, FREE_PORT=str(free_port())) as job:
+        assert f"Resuming from the checkpoint of step {saved}" in job.finish().stderr
+    assert requeues(tmp_path) == 1
+    assert (tmp_path / "run/model/config.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("attempts", "status", "is_requeued"),
+    [
+        (["checkpoint SIGUSR1 finish 0"], 0, False),
+        (["checkpoint 137", "SIGUSR1 1"], 0, True),
+        (["start SIGUSR1 0"], 1, False),
+        (["start stop 0"], 0, True),
+        (["SIGTERM checkpoint stop 0"], 143, False),
+        (["2"], 2, False),
+        (["checkpoint non_finite 143"], 1, False),
+        (["1", "1", "1"], 1, False),
+        (["1", "1", "checkpoint 1", "1", "finish 0"], 0, False),
+    ],
+    ids=[
+        "it ends just as the time does",
+        "a failure as the time ends",
+        "a job too short to save is not requeued for ever",
+        "a preemption's grace period",
+        "scancel",
+        "bad input",
+        "a failure that would recur",
+        "too many restarts",
+        "a checkpoint resets their count",
+    ],
+)
+def test_what_follows_an_attempt(tmp_path, attempts, status, is_requeued):
+    script = slurm(*BASE, "--nodes=1", "--max-restarts=2").stdout
+    (tmp_path / "run").mkdir()
+    earlier_jobs = ({"kind": "checkpoint"}, {"kind": "finish"}, {"kind": "failure", "would_recur": True})
+    (tmp_path / "run/events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in earlier_jobs))
+    with submit(tmp_path, script, PLAYED_SRUN, ATTEMPTS=json.dumps(attempts), RUN_DIR="run") as job:
+        assert "Traceback" not in job.finish(status).stderr
+    assert (len(read_lines(tmp_path / "srun.log")), requeues(tmp_path)) == (len(attempts), is_requeued)
+
+
+def test_users_values_reach_the_program_as_they_were_typed(tmp_path, monkeypatch):
+    (folder := tmp_path / ODD).mkdir()
+    monkeypatch.chdir(folder)
+    save_tokens(folder / f"{ODD}.npy", 100)
+    (folder / "my 'run' $x.toml").write_text(f"run.dir = {json.dumps(ODD)}")
+    words = ["my 'run' $x.toml", "model.source=tiny", f"data.train={ODD}.npy"]
+    script = slurm(*words, "--nodes=1").stdout
+    assert "\r" not in script
+    assert re.findall(r"(?m)^#SBATCH --nodes.*", script) == ["#SBATCH --nodes=1"]
+    with submit(tmp_path, script, PLAYED_SRUN, ATTEMPTS='["finish 0"]', RUN_DIR=ODD) as job:
+        job.finish()
+    command = [sys.executable, "-m", "meshwright", "train", *words, f"run.dir={folder / ODD}/"]
+    assert read_lines(tmp_path / "srun.log") == [[str(folder), "127.0.0.1", *command]]
+    assert not [path for path in tmp_path.rglob("*") if path.name == "planted"]
+    assert requeues(tmp_path) == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("", {"nodes": "2", "ntasks-per-node": "8", "gres": "gpu:8", "exclusive": "", "time": None, "requeue": ""}),
+        ("", {"signal": "B:USR1@300", "open-mode": "append", "output": "run-%j.log"}),
+        ("run.cluster=gb200-nvl72", {"gres": "gpu:4"}),
+        ("layout.tp=2 layout.dp=2", {"gres": "gpu:2"}),
+        ("run.device=cpu layout.tp=2 layout.pp=2", {"ntasks-per-node": "2", "gres": None}),
+        ("--gpus-per-node=1 --cpus-per-task=12", {"gres": "gpu:1", "cpus-per-task": "12", "exclusive": None}),
+        ("--time=36h --notice=10min", {"time": "1-12:00:00", "signal": "B:USR1@600"}),
+        ("--time=1-12:00:00 --partition=a,b", {"time": "1-12:00:00", "partition": "a,b"}),
+        ("--time=230s", {"time": "0-00:04:00", "signal": "B:USR1@60"}),
+    ],
+)
+def test_what_is_asked_of_slurm(words, expected):
+    found = options(*BASE, "--nodes=2", *words.split())
+    assert {name: found.get(name) for name in expected} == expected
+
+
+def test_sbatch_gets_its_own_quoting(tmp_path):
+    found = options(*BASE, "--nodes=1", "--log", '50%j "a" #1.txt', "--account", "lab $1")
+    assert (found["output"], found["account"]) == (f'"{tmp_path}/50%%j \\"a\\" #1.txt"', '"lab $1"')
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("layout.tq=2", "Did you mean layout.tp"),
+        ("layout.tp=3", "needs a multiple of 3 ranks, and there are 16"),
+        ("model.source=llama3-405b run.cluster=dgx-h100", "does not fit"),
+        ("model.source=tinny", "not a file, a folder"),
+        ("data.train=tokens.npy:1,tokns.npy:1", "tokns.npy does not exist"),
+        ("data.tokenizer=nowhere", "nowhere"),
+        ("run.dir=.", "is not a run's folder"),
+        ("run.profile_steps=101", "the run ends at"),
+        ("run.device=cpu run.cluster=dgx-h100", "describes cuda devices"),
+        ("run.max_restarts=1", "give --max-restarts"),
+        ("checkpoint.every=never", "would begin again"),
+        ("--time=4:00", "a duration with its unit"),
+        ("--time=5m --notice=5m", "leaves no time to train"),
+        ("--notice=1d", "Slurm's most"),
+        ("--partition=a\nb", "one line of text"),
+        ("--log=a\\b", "without a backslash"),
+        ("--log=absent/job.log", "a folder that exists"),
+    ],
+)
+def test_what_would_fail_is_refused_before_the_queue(words, message):
+    with pytest.raises(InputError, match=message):
+        slurm(*BASE, "--nodes=2", *words.split(" "))
+
+
+def test_data_on_a_file_system_that_only_the_nodes_have_is_a_warning():
+    assert "cannot be found from here" in slurm(*BASE, "data.train=/nodes-only/corpus", "--nodes=1").stderr
