@@ -42,15 +42,17 @@ def test_a_killed_run_continues_both_curves_with_each_step_once(settings, tmp_pa
     site = tmp_path / "sitecustomize.py"
     site.write_text(f"import sys\nif '-P' not in sys.orig_argv: exec({site.read_text()!r})")
     env["PYTHONPATH"] = os.pathsep.join([env["PYTHONPATH"], os.environ.get("PYTHONPATH", "")])
-    run(*MESHWRIGHT, "train", *settings, "run.tensorboard=true", "run.wandb=team/tiny", env=env)
+    validation = [f"data.validation={save_tokens(tmp_path / 'held-out.npy', 50)}", "train.validate_every=3"]
+    program = run(*MESHWRIGHT, "train", *settings, "run.tensorboard=true", "run.wandb=team/tiny", *validation, env=env)
 
     lines, curves = read_lines(run_dir / "metrics.jsonl"), tensorboard_curves(run_dir)
     assert "3 step(s) will be redone" in events(run_dir, "restart")[0]
-    assert curves.keys() == lines[0].keys() - {"step", "batch_digest"}
-    for name in ("loss", "grad_norm", "lr"):
+    assert curves.keys() == lines[-1].keys() - {"step", "batch_digest"}
+    for name in ("loss", "grad_norm", "lr", "val_loss", "val_perplexity"):
         expected = [(line["step"], line[name]) for line in lines if name in line]
         assert wandb_curve(run_dir, name) == expected
         assert curves[name] == [(step, pytest.approx(value, rel=1e-6)) for step, value in expected]
+    assert f"val loss {lines[2]['val_loss']:.4f}  perplexity" in program.stderr
     first, second = wandb_records(run_dir, "run")
     assert (second.run_id, second.entity, second.project, second.display_name) == (first.run_id, "team", "tiny", "run")
     assert {item.key: json.loads(item.value_json) for item in second.config.update}["train"]["steps"] == 9

@@ -16,6 +16,7 @@ from tests.kernels.attention_cases import (
     attention_inputs,
 )
 from tests.kernels.calls import assert_near, fused_calls, normal, outcome
+from tests.kernels.segment_cases import PATTERNS, assert_segments_are_right
 
 pytestmark = pytest.mark.gpu
 each_precision = pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 1e-2)])
@@ -59,6 +60,13 @@ def test_attention(device, shape, dtype, tolerance):
     dout, q, k, v = inputs
     assert_whole_block_is_right((dout[:, ::2], q[:, ::2], k, v), False, tolerance, device)
     assert_whole_block_is_right((dout, q, k[:, ::2], v[:, ::2]), False, tolerance, device)
+
+
+@each_precision
+@pytest.mark.parametrize("shape", ATTENTION_SHAPES.values(), ids=ATTENTION_SHAPES)
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_attention_within_segments(device, pattern, shape, dtype, tolerance):
+    assert_segments_are_right(attention_inputs(shape, dtype), pattern, 2 * tolerance, device)
 
 
 @pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])

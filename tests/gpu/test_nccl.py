@@ -9,7 +9,15 @@ import torch.distributed as dist
 
 from meshwright.kernels import attention
 from meshwright.spec.layout import Layout
-from tests.support.cases import Case, assert_close_by_norm, assert_matches_oracle, observe, random_steps
+from tests.support.cases import (
+    END,
+    Case,
+    assert_close_by_norm,
+    assert_matches_oracle,
+    document_steps,
+    observe,
+    random_steps,
+)
 from tests.support.pool import RankPool
 
 # Every rank compiles its kernels.
@@ -94,3 +102,27 @@ def test_fp8_stays_within_its_rounding_of_the_oracle(ranks, model_folder, layout
     observed, expected = observe(ranks, case), case.expected()
     assert observed.losses == pytest.approx(expected.losses, rel=0.01)
     assert_close_by_norm(observed.tensors["grad"], expected.grads, 0.25)
+
+
+def _masked_steps_without_a_wait(device, case):
+    mesh, trainer = case.build(device)
+    trainer.step(case.batch(mesh, 1)).loss.item()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.compiler.set_stance("fail_on_recompile"):
+            result = trainer.step(case.batch(mesh, 2))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return result.loss.item()
+
+
+@pytest.mark.parametrize("layout", [Layout(micro_batch=2), Layout(cp=2, micro_batch=2, recompute="full")], ids=str)
+def test_the_document_mask_in_both_precisions(ranks, model_folder, layout):
+    assert_matches_oracle(ranks, Case(model_folder("llama"), layout, document_steps(), mask_at=END), FP32_TOLERANCE)
+    source = model_folder("llama", hidden_size=192, head_dim=64, intermediate_size=256, initializer_range=0.03)
+    case = Case(source, layout, document_steps(seq_len=256), precision="bf16", mask_at=END)
+    expected = case.expected()
+    assert_close_by_norm(observe(ranks, case).tensors["grad"], expected.grads, 5e-2)
+    assert ranks.run(layout.devices, _what_a_step_uses, case) == [("nccl", {"flash"})] * layout.devices
+    losses = ranks.run(layout.devices, _masked_steps_without_a_wait, case)
+    assert losses == pytest.approx([expected.losses[1]] * layout.devices, rel=2e-3)

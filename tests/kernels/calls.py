@@ -15,7 +15,7 @@ from meshwright.kernels.residual import (
     rms_norm,
     rms_norm_backward,
 )
-from meshwright.kernels.rope import HeadNorms, rotation_table, to_heads, to_heads_backward
+from meshwright.kernels.rope import HeadNorms, Rotation, rotation_table, to_heads, to_heads_backward
 from meshwright.kernels.swiglu import swiglu, swiglu_backward
 from meshwright.spec.model import Rope
 
@@ -51,6 +51,7 @@ def fused_calls(dtype):
     out, lse, block_lse = normal((2, 6, 4, 8), (2, 4, 6), (2, 4, 6))
     dropout = Dropout(0.25, token_keys(0, 1, "mlp", torch.arange(2)[:, None], torch.arange(6)).flatten())
     rotation = rotation_table(Rope(), 8, torch.arange(6), torch.device("cpu"))
+    by_token = Rotation(*(table[torch.arange(12).view(2, 6) % 5] for table in rotation))
     norms, labels = HeadNorms(q_weight, k_weight, 1e-6), torch.arange(-20, 124, 12)
     master, grad, first, second = normal(32, 32, 32, 32)
     moments = first, second.square()
@@ -67,6 +68,8 @@ def fused_calls(dtype):
         "swiglu_backward": (swiglu_backward, (dy, qkv)),
         "to_heads": (to_heads, (qkv, 2, rotation, None)),
         "to_heads-norms": (to_heads, (qkv, 2, rotation, norms)),
+        "to_heads-documents": (to_heads, (qkv, 2, by_token, None)),
+        "to_heads_backward-documents": (to_heads_backward, (dq, dk, dv, by_token, norms, qkv)),
         "to_heads_backward": (to_heads_backward, (dq, dk, dv, rotation, None, None)),
         "to_heads_backward-norms": (to_heads_backward, (dq, dk, dv, rotation, norms, qkv)),
         "merge_attention": (merge_attention, (out[:, 3:], lse.mT[:, 3:], dq[:, 3:], block_lse.mT[:, 3:])),

@@ -35,6 +35,18 @@ def test_the_headline_says_how_the_run_ended(tmp_path, count, events, headline):
     assert headline in page_of(write_run(tmp_path, steps(count), events)).verdict
 
 
+def test_validation_has_its_curve_its_figure_and_its_share_of_the_time(tmp_path):
+    lines = steps(20)
+    assert "alidation loss" not in page_of(write_run(tmp_path, lines, [START, event(47, "finish")])).text
+    for step, loss in ((10, 2.25), (20, 2.5)):
+        lines[step - 1] |= {"val_loss": loss, "val_perplexity": float(np.exp(loss)), "val_time_s": 3.0}
+    page = page_of(write_run(tmp_path, lines, [START, event(47, "finish")]))
+    assert "Validation loss 2.5 perplexity 12.18, best loss 2.25" in page.verdict
+    assert ("id", "val_loss") in page.attributes
+    goodput = measure_goodput(read_run(tmp_path))
+    assert (goodput.kept_s, goodput.validation_s, goodput.other_s) == (40, 6, 1)
+
+
 def test_a_running_job_with_half_written_files(tmp_path):
     write_run(tmp_path, steps(5), [START])
     for name in ("metrics.jsonl", "events.jsonl", "plan.json"):

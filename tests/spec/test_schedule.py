@@ -43,6 +43,15 @@ def test_each_stage_sums_its_gradients_in_the_order_of_the_micro_batches(schedul
         assert [p.micro_batch for p in passes if p.stage == stage] == list(range(7))
 
 
+@pytest.mark.parametrize(("schedule", "virtual"), [*SCHEDULES, ("zero-bubble", 1)])
+def test_forward_only_tables_are_valid_and_would_not_do_for_a_step(schedule, virtual):
+    for pp, micro_batches in product([1, 2, 3, 5], [1, 2, 3, 7, 11]):
+        table = build_table(schedule, pp, virtual, micro_batches, forward_only=True)
+        validate_table(table, pp * virtual, micro_batches, forward_only=True)
+        with pytest.raises(ScheduleError, match="disagree about the backward"):
+            validate_table(table, pp * virtual, micro_batches)
+
+
 def test_zero_bubble_tables_are_valid_and_hold_no_more_than_1f1b():
     for pp, micro_batches in product([1, 2, 3, 5, 8], [1, 2, 3, 7, 8, 17]):
         table = build_table("zero-bubble", pp, 1, micro_batches)

@@ -39,7 +39,7 @@ def _attempt_on_rank(device, job, stop_at, die_at, plant):
             if loop._saves:
                 loop._saves.wait()
             raise _Killed
-        return loop._step + 1 == stop_at and dist.get_rank() == size - 1
+        return stop_at is not None and loop._step + 1 >= stop_at and dist.get_rank() == size - 1
 
     unstarted = Watchdog(store, dist.get_rank(), size, 10, None, None)
     try:

@@ -19,11 +19,20 @@ from tests.support.oracle import train_reference
 
 # With the usual eps, Adam turns the rounding of a gradient near zero into a step of full size.
 OPTIMIZER = {"lr": 3e-3, "betas": (0.9, 0.95), "eps": 1e-3, "weight_decay": 0.1}
+END = 1
 
 
 def random_steps(count=2, batch=12, seq_len=24, vocab=101):
     """For each step, a list of (tokens, labels)."""
     ids = torch.randint(vocab, (count, batch, seq_len + 1), generator=torch.Generator().manual_seed(1))
+    return [[(step[:, :-1].clone(), step[:, 1:].clone())] for step in ids]
+
+
+def document_steps(count=2, batch=4, seq_len=24):
+    """The first sequence is one document, and later ones have more and more, which `END` ends."""
+    generator = torch.Generator().manual_seed(1)
+    ids = torch.randint(END + 1, 101, (count, batch, seq_len + 1), generator=generator)
+    ids[torch.rand(ids.shape, generator=generator) < torch.linspace(0, 0.5, batch)[:, None] ** 2] = END
     return [[(step[:, :-1].clone(), step[:, 1:].clone())] for step in ids]
 
 
@@ -39,6 +48,7 @@ class Case:
     seed: int = 0
     train: dict = field(default_factory=dict)
     """Further settings of that section."""
+    mask_at: int | None = None
 
     def config(self):
         return RunConfig(
@@ -65,11 +75,11 @@ class Case:
         micro_batches, parts = [], self.steps[step - 1]
         for tokens, labels in parts:
             rows = even_share(len(tokens), self.layout.dp, mesh.dp_index)
-            micro_batches += cut_micro_batches(mesh, tokens[rows], labels[rows], rows, step)
+            micro_batches += cut_micro_batches(mesh, tokens[rows], labels[rows], rows, step, self.mask_at)
         return Batch(step, micro_batches, sum(int((labels != -100).sum()) for _, labels in parts))
 
     def expected(self):
-        settings = {key: value for key, value in OPTIMIZER.items() if key != "lr"}
+        settings = {key: value for key, value in OPTIMIZER.items() if key != "lr"} | {"end_id": self.mask_at}
         return train_reference(self.source, self.steps, [OPTIMIZER["lr"]] * len(self.steps), self.clip, **settings)
 
 

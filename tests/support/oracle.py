@@ -64,7 +64,17 @@ def load_model(folder):
     return model
 
 
-def summed_loss(model, tokens, labels):
+def split_documents(tokens, labels, end_id):
+    """Each document of each sequence, as a batch of its own."""
+    for own_tokens, own_labels in zip(tokens, labels, strict=True):
+        cuts = [position + 1 for position, token in enumerate(own_tokens[:-1].tolist()) if token == end_id]
+        yield from zip(own_tokens[None].tensor_split(cuts, 1), own_labels[None].tensor_split(cuts, 1), strict=True)
+
+
+def summed_loss(model, tokens, labels, end_id=None):
+    """With `end_id`, the model sees each document alone."""
+    if end_id is not None:
+        return sum(summed_loss(model, *document) for document in split_documents(tokens, labels, end_id))
     return torch.nn.functional.cross_entropy(model(tokens).logits.flatten(0, 1), labels.flatten(), reduction="sum")
 
 
@@ -77,7 +87,7 @@ class Expected:
     weights: dict
 
 
-def train_reference(folder, steps, lrs, clip, betas, eps, weight_decay):
+def train_reference(folder, steps, lrs, clip, betas, eps, weight_decay, end_id=None):
     """`steps` holds, for each step, a list of (tokens, labels)."""
     model = load_model(folder)
     groups = [
@@ -89,7 +99,7 @@ def train_reference(folder, steps, lrs, clip, betas, eps, weight_decay):
     for parts, lr in zip(steps, lrs, strict=True):
         optimizer.zero_grad()
         counted = sum((labels != -100).sum() for _, labels in parts)
-        loss = sum(summed_loss(model, *part) for part in parts) / counted
+        loss = sum(summed_loss(model, *part, end_id) for part in parts) / counted
         loss.backward()
         expected.losses.append(loss.item())
         expected.grad_norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), clip or torch.inf).item())

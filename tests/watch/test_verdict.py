@@ -14,13 +14,13 @@ from meshwright.watch.timings import Timings
 from meshwright.watch.verdict import give_verdict
 
 
-def verdict(*words, tensor_wait_factor=0.0):
+def verdict(*words, tensor_wait_factor=0.0, load=1.0):
     config = RunConfig.load(None, "model.source=llama3-8b", "data.seq_len=8192", "train.global_batch=32", *words)
     request = make_request(config, open_model_source(config.model).spec, "bf16", CLUSTERS["dgx-h100"], 8)
     (plan,) = search(request, 1)
     timings = Timings(compute=plan.timing.compute_s, tp=tensor_wait_factor * plan.step_time_s)
     step_s = plan.step_time_s + timings.tp
-    window = Window(9, [step_s] * 8, [np.array([timings] * 8)] * 8)
+    window = Window(9, [step_s] * 8, [np.array([timings] * 8)] * 8, [np.full(8, load)] * 8)
     return give_verdict(request, plan, [], [], window, predicted_mfu(request, plan) * plan.step_time_s / step_s)
 
 
@@ -34,6 +34,11 @@ def test_a_shortfall_names_the_part_and_the_setting():
     assert "below the 35% line" in slow.message
     assert "excess is in tensor traffic" in slow.message
     assert "Lower layout.tp" in slow.message
+
+
+def test_long_documents_excuse_what_they_cost_and_short_ones_ask_for_no_more():
+    is_behind = ["excess" in verdict(tensor_wait_factor=0.3, load=load).message for load in (1.0, 1.2)]
+    assert (is_behind, verdict(load=0.5).passed) == ([True, False], True)
 
 
 def test_a_bad_layout_that_meets_its_own_plan_is_shown_the_better_one():

@@ -12,7 +12,7 @@ from meshwright.spec.model import Rope
 
 
 class Rotation(NamedTuple):
-    """fp32, [positions, 1, head_dim / 2]."""
+    """fp32, [positions, 1, head_dim / 2], with a dim for the batch in front where its sequences differ."""
 
     cos: Tensor
     sin: Tensor
@@ -43,7 +43,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _split(qkv: Tensor, kv_heads: int, rotation: Rotation) -> tuple[Tensor, ...]:
-    positions, _, half = rotation.cos.shape
+    positions, _, half = rotation.cos.shape[-3:]
     heads = qkv.view(len(qkv) // positions, positions, -1, 2 * half)
     return tuple(heads.split([heads.shape[2] - 2 * kv_heads, kv_heads, kv_heads], dim=2))
 

@@ -39,7 +39,7 @@ def check_on(ranks: Ranks, config: RunConfig) -> list[dict[str, Any]]:
             stack.callback(shutil.rmtree, folder.path, ignore_errors=True)
             stack.callback(claim.close)
         ranks.decide(lambda: _clear(folder.path))
-        ranks.run(functools.partial(run_loop, replace(job, config=trial), stop_after=STEPS_TO_VERDICT))
+        ranks.run(functools.partial(run_loop, replace(job, config=trial, validation=None), stop_after=STEPS_TO_VERDICT))
         return list(folder.events.records()) if ranks.is_leader else []
 
 

@@ -61,8 +61,11 @@ class Decoder:
             )
         return self._blocks[index]
 
+    def loss(self, x: Tensor, batch: MicroBatch) -> Tensor:
+        return self._output().loss(self._norm(FINAL_NORM).forward(x), batch.labels)
+
     def loss_and_gradient(self, x: Tensor, batch: MicroBatch, scale: float) -> tuple[Tensor, Tensor]:
-        norm, output = self._norm(FINAL_NORM), self._vocabulary(EMBEDDING if self._model.tied else OUTPUT)
+        norm, output = self._norm(FINAL_NORM), self._output()
         loss_sum, grad = output.loss_and_gradient(norm.forward(x), batch.labels, scale)
         return loss_sum, norm.backward(grad, x)
 
@@ -72,6 +75,9 @@ class Decoder:
     def empty_boundary(self, batch: MicroBatch) -> Tensor:
         rows = self._tensor.stream_rows(len(batch.tokens))
         return torch.empty(rows, self._model.hidden, dtype=self._dtype, device=self._mesh.device)
+
+    def _output(self) -> VocabularyParallel:
+        return self._vocabulary(EMBEDDING if self._model.tied else OUTPUT)
 
     def _vocabulary(self, name: str) -> VocabularyParallel:
         ids = width_share(self._model.vocab, self._mesh.tp.size, self._mesh.tp.index)

@@ -3,6 +3,7 @@
 With `lean` set, a mixer keeps only what matrix products and attention made, and redoes the pointwise work.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from meshwright.comm.group import Group
 from meshwright.kernels.rope import HeadNorms, to_heads, to_heads_backward
+from meshwright.kernels.segments import Segments
 from meshwright.kernels.swiglu import swiglu, swiglu_backward
 from meshwright.model.positions import Positions
 from meshwright.parallel.block import MicroBatch
@@ -46,6 +48,10 @@ class Gate:
         return swiglu_backward(dy, saved.gate_up)
 
 
+def _mask(batch: MicroBatch) -> Sequence[Segments] | None:
+    return batch.documents.segments if batch.documents else None
+
+
 class _AttentionSaved(NamedTuple):
     qkv: Tensor | None
     """Only QK norm needs it. A rotation can be undone without its input."""
@@ -66,7 +72,7 @@ class Attention:
 
     def forward(self, projected: Tensor, batch: MicroBatch) -> tuple[Tensor, _AttentionSaved]:
         heads = self._to_heads(projected, batch)
-        out, lse = ring_attention(self.ring, *heads)
+        out, lse = ring_attention(self.ring, *heads, _mask(batch))
         qkv = projected if self.norm_weights else None
         saved = _AttentionSaved(qkv, None if self.lean and qkv is not None else heads, out.contiguous(), lse)
         return self.output(saved), saved
@@ -76,7 +82,7 @@ class Attention:
 
     def backward(self, dy: Tensor, saved: _AttentionSaved, batch: MicroBatch) -> Tensor:
         q, kv = self._to_heads(saved.qkv, batch) if saved.heads is None else saved.heads
-        dq, dk, dv = ring_attention_backward(self.ring, dy.view_as(q), q, kv, saved.out, saved.lse)
+        dq, dk, dv = ring_attention_backward(self.ring, dy.view_as(q), q, kv, saved.out, saved.lse, _mask(batch))
         dqkv, norm_grads = to_heads_backward(dq, dk, dv, self.positions.rotation(batch), self._norms(), saved.qkv)
         for weight, grad in zip(self.norm_weights, norm_grads, strict=True):
             weight.add_grad(grad)

@@ -16,12 +16,18 @@ class Positions:
     def __init__(self, model: ModelSpec, mesh: Mesh, tensor: TensorParallel, dropout: float, seed: int) -> None:
         self._model, self._mesh, self._tensor, self._dropout, self._seed = model, mesh, tensor, dropout, seed
         self._tables: dict[int, tuple[torch.Tensor, Rotation]] = {}
+        self._whole_tables: dict[int, Rotation] = {}
 
     def rotation(self, batch: MicroBatch) -> Rotation:
-        return self._for_length(batch.seq_len)[1]
+        if batch.documents is None:
+            return self._for_length(batch.seq_len)[1]
+        if batch.seq_len not in self._whole_tables:
+            self._whole_tables[batch.seq_len] = self._table(torch.arange(batch.seq_len))
+        cos, sin = self._whole_tables[batch.seq_len]
+        return Rotation(cos[batch.documents.positions], sin[batch.documents.positions])
 
     def dropout(self, batch: MicroBatch, site: str) -> Dropout | None:
-        if not self._dropout:
+        if not self._dropout or batch.step is None:
             return None
         positions = self._for_length(batch.seq_len)[0]
         samples = torch.arange(batch.rows.start, batch.rows.stop, device=positions.device)
@@ -32,6 +38,8 @@ class Positions:
         if seq_len not in self._tables:
             ring, device = self._mesh.cp, self._mesh.device
             positions = torch.tensor(zigzag_positions(seq_len, ring.size, ring.index))
-            rotation = rotation_table(self._model.rope, self._model.head_dim, positions, device)
-            self._tables[seq_len] = to_device(positions, device), rotation
+            self._tables[seq_len] = to_device(positions, device), self._table(positions)
         return self._tables[seq_len]
+
+    def _table(self, positions: torch.Tensor) -> Rotation:
+        return rotation_table(self._model.rope, self._model.head_dim, positions, self._mesh.device)

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from meshwright.parallel.documents import Documents
+
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -18,7 +20,10 @@ class MicroBatch:
     """Before context parallelism splits it."""
     rows: range
     """Where its sequences stand in the global batch."""
-    step: int
+    step: int | None
+    """None outside training, where there is no dropout."""
+    documents: Documents | None
+    """None without the document mask."""
 
 
 class Block(Protocol):
@@ -33,6 +38,9 @@ class Chain(Protocol):
     """The blocks of one rank, by their number in the whole model."""
 
     def block(self, index: int) -> Block: ...
+
+    def loss(self, x: Tensor, batch: MicroBatch) -> Tensor:
+        """The last block, forward only: the summed loss."""
 
     def loss_and_gradient(self, x: Tensor, batch: MicroBatch, scale: float) -> tuple[Tensor, Tensor]:
         """The last block, forward and backward at once: the summed loss, and the gradient of `scale` times it."""

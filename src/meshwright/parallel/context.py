@@ -4,14 +4,15 @@ Each rank holds an early and a late piece of the sequence (`zigzag_positions`). 
 Against any other rank's block exactly half of the pairs are visible, and they form one unmasked rectangle.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from meshwright.comm.group import Group, Pending
-from meshwright.kernels.attention import attend, attend_backward, merge_attention
+from meshwright.kernels.attention import merge_attention
+from meshwright.kernels.segments import Segments, attend_within, attend_within_backward
 
 
 class _Block(NamedTuple):
@@ -19,32 +20,36 @@ class _Block(NamedTuple):
     v: Tensor
     queries: slice
     keys: slice
+    segments: Segments | None
 
 
-def ring_attention(ring: Group, q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor]:
-    """The output and log-sum-exp for q [batch, positions, heads, head_dim]. `kv` stacks k and v."""
-    blocks = _circulate(ring, kv, "kv")
+def ring_attention(ring: Group, q: Tensor, kv: Tensor, mask: Sequence[Segments] | None) -> tuple[Tensor, Tensor]:
+    """The output and log-sum-exp for q [batch, positions, heads, head_dim]. `kv` stacks k and v.
+
+    `mask` says, for each rank's block, which of the visible pairs share a document.
+    """
+    blocks = _circulate(ring, kv, "kv", mask)
     own = next(blocks)
-    out, lse = attend(q, own.k, own.v, causal=True)
-    for k, v, queries, _ in blocks:
+    out, lse = attend_within(own.segments, q, own.k, own.v, causal=True)
+    for k, v, queries, _, segments in blocks:
         out = out.float()
-        block_out, block_lse = attend(q[:, queries], k, v, causal=False)
+        block_out, block_lse = attend_within(segments, q[:, queries], k, v, causal=False)
         out[:, queries], lse[:, queries] = merge_attention(out[:, queries], lse[:, queries], block_out, block_lse)
     return out.to(q.dtype), lse
 
 
 def ring_attention_backward(
-    ring: Group, dout: Tensor, q: Tensor, kv: Tensor, out: Tensor, lse: Tensor
+    ring: Group, dout: Tensor, q: Tensor, kv: Tensor, out: Tensor, lse: Tensor, mask: Sequence[Segments] | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """dq, dk and dv. The gradient of each block follows one hop behind it, in fp32, and ends at its owner."""
-    blocks = _circulate(ring, kv, "kv again")
+    blocks = _circulate(ring, kv, "kv again", mask)
     own = next(blocks)
-    dq, dk, dv = attend_backward(dout, q, own.k, own.v, out, lse, causal=True)
+    dq, dk, dv = attend_within_backward(own.segments, dout, q, own.k, own.v, out, lse, causal=True)
     travelling: Pending | None = None
-    for k, v, queries, keys in blocks:
+    for k, v, queries, keys, segments in blocks:
         dq = dq.float()
-        block_dq, block_dk, block_dv = attend_backward(
-            dout[:, queries], q[:, queries], k, v, out[:, queries], lse[:, queries], causal=False
+        block_dq, block_dk, block_dv = attend_within_backward(
+            segments, dout[:, queries], q[:, queries], k, v, out[:, queries], lse[:, queries], causal=False
         )
         dq[:, queries] += block_dq
         dkv = travelling.wait() if travelling else torch.zeros_like(kv, dtype=torch.float32)
@@ -57,14 +62,17 @@ def ring_attention_backward(
     return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype)
 
 
-def _circulate(ring: Group, kv: Tensor, purpose: str) -> Iterator[_Block]:
+def visible_parts(index: int, owner: int, positions: int) -> tuple[slice, slice]:
+    """The queries of rank `index` that see any of `owner`'s keys, and those keys."""
+    everything, early, late = slice(None), slice(positions // 2), slice(positions // 2, None)
+    return late if owner > index else everything, early if owner < index else everything
+
+
+def _circulate(ring: Group, kv: Tensor, purpose: str, mask: Sequence[Segments] | None) -> Iterator[_Block]:
     """Every rank's visible keys, beginning with this rank's. The next block is in flight while one is used."""
-    half = kv.shape[2] // 2
-    everything, early, late = slice(None), slice(half), slice(half, None)
     for hop in range(ring.size):
         arriving = ring.shift(kv, purpose) if hop < ring.size - 1 else Pending(kv)
         owner = (ring.index - hop) % ring.size
-        queries = late if owner > ring.index else everything
-        keys = early if owner < ring.index else everything
-        yield _Block(kv[0, :, keys], kv[1, :, keys], queries, keys)
+        queries, keys = visible_parts(ring.index, owner, kv.shape[2])
+        yield _Block(kv[0, :, keys], kv[1, :, keys], queries, keys, mask[owner] if mask else None)
         kv = arriving.wait()

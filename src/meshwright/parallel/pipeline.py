@@ -21,12 +21,19 @@ class Pipeline:
     def __init__(self, mesh: Mesh, chain: Chain, stages: Sequence[range], parameters: ShardedParameters) -> None:
         self._mesh, self._chain, self._stages, self._parameters = mesh, chain, stages, parameters
         self._loss_block = stages[-1][-1]
-        self._programs: dict[int, tuple[Sequence[Action], list[Visit]]] = {}
+        self._programs: dict[tuple[int, bool], tuple[Sequence[Action], list[Visit]]] = {}
         self._postponed: dict[tuple[int, int], Callable[[], None]] = {}
 
     def run(self, micro_batches: Sequence[MicroBatch], loss_scale: float) -> Tensor:
         """Forward and backward over all micro-batches. Returns the summed loss on the last stage, else zero."""
-        actions, visits = self._program(len(micro_batches))
+        return self._execute(micro_batches, loss_scale)
+
+    def evaluate(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        """The same sum, from forward passes that keep nothing."""
+        return self._execute(micro_batches, None)
+
+    def _execute(self, micro_batches: Sequence[MicroBatch], loss_scale: float | None) -> Tensor:
+        actions, visits = self._program(len(micro_batches), forward_only=loss_scale is None)
         self._parameters.begin_step(visits)
         link = self._mesh.pp
         losses = [torch.zeros((), dtype=torch.float64, device=self._mesh.device)]
@@ -47,6 +54,10 @@ class Pipeline:
                 if len(sends) == _MOST_SENDS_IN_FLIGHT:
                     sends.popleft().wait()
                 sends.append(link.send(results.pop(subject).wait(), peer, purpose))
+            elif loss_scale is None:
+                results[subject] = Pending(self._forward_only(subject, take(subject), batch))
+                if stage == len(self._stages) - 1:
+                    losses.append(results.pop(subject).wait())
             elif phase == Phase.FORWARD:
                 saved[stage, index] = []
                 results[subject] = Pending(self._forward(subject, take(subject), saved[stage, index], batch))
@@ -66,6 +77,16 @@ class Pipeline:
             with self._parameters.visit(visit):
                 x, kept = self._chain.block(visit.block).forward(x, batch)
                 saved.append(kept)
+        return x
+
+    def _forward_only(self, current: Pass, x: Tensor, batch: MicroBatch) -> Tensor:
+        """The stage's output, which on the last stage is the loss."""
+        for visit in self._visits(current, forward_only=True):
+            with self._parameters.visit(visit):
+                if visit.block == self._loss_block:
+                    x = self._chain.loss(x, batch)
+                else:
+                    x = self._chain.block(visit.block).forward(x, batch)[0]
         return x
 
     def _backward(
@@ -90,22 +111,22 @@ class Pipeline:
             with self._parameters.visit(visit):
                 self._postponed.pop((visit.block, current.micro_batch))()
 
-    def _visits(self, current: Pass) -> Iterator[Visit]:
+    def _visits(self, current: Pass, forward_only: bool = False) -> Iterator[Visit]:
         """The loss block does all of its work in the backward pass, so that no logits wait in between."""
         blocks = self._stages[current.stage]
         if current.phase == Phase.FORWARD:
-            return (Visit(block, True, False, False) for block in blocks if block != self._loss_block)
+            return (Visit(block, True, False, False) for block in blocks if forward_only or block != self._loss_block)
         postponed = range(1, self._loss_block) if self._mesh.layout.schedule == "zero-bubble" else range(0)
         if current.phase == Phase.BACKWARD:
             return (Visit(block, True, True, block not in postponed) for block in reversed(blocks))
         return (Visit(block, False, False, True) for block in reversed(blocks) if block in postponed)
 
-    def _program(self, micro_batches: int) -> tuple[Sequence[Action], list[Visit]]:
-        if micro_batches not in self._programs:
+    def _program(self, micro_batches: int, forward_only: bool) -> tuple[Sequence[Action], list[Visit]]:
+        if (key := (micro_batches, forward_only)) not in self._programs:
             layout = self._mesh.layout
-            table = build_table(layout.schedule, layout.pp, layout.virtual_stages, micro_batches)
-            validate_table(table, layout.stages, micro_batches)
+            table = build_table(layout.schedule, layout.pp, layout.virtual_stages, micro_batches, forward_only)
+            validate_table(table, layout.stages, micro_batches, forward_only)
             actions = table[self._mesh.pp.index]
-            visits = [visit for kind, subject, _ in actions if kind == "compute" for visit in self._visits(subject)]
-            self._programs[micro_batches] = actions, visits
-        return self._programs[micro_batches]
+            passes = (subject for kind, subject, _ in actions if kind == "compute")
+            self._programs[key] = actions, [visit for each in passes for visit in self._visits(each, forward_only)]
+        return self._programs[key]

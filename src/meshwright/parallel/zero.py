@@ -57,7 +57,8 @@ class ShardedParameters:
             for bucket in self._added_to(visit)
         }
         for bucket in self.buckets:
-            bucket.zero_grad()
+            if bucket in self._last_addition:
+                bucket.zero_grad()
             if bucket.plan.zero < 3:
                 bucket.fetch_weights()
 

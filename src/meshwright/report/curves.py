@@ -13,7 +13,8 @@ from meshwright.report.goodput import RETURNS
 from meshwright.report.records import Run, Series
 from meshwright.report.verdict import SPEED_KINDS
 
-_COLUMNS = 1000
+_COLUMNS, _MOST_DOTS = 1000, 50
+_VALIDATION = "#8a4f9e"
 _LINE, _SAVE, _RESTART, _MUTED, _RULE = "#33658a", "#3f8f6b", "#c27a1a", "#66707c", "#e6e8eb"
 
 
@@ -46,6 +47,10 @@ def draw_curves(run: Run) -> str:
         for axes, metric, title in ((loss, "loss", "Loss"), (norm, "grad_norm", "Gradient norm"), (mfu, "mfu", "MFU")):
             _plot(axes, run, metric)
             _dress(axes, title)
+        steps, values = thin(run.metrics["step"], run.metrics["val_loss"])
+        if steps.size:
+            dot = "o" if len(steps) <= _MOST_DOTS else ""
+            loss.plot(steps, values, color=_VALIDATION, linewidth=1.2, marker=dot, markersize=3.5, gid="val_loss")
         if (norms := run.known("grad_norm")).size and 0 < 100 * norms.min() < norms.max():
             norm.set_yscale("log")
             norm.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))

@@ -18,6 +18,7 @@ class Goodput:
     """Estimated from the median step, because a restart drops the lines of the steps that it loses."""
     between_s: float
     """From the end of one attempt to the start of the next. It is no part of the wall time."""
+    validation_s: float = 0.0
 
     @property
     def share(self) -> float:
@@ -25,7 +26,7 @@ class Goodput:
 
     @property
     def other_s(self) -> float:
-        return max(0.0, self.wall_s - self.kept_s - self.redone_s)
+        return max(0.0, self.wall_s - self.kept_s - self.redone_s - self.validation_s)
 
 
 @dataclass
@@ -39,7 +40,8 @@ class _Attempt:
 
 def measure_goodput(run: Run) -> Goodput | None:
     attempts, steps = _attempts(run), run.metrics["step"]
-    elapsed_s = np.concatenate([[0.0], np.nancumsum(run.metrics["step_time_s"])])
+    validating_s = np.nan_to_num(run.metrics["val_time_s"])
+    elapsed_s = np.concatenate([[0.0], np.cumsum(np.nan_to_num(run.metrics["step_time_s"]) + validating_s)])
     typical_s = run.median("step_time_s") or 0.0
     wall_s = kept_s = redone_s = 0.0
     kept_until = float(run.step)
@@ -53,7 +55,8 @@ def measure_goodput(run: Run) -> Goodput | None:
     if wall_s <= 0:
         return None
     between_s = max(0.0, attempts[-1].last_heard - attempts[0].began - wall_s) if len(attempts) > 1 else 0.0
-    return Goodput(len(attempts), wall_s, kept_s, redone_s, between_s)
+    validation_s = float(validating_s[steps > kept_until].sum())
+    return Goodput(len(attempts), wall_s, kept_s - validation_s, redone_s, between_s, validation_s)
 
 
 def _attempts(run: Run) -> list[_Attempt]:

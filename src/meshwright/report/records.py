@@ -18,7 +18,18 @@ from meshwright.spec.files import read_json_object
 from meshwright.spec.overrides import flatten, read_toml
 
 INPUTS = ("run.toml", "metrics.jsonl", "events.jsonl", "plan.json")
-_METRICS = ("step", "loss", "grad_norm", "mfu", "step_time_s", "tokens_per_s", "peak_memory_bytes")
+_METRICS = (
+    "step",
+    "loss",
+    "grad_norm",
+    "mfu",
+    "step_time_s",
+    "tokens_per_s",
+    "peak_memory_bytes",
+    "val_loss",
+    "val_perplexity",
+    "val_time_s",
+)
 _LARGEST = 1e100
 
 Series = NDArray[np.float64]

@@ -102,6 +102,11 @@ def _run_figures(run: Run, goodput: Goodput | None) -> list[Figure]:
     figures, speed = [], run.latest(*SPEED_KINDS)
     if (losses := run.known("loss")).size:
         figures.append(Figure("Loss", f"{losses[-1]:.4g}", f"from {losses[0]:.4g}"))
+    if (losses := run.known("val_loss")).size and (perplexities := run.known("val_perplexity")).size:
+        remark = f"perplexity {perplexities[-1]:.4g}" + f", best loss {losses.min():.4g}" * bool(
+            losses.min() < losses[-1]
+        )
+        figures.append(Figure("Validation loss", f"{losses[-1]:.4g}", remark))
     if (mfu := run.median("mfu")) is not None:
         planned = speed and speed.figure("planned_mfu")
         figures.append(Figure("Median MFU", f"{mfu:.1%}", f"{planned:.1%} planned" if planned else ""))

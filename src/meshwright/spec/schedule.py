@@ -123,7 +123,9 @@ def simulate(
 
 
 @lru_cache(maxsize=16)
-def build_table(schedule: PipelineSchedule, pp: int, virtual_stages: int, micro_batches: int) -> Table:
+def build_table(
+    schedule: PipelineSchedule, pp: int, virtual_stages: int, micro_batches: int, forward_only: bool = False
+) -> Table:
     """The passes of every rank, with their transfers.
 
     Each transfer takes its place on both of its ranks from one simulated clock. All ranks thus follow one global
@@ -131,6 +133,8 @@ def build_table(schedule: PipelineSchedule, pp: int, virtual_stages: int, micro_
     """
     stages = pp * virtual_stages
     orders = [pass_order(schedule, pp, virtual_stages, micro_batches, rank) for rank in range(pp)]
+    if forward_only:
+        orders = [[p for p in order if p.phase == Phase.FORWARD] for order in orders]
     durations = (1, 1, 1) if schedule == "zero-bubble" else (1, 2)
     ends = {p: end for p, _, end in simulate(orders, stages, lambda p: durations[p.phase])}
     timed = [(end, 0, p, p.stage % pp, Action("compute", p)) for p, end in ends.items()]

@@ -5,7 +5,7 @@ from itertools import product
 from meshwright.spec.schedule import Action, Pass, Phase, ScheduleError, Table
 
 
-def validate_table(table: Table, stages: int, micro_batches: int) -> None:
+def validate_table(table: Table, stages: int, micro_batches: int, forward_only: bool = False) -> None:
     """Play the table under the strictest transport: a send and its receive both block until they meet.
 
     Each rank's next action is fixed and only ever waits for one named peer, so the outcome does not depend on timing,
@@ -57,6 +57,7 @@ def validate_table(table: Table, stages: int, micro_batches: int) -> None:
     if stuck:
         raise ScheduleError(f"Deadlock: {'; '.join(stuck)}.")
     splits = any(subject.phase == Phase.WEIGHTS for subject in computed)
-    expected = {Pass(*key) for key in product(range(stages), range(micro_batches), list(Phase)[: 2 + splits])}
+    phases = list(Phase)[: 1 if forward_only else 2 + splits]
+    expected = {Pass(*key) for key in product(range(stages), range(micro_batches), phases)}
     if computed != expected:
         raise ScheduleError(f"The table and the step disagree about the {min(computed ^ expected)}.")

@@ -48,7 +48,9 @@ def data_begins_anew(job: Job, state: RunState) -> bool:
 
 
 def training_differences(job: Job, settings: Mapping[str, Any]) -> list[str]:
-    return differences(settings, job.config.model_dump(mode="json", include={"model", "train", "optimizer"}))
+    harmless = {"train": {"validate_every", "validation_samples"}}
+    current = job.config.model_dump(mode="json", include={"model", "train", "optimizer"}, exclude=harmless)
+    return differences(settings, current)
 
 
 def check_checkpoint(job: Job, state: RunState, folder: Path) -> None:

@@ -23,6 +23,7 @@ from meshwright.spec.presets import PRESETS
 from meshwright.spec.settings import ModelSettings, Precision, RunConfig
 from meshwright.spec.source import ModelSource, open_model_source
 from meshwright.trainer.job_data import open_job_data
+from meshwright.trainer.validation_plan import check_validation_settings, plan_validation
 
 _HOPELESS = 1.1
 
@@ -58,6 +59,11 @@ class Job:
         return self.request.workload.seq_len
 
     @property
+    def mask_at(self) -> int | None:
+        """The token after which attention and positions restart, if they do."""
+        return self.end_id if self.config.data.document_mask else None
+
+    @property
     def run_dir(self) -> Path:
         return run_dir_of(self.config)
 
@@ -76,6 +82,8 @@ def resolve_job(config: RunConfig, cluster: Cluster, devices: int, launcher_rank
     request, prediction, cautions = plan_job(config, source.spec, precision, cluster, devices)
     seq_len = request.workload.seq_len
     samples, validation, end_id, tokenizer, tokenizer_name = open_job_data(config, source, seq_len)
+    if validation:
+        plan_validation(config, validation.per_epoch)
     pretrained = _open_weights(config.model, source)
     resolved = config.replace(data={"allow_change": False}).replace(
         model={"source": _anchored(config.model.source), "init": "pretrained" if pretrained else "random"},
@@ -99,6 +107,7 @@ def plan_job(
     config: RunConfig, model: ModelSpec, precision: Precision, cluster: Cluster, devices: int
 ) -> tuple[Request, Priced, list[Caution]]:
     """The part that needs neither the data nor the devices, and so can run before a job is queued."""
+    check_validation_settings(config)
     request = make_request(config, model, precision, cluster, devices)
     prediction = search(request, 1)[0]
     cautions = warnings_about(request, prediction)

@@ -28,6 +28,7 @@ from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.saving import Checkpointer
 from meshwright.trainer.step import Trainer
 from meshwright.trainer.tracing import traced
+from meshwright.trainer.validation import Validator
 from meshwright.trainer.watching import Watchers
 from meshwright.watch.timings import StepTimer, Timings
 from meshwright.watch.watchdog import Watchdog
@@ -59,6 +60,9 @@ class Loop:
         if mesh.rank == 0:
             open_attempt(job, self._folder, start)
             self._folder.log_event("peak", "info", self._meter.peak_note)
+        self._validator = job.validation and Validator(job, job.validation, mesh, self._trainer, context.watchdog)
+        if self._validator:
+            self._validator.announce(start.step)
         saves = config.checkpoint.every != "never"
         self._saves = Checkpointer(job, mesh, self._trainer, self._folder, context.store) if saves else None
 
@@ -84,6 +88,8 @@ class Loop:
             while self._step < steps and not stopping:
                 with self._profiling_if_asked():
                     metrics, heard = self._train_one_step()
+                # Before the save, so that no resumed run passes a validation by.
+                metrics = metrics | self._validate_if_due()
                 if self._mesh.rank == 0:
                     self._folder.metrics.append(metrics)
                     show(metrics)
@@ -99,7 +105,7 @@ class Loop:
         positions = range(self._position, self._position + self._job.config.train.global_batch)
         self._watchers.before_step(step, positions)
         with self._timer.reading_data():
-            batch, digest = read_batch(self._mesh, self._samples, positions, step)
+            batch, digest = read_batch(self._mesh, self._samples, positions, step, self._job.mask_at)
         with self._timer.stepping():
             result = self._trainer.step(batch)
         own = Answer(
@@ -108,14 +114,23 @@ class Loop:
             wants_stop=self._context.stop_request.is_set(),
             wants_save=saves is not None and saves.is_due(step),
             is_saving=saves is not None and saves.is_busy,
+            attended_pairs=batch.attended_pairs,
         )
         roll = roll_call(self._mesh, own, self._timings, self._watchers.replicas.checksums(step))
         self._timings = self._timer.take()
-        metrics = self._meter.measure(batch, result, roll.heard, positions.stop)
+        metrics = self._meter.measure(batch, result, roll, positions.stop)
         self._watchers.after_step(metrics, roll)
         self._context.watchdog.step_done(metrics["step_time_s"])
         self._step, self._position = step, positions.stop
         return metrics, roll.heard
+
+    def _validate_if_due(self) -> dict[str, float]:
+        if not self._validator or not self._validator.plan.is_due(self._step):
+            return {}
+        with self._context.watchdog.patience():
+            figures = self._validator.measure(self._step, self._context.stop_request.is_set)
+        self._meter.restart_clock()
+        return figures
 
     @contextmanager
     def _profiling_if_asked(self) -> Iterator[None]:

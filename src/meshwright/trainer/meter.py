@@ -11,7 +11,7 @@ from meshwright.planner.flops import flops_per_token
 from meshwright.planner.peaks import datasheet_peak_flops
 from meshwright.spec.model import ModelSpec
 from meshwright.trainer.batch import Batch
-from meshwright.trainer.roll_call import Answer
+from meshwright.trainer.roll_call import Roll
 from meshwright.trainer.step import StepResult
 
 
@@ -29,11 +29,14 @@ class Meter:
     def restart_clock(self) -> None:
         self._step_began = time.perf_counter()
 
-    def measure(self, batch: Batch, result: StepResult, heard: Answer, position: int) -> dict[str, Any]:
+    def measure(self, batch: Batch, result: StepResult, roll: Roll, position: int) -> dict[str, Any]:
         began = self._step_began
         self.restart_clock()
         step_time_s = self._step_began - began
         tokens_per_s = batch.global_tokens / step_time_s
+        # A query under the causal mask alone sees half of the sequence. The ranks of tp and pp share their tokens.
+        pairs = float(roll.attended_pairs.mean()) * self._mesh.data.size
+        causal_len = round(2 * pairs / batch.global_tokens) or self._seq_len
         return {
             "step": batch.step,
             "loss": result.loss.item(),
@@ -42,8 +45,8 @@ class Meter:
             "step_time_s": step_time_s,
             "tokens_per_s": tokens_per_s,
             "mfu": tokens_per_s * flops_per_token(self._model, self._seq_len) / self._peak_flops,
-            "mfu_causal": tokens_per_s * flops_per_token(self._model, self._seq_len, causal=True) / self._peak_flops,
-            "peak_memory_bytes": heard.peak_memory_bytes,
-            "batch_digest": f"{heard.digest:016x}",
+            "mfu_causal": tokens_per_s * flops_per_token(self._model, causal_len, causal=True) / self._peak_flops,
+            "peak_memory_bytes": roll.heard.peak_memory_bytes,
+            "batch_digest": f"{roll.heard.digest:016x}",
             "data_position": position,
         }

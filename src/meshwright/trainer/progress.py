@@ -20,14 +20,17 @@ def progress_display(steps: int, visible: bool) -> Iterator[Callable[[Mapping[st
     columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
     bar = Progress(*columns, TimeRemainingColumn(), console=console, refresh_per_second=2, redirect_stdout=False)
     task = bar.add_task("", total=steps)
-    next_line_at = 0.0
+    next_line_at, validated = 0.0, ""
 
     def show(metrics: Mapping[str, Any]) -> None:
-        nonlocal next_line_at
+        nonlocal next_line_at, validated
         step = metrics["step"]
         summary = f"loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s  MFU {metrics['mfu']:.1%}"
-        bar.update(task, completed=step, description=summary)
-        if not console.is_terminal and (time.monotonic() >= next_line_at or step == steps):
+        if is_new := "val_loss" in metrics:
+            validated = f"  val loss {metrics['val_loss']:.4f}"
+            summary += f"{validated}  perplexity {metrics['val_perplexity']:.5g}"
+        bar.update(task, completed=step, description=summary if is_new else summary + validated)
+        if not console.is_terminal and (time.monotonic() >= next_line_at or step == steps or is_new):
             next_line_at = time.monotonic() + _LINE_EVERY_S
             tell(f"step {step}/{steps} [{'#' * (_LINE_BAR_WIDTH * step // steps):.<{_LINE_BAR_WIDTH}}] {summary}")
 

@@ -18,6 +18,7 @@ class Answer(NamedTuple):
     wants_stop: int
     wants_save: int
     is_saving: int
+    attended_pairs: int
 
 
 class Roll(NamedTuple):
@@ -27,6 +28,8 @@ class Roll(NamedTuple):
     """Of the step before, with a row for each rank."""
     checksums: NDArray[np.int64]
     """Of replicas, with a row for each rank."""
+    attended_pairs: NDArray[np.int64]
+    """Of each rank, in this step."""
 
 
 def roll_call(mesh: Mesh, own: Answer, timings: Timings, checksums: torch.Tensor) -> Roll:
@@ -37,4 +40,4 @@ def roll_call(mesh: Mesh, own: Answer, timings: Timings, checksums: torch.Tensor
     table = mesh.world.all_gather(row[None], "roll call").wait().cpu().numpy()
     answers, nanoseconds, all_checksums = np.split(table, [len(own), len(numbers)], axis=1)
     heard = Answer(*answers.max(axis=0).tolist())._replace(digest=int(answers[:, 0].view("uint64").sum()))
-    return Roll(heard, nanoseconds / 1e9, all_checksums)
+    return Roll(heard, nanoseconds / 1e9, all_checksums, answers[:, Answer._fields.index("attended_pairs")])

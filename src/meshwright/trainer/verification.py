@@ -88,7 +88,7 @@ class Verification:
         config = job.config.replace(optimizer={"clip": clip}, train={"precision": precision, **plain})
         trainer = Trainer(config, model, mesh)
         trainer.parameters.load(job.pretrained or RandomWeights(model, seed))
-        batch, _ = read_batch(mesh, job.samples, range(self._scope.global_batch), 1)
+        batch, _ = read_batch(mesh, job.samples, range(self._scope.global_batch), 1, job.mask_at)
         result, buckets = trainer.step(batch), trainer.parameters.buckets
         if config.train.one_pass_update:
             # It has cleared the gradients. After one step, Adam's first moment is a multiple of them.

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from meshwright.comm.mesh import Mesh
 from meshwright.data.mixture import Mixture
@@ -20,6 +22,7 @@ from meshwright.trainer.roll_call import Roll
 from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.step import Trainer
 from meshwright.watch import curves
+from meshwright.watch.attention_load import relative_load
 from meshwright.watch.finding import Corruption, Finding
 from meshwright.watch.non_finite import explain_non_finite
 from meshwright.watch.order import check_epochs, position_mismatch
@@ -43,6 +46,7 @@ class Watchers:
         self._folder, self._first_timed_step = RunFolder(job.run_dir), start.step + _UNTIMED_STEPS + 1
         self.replicas = ReplicaWatcher(mesh, trainer.parameters.buckets, trainer.state(), store)
         self._previous: Mapping[str, Any] | None = None
+        self._previous_loads: NDArray[np.float64] | None = None
         self._has_judged = False
         history, undone = self._read_history(start) if mesh.rank == 0 else ([], {})
         self._curves, self._pace = curves.CurveWatcher(history, undone), PaceWatcher(self._peers(), mesh.device.type)
@@ -68,9 +72,12 @@ class Watchers:
         timed, self._previous = self._previous, line
         if timed and timed["step"] >= self._first_timed_step and timed["step"] not in job.config.run.profile_steps:
             self._watch_pace(timed, roll)
+        if job.mask_at is not None:
+            queries = job.request.workload.tokens_per_step // self._mesh.data.size
+            self._previous_loads = relative_load(job.source.spec, job.seq_len, roll.attended_pairs / queries)
 
     def _watch_pace(self, line: Mapping[str, Any], roll: Roll) -> None:
-        window = self._pace.add(line["step"], line["step_time_s"], roll.timings)
+        window = self._pace.add(line["step"], line["step_time_s"], roll.timings, self._previous_loads)
         if window is None:
             return
         troubles = self._pace.judge(window)

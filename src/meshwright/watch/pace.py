@@ -24,11 +24,20 @@ CROWDED_SHARE = 0.1
 class Window:
     """The medians of a few consecutive steps."""
 
-    def __init__(self, last_step: int, step_times_s: Sequence[float], tables: Sequence[NDArray[np.float64]]) -> None:
+    def __init__(
+        self,
+        last_step: int,
+        step_times_s: Sequence[float],
+        tables: Sequence[NDArray[np.float64]],
+        loads: Sequence[NDArray[np.float64]] = (),
+    ) -> None:
         self.steps = f"steps {last_step - len(tables) + 1} to {last_step}"
         self.step_time_s = float(np.median(step_times_s))
         self.by_step = np.stack(tables)
         self.by_rank: NDArray[np.float64] = np.median(self.by_step, axis=0)
+        self.loads = np.stack(loads) if loads else np.ones(self.by_step.shape[:2])
+        """By step and rank: the most that the documents make of the work, where 1 is the work without a mask."""
+        self.load = float(np.median(self.loads.max(axis=1)))
 
     def mean(self, part: str) -> float:
         return float(self.by_rank[:, COLUMN[part]].mean())
@@ -45,17 +54,23 @@ class PaceWatcher:
         """`peers` are the sets of ranks that have the same work."""
         self._peers, self._device_type = [np.array(ranks) for ranks in peers if len(ranks) > 1], device_type
         self._recent: deque[tuple[float, NDArray[np.float64]]] = deque()
+        self._loads: list[NDArray[np.float64]] = []
         self._baseline: Window | None = None
         self._windows = 0
         self._troubles: set[str] = set()
 
-    def add(self, step: int, step_time_s: float, timings: NDArray[np.float64]) -> Window | None:
+    def add(
+        self, step: int, step_time_s: float, timings: NDArray[np.float64], loads: NDArray[np.float64] | None = None
+    ) -> Window | None:
         """`timings` has a row of `Timings` for each rank. Every few steps it completes a window."""
         self._recent.append((step_time_s, timings))
+        if loads is not None:
+            self._loads.append(loads)
         if len(self._recent) < WINDOW:
             return None
-        window = Window(step, [time_s for time_s, _ in self._recent], [table for _, table in self._recent])
+        window = Window(step, [time_s for time_s, _ in self._recent], [table for _, table in self._recent], self._loads)
         self._recent.clear()
+        self._loads.clear()
         return window
 
     def judge(self, window: Window) -> list[Finding]:
@@ -74,8 +89,10 @@ class PaceWatcher:
         for ranks in self._peers:
             own = window.by_step[:, ranks, COLUMN["own"]]
             # The lower median, so that of two ranks the faster is the yardstick.
-            usual = np.sort(own, axis=1)[:, [(len(ranks) - 1) // 2]]
-            lagging = (own > _STRAGGLER_FACTOR[self._device_type] * usual) & (own > usual + _SMALLEST_LOSS_S)
+            yardstick, loads = np.argsort(own, axis=1)[:, [(len(ranks) - 1) // 2]], window.loads[:, ranks]
+            usual = np.take_along_axis(own, yardstick, axis=1)
+            fair = usual * np.maximum(1, loads / np.take_along_axis(loads, yardstick, axis=1))
+            lagging = (own > _STRAGGLER_FACTOR[self._device_type] * fair) & (own > fair + _SMALLEST_LOSS_S)
             for index in np.flatnonzero(lagging.sum(axis=0) >= WINDOW - 1):
                 slow[int(ranks[index])] = float(np.median(own[:, index])), float(np.median(usual))
         if slow:
@@ -100,7 +117,8 @@ class PaceWatcher:
 
     def _sag(self, window: Window, baseline: Window) -> Iterator[Finding]:
         lost_s = window.step_time_s - baseline.step_time_s
-        if lost_s < _SMALLEST_LOSS_S or window.step_time_s < _SAG_FACTOR[self._device_type] * baseline.step_time_s:
+        fair_s = baseline.step_time_s * max(1, window.load / baseline.load)
+        if lost_s < _SMALLEST_LOSS_S or window.step_time_s < _SAG_FACTOR[self._device_type] * fair_s:
             return
         message = (
             f"In {window.steps} a step took {format_duration(window.step_time_s)}, against "

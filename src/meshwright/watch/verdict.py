@@ -65,7 +65,8 @@ def give_verdict(
     plan_applies = has_own_speeds or (request.cluster.name != NOMINAL and not window.is_crowded)
 
     causes = [*troubles, *(caution.message for caution in cautions if caution.is_costly)]
-    is_behind = plan_applies and window.step_time_s > _BEHIND_PLAN[device.type] * plan.step_time_s
+    # The plan knows no documents, and long ones cost more in the variable-length kernel than no mask at all.
+    is_behind = plan_applies and window.step_time_s > _BEHIND_PLAN[device.type] * plan.step_time_s * max(1, window.load)
     is_low = line_applies and mfu < MFU_LINE
     if is_behind and not troubles:
         part = max(measured, key=lambda part: measured[part] - planned[part])

@@ -1,0 +1,83 @@
+"""The loss on held-out samples. It reads the weights and changes nothing that training sees."""
+
+import math
+import time
+from collections.abc import Callable
+
+import torch
+
+from meshwright.comm.mesh import Mesh
+from meshwright.data.mixture import Mixture
+from meshwright.kernels.device import to_device
+from meshwright.parallel.block import MicroBatch
+from meshwright.parallel.vocabulary import IGNORED
+from meshwright.trainer.batch import cut_micro_batches
+from meshwright.trainer.job import Job
+from meshwright.trainer.run_folder import RunFolder
+from meshwright.trainer.step import Trainer
+from meshwright.trainer.validation_plan import plan_validation
+from meshwright.watch.finding import Severity
+from meshwright.watch.watchdog import Watchdog
+
+GRACE_S = 10.0
+"""How long a validation may hold up the save that a stop signal asks for."""
+# Its exponential is near the largest float.
+_LARGEST_LOSS = 700
+
+
+class Validator:
+    """All ranks make every call."""
+
+    def __init__(self, job: Job, samples: Mixture, mesh: Mesh, trainer: Trainer, watchdog: Watchdog) -> None:
+        self._job, self._samples, self._mesh, self._trainer, self._watchdog = job, samples, mesh, trainer, watchdog
+        self._folder, self.plan = RunFolder(job.run_dir), plan_validation(job.config, samples.per_epoch)
+
+    def announce(self, steps_done: int) -> None:
+        if steps_done < self.plan.last_step:
+            self._tell("info", str(self.plan))
+        elif self._mesh.rank == 0 and not any("val_loss" in line for line in self._folder.metrics.records()):
+            self._tell("warning", "No step is left to train, so nothing is validated. Raise train.steps.")
+
+    def measure(self, step: int, wants_stop: Callable[[], bool]) -> dict[str, float]:
+        """What to add to the step's metrics. It goes a global batch at a time, so it needs no more memory than that."""
+        began, loss_sum = time.perf_counter(), 0.0
+        everything, batch = range(self.plan.samples), self._job.config.train.global_batch
+        for start in everything[::batch]:
+            is_late = step < self.plan.last_step and wants_stop() and time.perf_counter() - began > GRACE_S
+            # Each round counts as progress, so the whole may take any time.
+            with self._watchdog.patience():
+                round_sum, late_ranks = self._round(everything[start : start + batch], is_late)
+            loss_sum += round_sum
+            if late_ranks and start + batch < len(everything):
+                self._tell("warning", f"The validation of step {step} was given up, to save and stop in time.")
+                return {}
+        # Else the next step would find its weights gathered, and look faster than it is.
+        for bucket in self._trainer.parameters.buckets:
+            bucket.weights_changed()
+        loss, spent = loss_sum / (len(everything) * self._job.seq_len), {"val_time_s": time.perf_counter() - began}
+        if not loss < _LARGEST_LOSS:
+            self._tell("warning", f"The validation loss of step {step} is {loss:.4g}. Lower optimizer.lr.")
+            return spent
+        return {"val_loss": loss, "val_perplexity": math.exp(loss)} | spent
+
+    def _round(self, positions: range, is_late: bool) -> list[float]:
+        mesh = self._mesh
+        # The ranks of a tensor group all hold the same sum, so one speaks for them.
+        loss_sum = self._trainer.pipeline.evaluate(self._micro_batches(positions)) * (mesh.tp.index == 0)
+        vote = to_device(torch.tensor(is_late, dtype=torch.float64), mesh.device)
+        return mesh.world.all_reduce(torch.stack([loss_sum, vote]), "validation").wait().tolist()
+
+    def _micro_batches(self, positions: range) -> list[MicroBatch]:
+        """ZeRO-3 needs as many on every rank, and compiled kernels need them full. Rows that do not count fill up."""
+        layout = self._mesh.layout
+        rows = math.ceil(len(positions) / (layout.dp * layout.micro_batch)) * layout.micro_batch
+        own = positions[self._mesh.dp_index * rows :][:rows]
+        ids = torch.from_numpy(self._samples.read(own or positions[:1]))
+        ids = ids[torch.arange(rows) % len(ids)]
+        labels = ids[:, 1:].clone()
+        labels[len(own) :] = IGNORED
+        return cut_micro_batches(self._mesh, ids[:, :-1], labels, range(rows), None, self._job.mask_at)
+
+    def _tell(self, severity: Severity, message: str) -> None:
+        if self._mesh.rank == 0:
+            self._folder.log_event("validation", severity, message)
