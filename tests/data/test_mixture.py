@@ -3,6 +3,7 @@ import random
 from fractions import Fraction
 
 import numpy as np
+import psutil
 import pytest
 
 from meshwright.data.interleave import Interleaving, whole_weights
@@ -78,6 +79,15 @@ def test_an_epoch_ends_where_the_first_sample_comes_again(corpora, weights, fewe
     *epoch, following = mixture.read(range(mixture.per_epoch + 1))[:, 0].tolist()
     assert len(set(epoch)) == len(epoch) >= fewest
     assert following in epoch
+
+
+def test_many_sources_share_one_limit_on_open_files(tmp_path, open_data):
+    for source in range(200):
+        np.save(tmp_path / f"{source}.npy", [source] * 3)
+    mixture = Mixture([open_data(tmp_path / f"{source}.npy") for source in range(200)], None, 2, 0)
+    before = psutil.Process().num_fds()
+    assert sorted(mixture.read(range(200))[:, 0]) == list(range(200))
+    assert psutil.Process().num_fds() - before <= 128
 
 
 def test_refuses_the_same_tokens_twice(corpora):

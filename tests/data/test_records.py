@@ -78,6 +78,11 @@ def test_the_text_field_can_be_named(read):
     assert read("a.parquet", parquet(["x"], ("a.b",)), "a.b") == ["x"]
 
 
+def test_json_lines_without_a_suffix_or_the_field_are_not_taken_for_text(read):
+    with pytest.raises(InputError, match="no field 'body'"):
+        read("part-0.gz", gzip.compress(LINES.encode()), "body")
+
+
 def test_text_stays_text(read, capsys):
     assert read("a.txt.zst", zstd(b"one\r\n\r\ntwo")) == ["one\n\ntwo"]
     assert read("a.ipynb", '{"cells": [{"text": "x"}]}') == ['{"cells": [{"text": "x"}]}']
@@ -141,11 +146,17 @@ def test_the_limits_are_exact(read, monkeypatch):
     monkeypatch.setattr(records, "MOST_CHARS", 500)
     monkeypatch.setattr(compression, "BLOCK_BYTES", 7)
     assert read("a.json", '{"text": "' + "[" * 200 + '", "x": ' + "[" * 99 + "]" * 99 + "}") == ["[" * 200]
+    monkeypatch.setattr(records, "MOST_STRUCTURE_CHARS", 20)
+    assert read("a.json", '{"text":"' + '\\"' * 50 + '","x":' + "1" * 15 + "}") == ['"' * 50]
+    with pytest.raises(InputError, match="limit of 20 characters outside its strings"):
+        read("a.json", '{"text":"\\\\","x":' + "1" * 16 + "}")
     assert read("a.json", json.dumps(["x" * 498] * 3)) == ["x" * 498] * 3
     with pytest.raises(InputError, match=r"line 1: .*limit of 500 characters"):
         read("a.json", json.dumps(["x" * 499]))
     with pytest.raises(InputError, match=r"row 2: .*limit of 500 characters"):
         read("a.parquet", parquet(["x" * 500, "x" * 501]))
+    with pytest.raises(InputError, match=r"rows 3 to 3: .*limit of 500 characters"):
+        read("a.parquet", parquet(["", "", "x" * 2**23]))
 
 
 @pytest.mark.parametrize("name", ["a.json.gz", "a.json.zst"])

@@ -97,3 +97,17 @@ def test_a_file_that_is_no_config(folder, monkeypatch, content, message):
     (folder / "config.json").write_bytes(content)
     with pytest.raises(InputError, match=f"config.json.*{message}"):
         open_source(folder)
+
+
+@pytest.mark.parametrize(("quiet_s", "shows"), [(60, False), (0, True)])
+def test_the_hubs_bars_show_only_when_a_download_takes_a_while(monkeypatch, folder, capsys, quiet_s, shows):
+    def download(name, allow_patterns, tqdm_class):
+        with tqdm_class(total=1, desc="Fetching") as bar:
+            bar.update()
+            bar.set_description("Download complete")
+        return folder
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("meshwright.spec.files._QUIET_S", quiet_s)
+    open_source("owner/name")
+    assert bool(capsys.readouterr().err) == shows

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from meshwright import InputError, RunConfig
+from meshwright.data.destination import prepare_folder
 from tests.support.attempts import Run, local_job
 from tests.support.program import save_tokens
 
@@ -73,6 +74,24 @@ def test_warns_of_data_that_will_not_do_what_was_meant(new_run):
     assert "0 epochs of 33 tokens. The run ends before its first turn" in notes
     assert "99 is not among the first 33 tokens of code.npy" in notes
     assert "validation data code.npy is also trained on" in notes
+
+
+def test_warns_of_ids_that_the_tokenizer_cannot_have_made(new_run):
+    np.save("wide.npy", np.arange(280))
+    run = new_run("data.train=wide.npy", "data.tokenizer=bytes", "train.steps=1").attempt()
+    assert "has the id 279, and the tokenizer bytes has only 257" in run.events("data")[1]
+
+
+def test_sources_share_one_tokenizer_and_the_text_field_reaches_them(new_run, job, folder):
+    (folder / "a.jsonl").write_text('{"body": "' + "x" * 99 + '"}')
+    assert job("data.train=a.jsonl", "data.text_field=body").samples.tokens == 100
+    with pytest.raises(InputError, match="no field 'text'"):
+        job("data.train=a.jsonl")
+    manifest = prepare_folder(["notes.txt"], "bytes", "text", folder / "foreign")
+    (folder / "foreign/manifest.json").write_text(manifest.model_dump_json().replace('"bytes"', '"other"'))
+    with pytest.raises(InputError, match="foreign was prepared with another tokenizer"):
+        job("data.train=notes.txt", "data.validation=foreign")
+    assert "will have no tokenizer" in new_run("data.train=foreign", "train.steps=1").attempt().events("data")[1]
 
 
 def test_the_end_token(job):

@@ -13,7 +13,9 @@ from meshwright.errors import InputError
 _DECODER = json.JSONDecoder(object_pairs_hook=tuple, parse_int=len, parse_float=len)
 # Files that were joined with `cat` have byte-order marks between their records.
 _CONTENT = re.compile(r"[^\s\ufeff]")
+_STRING = re.compile(r'"(?:[^"\\]++|\\.?)*+"?')
 _LONGEST_ATOM = len(r"\ud83d\ude42")
+_QUOTED = 12
 _KINDS = {type(None): "null", bool: "true or false", list: "an array", tuple: "an object"}
 _TOO_DEEP = f"the record is nested deeper than the limit of {records.DEEPEST} levels"
 
@@ -42,11 +44,12 @@ def begins_with_record(text: str, field: str) -> bool:
     if not (start := re.match(r'\s*(?:\[\s*)?(?=\{\s*")', text)):
         return False
     try:
-        return any(name == field for name, _ in _DECODER.raw_decode(text, start.end())[0])
+        record, end = _DECODER.raw_decode(text, start.end())
     except json.JSONDecodeError as error:
         return _may_go_on(error) and json.dumps(field, ensure_ascii=False) in text
     except RecursionError:
         return False
+    return any(name == field for name, _ in record) or text.startswith('\n{"', end)
 
 
 class _Cursor:
@@ -101,16 +104,28 @@ class _Cursor:
                 raise self.refusal(_TOO_DEEP) from None
             except json.JSONDecodeError as error:
                 problem = f"{error.msg.removesuffix(' at')} on line {self._line_of(error.pos)}"
-                if _may_go_on(error) and len(self._held) - self._at > records.MOST_CHARS:
-                    raise self.refusal(records.too_long()) from None
+                around = self._held[max(0, error.pos - _QUOTED) : error.pos + _QUOTED]
+                if _may_go_on(error):
+                    self._check_size(len(self._held))
                 if not (_may_go_on(error) and self._read_more()):
-                    raise self.refusal(f"the record is not valid JSON, or is cut short ({problem})") from None
-        if end - self._at > records.MOST_CHARS:
-            raise self.refusal(records.too_long())
+                    raise self.refusal(
+                        f"the record is not valid JSON, or is cut short ({problem}, near {around!a})"
+                    ) from None
+        self._check_size(end)
         brackets = self._held.count("{", self._at, end) + self._held.count("[", self._at, end)
         if brackets > records.DEEPEST and _is_too_deep(record):
             raise self.refusal(_TOO_DEEP)
         return record, end
+
+    def _check_size(self, end: int) -> None:
+        size, most = end - self._at, records.MOST_STRUCTURE_CHARS
+        if size > records.MOST_CHARS:
+            raise self.refusal(records.too_long())
+        if size > most and size - sum(s.end() - s.start() for s in _STRING.finditer(self._held, self._at, end)) > most:
+            raise self.refusal(
+                f"the record has more than the limit of {most:,} characters outside its strings. "
+                "If it wraps the records, save their array alone"
+            )
 
     def _read_more(self) -> bool:
         """Doubles what is held of a record, up to the limit, so that parsing it anew each time stays linear."""

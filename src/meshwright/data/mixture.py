@@ -55,14 +55,18 @@ class Mixture:
         """How many of the first `positions` each source fills."""
         return [count for _, count in sorted(zip(self._order, self._interleaving.counts(positions), strict=True))]
 
-    def read(self, positions: range) -> NDArray[np.int64]:
-        """The tokens at each position, as [len(positions), seq_len + 1]."""
+    def locate(self, positions: range) -> dict[int, dict[int, int]]:
+        """By source, and by row of `positions`: the position in that source's own stream."""
         places: dict[int, dict[int, int]] = defaultdict(dict)
         for row, position in enumerate(positions):
             leaf, own_position = self._interleaving.locate(position)
             places[self._order[leaf]][row] = own_position
+        return places
+
+    def read(self, positions: range) -> NDArray[np.int64]:
+        """The tokens at each position, as [len(positions), seq_len + 1]."""
         rows = np.empty((len(positions), self.seq_len + 1), dtype=np.int64)
-        for index, own in places.items():
+        for index, own in self.locate(positions).items():
             rows[list(own)] = self.sources[index].read(list(own.values()))
         return rows
 

@@ -12,7 +12,8 @@ from meshwright.data import records
 from meshwright.data.compression import BLOCK_BYTES, BrokenCompression, compression_of, read_blocks
 from meshwright.errors import InputError
 
-_BATCH_ROWS = 64
+_BATCH_ROWS, _BATCH_BYTES = 64, 2**22
+_WIDEST_CHAR = 4
 # Some writers leave text unmarked, as binary.
 _TEXT_TYPES = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view")
 
@@ -46,7 +47,7 @@ def _read(file: IO[bytes], path: Path, field: str, on_bytes: Callable[[int], Non
     if str(kind.value_type if pyarrow.types.is_dictionary(kind) else kind) not in _TEXT_TYPES:
         raise InputError(f"{path}: the field {field!r} holds {kind}, not text. Name another field, or convert it.")
     row = 0
-    for batch in table.iter_batches(_BATCH_ROWS, columns=[field], use_threads=False):
+    for batch in table.iter_batches(_batch_rows(table, path, field), columns=[field], use_threads=False):
         on_bytes(size * (row + len(batch)) // max(rows, 1) - size * row // max(rows, 1))
         for value in batch.column(field).cast(pyarrow.large_binary()).to_pylist():
             row += 1
@@ -61,3 +62,15 @@ def _read(file: IO[bytes], path: Path, field: str, on_bytes: Callable[[int], Non
             yield text
     if row != rows:
         raise InputError(f"{path} is damaged: it lists {rows} rows and holds {row}. Fetch the file again.")
+
+
+def _batch_rows(table: pyarrow.parquet.ParquetFile, path: Path, field: str) -> int:
+    """Fewer where texts are long. Where their average is beyond the limit, they are refused unread."""
+    column = [column.path for column in table.schema].index(field)
+    batch_rows, first = _BATCH_ROWS, 1
+    for group in map(table.metadata.row_group, range(table.num_row_groups)):
+        row_bytes = group.column(column).total_uncompressed_size // max(group.num_rows, 1)
+        if row_bytes > _WIDEST_CHAR * records.MOST_CHARS + _BATCH_BYTES:
+            raise InputError(f"{path}, rows {first} to {first + group.num_rows - 1}: {records.too_long()}.")
+        batch_rows, first = min(batch_rows, _BATCH_BYTES // (row_bytes + 1) + 1), first + group.num_rows
+    return batch_rows

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 MOST_CHARS = 2**26
+# Parsed, a character of brackets and numbers takes up to 30 bytes, and far longer than one of a string.
+MOST_STRUCTURE_CHARS = 2**22
 DEEPEST = 100
 _MOST_NAMED = 10
 

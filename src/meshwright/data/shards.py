@@ -46,16 +46,15 @@ class ShardReader:
     def __init__(self, shards: Sequence[Shard]) -> None:
         self._shards = shards
         self._starts = [0, *itertools.accumulate(shard.tokens for shard in shards)]
-        self._map = functools.lru_cache(_MAX_OPEN_MAPS)(Shard.map)
 
-    def __reduce__(self) -> tuple[type["ShardReader"], tuple[Sequence[Shard]]]:
-        """Another process opens its own maps."""
-        return ShardReader, (self._shards,)
+    @functools.lru_cache(_MAX_OPEN_MAPS)  # noqa: B019  # One limit for the readers of all sources together.
+    def _map(self, index: int) -> Tokens:
+        return self._shards[index].map()
 
     def read_into(self, out: NDArray[np.int64], start: int) -> None:
         while len(out):
             index = bisect.bisect_right(self._starts, start) - 1
-            part = self._map(self._shards[index])[start - self._starts[index] :][: len(out)]
+            part = self._map(index)[start - self._starts[index] :][: len(out)]
             out[: len(part)] = part
             out, start = out[len(part) :], start + len(part)
 

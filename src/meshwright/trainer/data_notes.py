@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from meshwright.data.corpus import Corpus
 from meshwright.trainer.job import Job
 from meshwright.trainer.resume import Start
 from meshwright.watch.finding import Finding
@@ -11,7 +12,9 @@ _SEARCHED_TOKENS = 2**24
 
 def notes_on_data(job: Job, start: Start) -> Iterator[Finding]:
     yield from _epochs(job, start)
-    yield from _missing_ends(job)
+    for mixture in filter(None, (job.samples, job.validation)):
+        for source in mixture.sources:
+            yield from _doubts(job, source.corpus)
     trained_on = {source.corpus.fingerprint for source in job.samples.sources}
     for source in job.validation.sources if job.validation else ():
         if source.corpus.fingerprint in trained_on:
@@ -28,14 +31,21 @@ def _epochs(job: Job, start: Start) -> Iterator[Finding]:
         yield Finding("data", "warning" if unused else "info", f"{source.corpus.source}: {share}{epochs}.{unused}")
 
 
-def _missing_ends(job: Job) -> Iterator[Finding]:
-    if not job.config.data.document_mask or job.end_id is None:
-        return
-    for source in (*job.samples.sources, *(job.validation.sources if job.validation else ())):
-        corpus, searched = source.corpus, min(source.corpus.tokens, _SEARCHED_TOKENS)
-        if corpus.end_id is None and not corpus.holds(job.end_id, among_first=searched):
-            message = (
-                f"The end token {job.end_id} is not among the first {searched:,} tokens of {corpus.source}, so "
-                "data.document_mask finds no documents there. If another token ends them, set data.end_id."
-            )
-            yield Finding("data", "warning", message)
+def _doubts(job: Job, corpus: Corpus) -> Iterator[Finding]:
+    if corpus.tokenizer_fingerprint and not job.tokenizer:
+        message = f"The trained model will have no tokenizer. Set data.tokenizer to the one that made {corpus.source}."
+        yield Finding("data", "warning", message)
+    if job.tokenizer and corpus.scan.highest.id >= job.tokenizer.vocab_size:
+        message = (
+            f"{corpus.source} has the id {corpus.scan.highest.id}, and the tokenizer {job.config.data.tokenizer} has "
+            f"only {job.tokenizer.vocab_size}. If another tokenizer made the ids, set data.tokenizer."
+        )
+        yield Finding("data", "warning", message)
+    searched = min(corpus.tokens, _SEARCHED_TOKENS)
+    end_id = job.end_id if job.config.data.document_mask and corpus.end_id is None else None
+    if end_id is not None and not corpus.holds(end_id, among_first=searched):
+        message = (
+            f"The end token {end_id} is not among the first {searched:,} tokens of {corpus.source}, so "
+            "data.document_mask finds no documents there. If another token ends them, set data.end_id."
+        )
+        yield Finding("data", "warning", message)
