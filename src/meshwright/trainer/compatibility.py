@@ -23,7 +23,7 @@ def data_state(job: Job, position: int) -> DataState:
         seq_len=job.seq_len,
         proportions=job.samples.proportions,
         document_mask=job.config.data.document_mask,
-        end_id=job.end_id if job.config.data.document_mask else None,
+        end_id=job.mask_at,
     )
 
 
