@@ -1,6 +1,6 @@
 """The best layouts for a request: cheap lower bounds first, then full prices only where they could win."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -119,8 +119,6 @@ def _variants_that_fit(request: Request, shape: Layout, limit_s: float) -> Itera
     if not _fits(request, _lean(request, shape)):
         return
     stages, orders = candidates.zero_stages(request, shape), candidates.likely_orders(request, shape)
-    hybrids = [replace(shape, order=order) for order in orders]
-    hybrids = [replace(each, zero_group=size) for each in hybrids for size in candidates.zero_groups(request, each)]
     # No schedule needs less memory than the shape's own, so what does not fit there is not tried elsewhere.
     least_zero = {
         recompute: next((z for z in stages if _fits(request, replace(shape, zero=z, recompute=recompute))), None)
@@ -135,6 +133,8 @@ def _variants_that_fit(request: Request, shape: Layout, limit_s: float) -> Itera
                 layouts = (Layout(*head, *rest, order, shape.zero_group, shape.tp_chunks) for order in orders)
                 timed = ((layout, step_time(request.workload, layout, request.cluster)) for layout in layouts)
                 layout, timing = min(timed, key=lambda pair: pair[1].step_time_s)
+                if zero >= 2 and timing.step_time_s - timing.exposed_s["dp"] < limit_s:
+                    yield from _hybrids_that_fit(request, layout, limit_s)
                 if timing.step_time_s < limit_s:
                     if (memory := _memory(request, layout)).total_bytes > usable_bytes(request):
                         continue
@@ -143,23 +143,18 @@ def _variants_that_fit(request: Request, shape: Layout, limit_s: float) -> Itera
                 if zero > 0 or len(stages) == 1:
                     below = zero if zero > 1 else 0
                     break
-            if least is not None and least >= 2:
-                variants = (
-                    replace(h, recompute=recompute, schedule=schedule, virtual_stages=virtual_stages) for h in hybrids
-                )
-                yield from _hybrids_that_fit(request, variants, range(least, 4), limit_s)
 
 
-def _hybrids_that_fit(request: Request, hybrids: Iterable[Layout], stages: range, limit_s: float) -> Iterator[Priced]:
+def _hybrids_that_fit(request: Request, whole: Layout, limit_s: float) -> Iterator[Priced]:
     """Stages 2 and 3 talk in every pass, which a smaller group keeps off the slow links."""
-    for hybrid in hybrids:
-        for layout in (replace(hybrid, zero=zero) for zero in stages):
-            timing = step_time(request.workload, layout, request.cluster)
-            if timing.step_time_s >= limit_s:
-                break
-            if (memory := _memory(request, layout)).total_bytes <= usable_bytes(request):
-                yield Priced(layout, timing, memory, True)
-                break
+    for order in candidates.likely_orders(request, whole):
+        placed = replace(whole, order=order)
+        for size in candidates.zero_groups(request, placed):
+            stages = (replace(placed, zero=zero, zero_group=size) for zero in range(whole.zero, 4))
+            if hybrid := next((layout for layout in stages if _fits(request, layout)), None):
+                priced = price(request, hybrid)
+                if priced.step_time_s < limit_s:
+                    yield priced
 
 
 def _lean(request: Request, shape: Layout) -> Layout:
