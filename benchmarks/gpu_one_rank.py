@@ -40,7 +40,7 @@ def _attention(shape, ring, device):
     kv = normal(2, 1, positions, shape.kv_heads, head_dim)
 
     def work():
-        ring_attention_backward(ring, dout, q, kv, *ring_attention(ring, q, kv))
+        ring_attention_backward(ring, dout, q, kv, *ring_attention(ring, q, kv, mask=None), mask=None)
 
     return partial(timed, work, device)
 

@@ -3,12 +3,14 @@
 sudo python benchmarks/overlap.py [--cases cp zero-3] [--steps 5]
 
 Each step is timed four ways in turn: with overlap on and off, and with the link slow and fast. What the slow link adds
-with overlap off is the traffic's time. What it adds with overlap on is the part that is exposed.
+with overlap off is the traffic's time. What it adds with overlap on is the part that is exposed. The noise is
+a step's mean distance from its median, and no share is given where it drowns the traffic.
 """
 
 import argparse
 import functools
 import inspect
+import statistics
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 from unittest.mock import patch
@@ -22,6 +24,7 @@ from meshwright.comm.group import Group, Pending
 FAST_RATE = "100gbit"
 # Small beside every message, or the shaper itself would hide traffic by saving up for it during the arithmetic.
 BURST = "32kb"
+LEAST_SIGNAL = 4
 WIDE = Shape(hidden=512, layers=2, mlp_width=1536, heads=8, kv_heads=4, vocab=512, seq_len=256)
 DEEP = Shape(hidden=256, layers=6, mlp_width=768, heads=4, kv_heads=2, vocab=512, seq_len=256)
 # With few weights, since the ranks of a ring sum their gradients too.
@@ -73,11 +76,14 @@ def measure_on_rank(name, nodes, steps):
         if dist.get_rank() == 0:
             shape_link(nodes, rate, BURST if rate == slow_rate else "16mb")
         with mode():
-            return timed(step)
+            seconds, _ = timed(step)
+        return seconds, seconds
 
     modes = nullcontext, overlap_off
     trials = {(m, rate): functools.partial(trial, m, rate) for m in modes for rate in (slow_rate, FAST_RATE)}
-    return list(take_turns(trials, steps, warm_up=1)[0].values())
+    medians, every = take_turns(trials, steps, warm_up=1)
+    deviations = [abs(seconds - medians[way]) for way in trials for seconds in every[way][1:]]
+    return *medians.values(), statistics.mean(deviations)
 
 
 def main():
@@ -88,13 +94,15 @@ def main():
     if options.steps < 1:
         parser.error("--steps must be 1 or more.")
     with two_nodes(FAST_RATE) as nodes:
-        titles = "overlap on", "overlap off", "fast link", "traffic", "exposed", "hidden"
+        titles = "overlap on", "overlap off", "fast link", "traffic", "exposed", "noise", "hidden"
         print(f"{'':15}{'link':>8}" + "".join(f"{title:>13}" for title in titles))
         for name in options.cases:
-            on, on_fast, off, off_fast = call_on_ranks(nodes, [0, 1], measure_on_rank, name, nodes, options.steps)
+            on, on_fast, off, off_fast, noise = call_on_ranks(
+                nodes, [0, 1], measure_on_rank, name, nodes, options.steps
+            )
             traffic, exposed = off - off_fast, on - on_fast
-            times = "".join(f"{seconds:11.3f} s" for seconds in (on, off, on_fast, traffic, exposed))
-            hidden = f"{1 - exposed / traffic:.0%}" if traffic > 0 else "too noisy"
+            times = "".join(f"{seconds:11.3f} s" for seconds in (on, off, on_fast, traffic, exposed, noise))
+            hidden = f"{1 - exposed / traffic:.0%}" if traffic > LEAST_SIGNAL * noise else "too noisy"
             print(f"{name:15}{CASES[name].rate:>8}{times}{hidden:>13}", flush=True)
 
 

@@ -143,7 +143,7 @@ class PyTorchStep:
             for layer in llama.layers.values():
                 layer.compile(fullgraph=True)
         if layout.dp > 1:
-            shard_parameters(llama, layout.dp, getattr(ours.config.layout, "zero_group", None) or layout.dp)
+            shard_parameters(llama, layout.dp, layout.zero_shards)
         self._schedule = self._pipeline() if layout.pp > 1 else None
         groups = [
             {"params": [p for p in llama.parameters() if p.ndim > 1], "weight_decay": settings.weight_decay},
