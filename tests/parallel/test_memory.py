@@ -22,6 +22,24 @@ def _measure_on_rank(device, case):
         return resident, live.least_peak(lambda: trainer.step(case.batch(mesh, 1)), repeats)
 
 
+def _added_by_each_on_rank(device, case):
+    gc.collect()
+    with LiveTensors() as live:
+        mesh, trainer = case.build(device)
+        batch = case.batch(mesh, 1)
+        resident, works = (
+            live.current,
+            (lambda: trainer.pipeline.evaluate(batch.micro_batches), lambda: trainer.step(batch)),
+        )
+        return [live.least_peak(work, 1) - resident for work in works]
+
+
+def test_validation_keeps_no_activations(pool, model_folder):
+    case = Case(model_folder("llama", num_hidden_layers=8), Layout(pp=2, schedule="gpipe"), random_steps(1, batch=4))
+    for validating, training in pool.run(2, _added_by_each_on_rank, case):
+        assert 0 < validating < training / 4
+
+
 @pytest.fixture(scope="module")
 def measure(pool, tmp_path_factory):
     """The bytes that the heaviest rank holds between steps, and what a step adds at its peak."""

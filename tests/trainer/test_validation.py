@@ -86,8 +86,8 @@ def test_a_subset_is_the_same_whatever_the_layout_the_seed_and_the_batch(new_run
 @pytest.mark.parametrize(
     ("settings", "layout"),
     [
-        ("train.one_pass_update=true", "dp=2 zero=1 micro_batch=3"),
-        ("train.precision=bf16", "pp=2 dp=2 zero=3 micro_batch=3"),
+        ("train.one_pass_update=true train.precision=bf16", "dp=2 zero=1 micro_batch=3"),
+        ("", "pp=2 dp=2 zero=3 micro_batch=3"),
     ],
 )
 def test_training_keeps_every_bit_also_across_resumes(new_run, settings, layout):
