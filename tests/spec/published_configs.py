@@ -40,6 +40,7 @@ _LLAMA32 = _LLAMA3 | {"rope_scaling": llama3_scaling(32.0), "head_dim": 64, "tie
 _QWEN2 = {"rope_theta": 1e6, "use_sliding_window": False, "sliding_window": 131_072, "max_window_layers": 28}
 _QWEN25 = _QWEN2 | {"use_mrope": False, "max_window_layers": 24, "tie_word_embeddings": True}
 _QWEN3 = _QWEN2 | {"sliding_window": None, "head_dim": 128, "attention_bias": False, "tie_word_embeddings": True}
+_SMOL = {"rope_theta": 100_000.0, "tie_word_embeddings": True}
 _8B = (32, 4096, 32, 8, 14_336)
 
 PUBLISHED = {
@@ -47,6 +48,7 @@ PUBLISHED = {
     "Llama-3-8B": (_config("llama", _8B, 128_256, 8192, **_LLAMA3), 8_030_261_248),
     "Llama-3.1-8B": (_config("llama", _8B, 128_256, 131_072, **_LLAMA31), 8_030_261_248),
     "Llama-3.2-1B": (_config("llama", (16, 2048, 32, 8, 8192), 128_256, 131_072, **_LLAMA32), 1_235_814_400),
+    "SmolLM2-135M": (_config("llama", (30, 576, 9, 3, 1536), 49_152, 8192, **_SMOL), 134_515_008),
     "TinyLlama-1.1B": (_config("llama", (22, 2048, 32, 4, 5632), 32_000, 2048, **_LLAMA2), 1_100_048_384),
     "Mistral-7B-v0.1": (_config("mistral", _8B, 32_000, 32_768, rope_theta=1e4, sliding_window=4096), 7_241_732_096),
     "Mistral-7B-v0.3": (_config("mistral", _8B, 32_768, 32_768, rope_theta=1e6, sliding_window=None), 7_248_023_552),

@@ -1,0 +1,62 @@
+# Two pods of eight GPUs. Set the image (any with Meshwright installed) and the volume, which holds run.toml, the data
+# and the run, and which every pod must be able to write. Then: kubectl apply -f examples/kubernetes.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: meshwright
+spec:
+  # Gives each pod a name, such as train-0.meshwright.
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    job-name: train
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train
+spec:
+  completionMode: Indexed
+  completions: 2 # As --nnodes.
+  parallelism: 2
+  # When one pod fails they all do, and each counts. Their replacements resume from the last checkpoint.
+  backoffLimit: 12
+  podReplacementPolicy: Failed
+  template:
+    spec:
+      subdomain: meshwright
+      restartPolicy: Never
+      # An eviction is a SIGTERM: the ranks finish their step and save, for which torchrun gives them 30 s.
+      terminationGracePeriodSeconds: 60
+      containers:
+        - name: train
+          image: your-image
+          workingDir: /shared
+          command:
+            - bash
+            - -c
+            - |
+              run_dir=runs/first
+              torchrun --nnodes=2 --nproc-per-node=8 --node-rank="$JOB_COMPLETION_INDEX" \
+                  --master-addr=train-0.meshwright --master-port=29500 -m meshwright train run.toml "run.dir=$run_dir" &
+              agent=$!
+              trap 'kill "$agent"' TERM
+              while kill -0 "$agent" 2>/dev/null; do wait "$agent"; done
+              wait "$agent" || exit 1
+              # When one pod is evicted, the others save and end with status 0. They must fail, to be started again.
+              grep -E '"kind": "(start|finish)"' "$run_dir/events.jsonl" | tail -n 1 | grep -q '"kind": "finish"'
+          resources:
+            limits:
+              nvidia.com/gpu: 8
+          volumeMounts:
+            - name: shared
+              mountPath: /shared
+            - name: shm # NCCL needs more than a container's 64 MB.
+              mountPath: /dev/shm
+      volumes:
+        - name: shared
+          persistentVolumeClaim:
+            claimName: your-volume
+        - name: shm
+          emptyDir:
+            medium: Memory

@@ -1,0 +1,38 @@
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from meshwright.cli.main import app
+from tests.spec.published_configs import PUBLISHED
+from tests.support.program import read_lines, run
+
+ROOT = Path(__file__).parents[1]
+DEVICES = {"smollm2": 1, "llama3-8b": 8, "llama3-70b": 64, "llama3-405b": 16_384, "llama3-8b-128k": 64}
+
+
+@pytest.mark.parametrize("name", sorted({path.stem for path in ROOT.glob("examples/*.toml")} - {"demo"}))
+def test_settings_fit_when_planned_as_their_own_comment_says(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    text = (ROOT / f"examples/{name}.toml").read_text()
+    words = shlex.split(re.search(rf"meshwright (plan examples/{name}\.toml.*)", text)[1])
+    if hub_name := re.search(r'source = "\w+/(.*)"', text):
+        (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[hub_name[1]][0]))
+        words.append(f"model.source={tmp_path / 'config.json'}")
+    best = json.loads(CliRunner().invoke(app, [*words, "--json"], catch_exceptions=False).stdout)["layouts"][0]
+    assert best["tp"] * best["cp"] * best["pp"] * best["dp"] == DEVICES[name]
+    assert (best["fits"], best["warnings"]) == (True, [])
+    assert best["mfu"] > 0.35
+
+
+def test_the_python_example_trains_resumes_and_exports(tmp_path):
+    assert "Step 10 at pp=2" in run(sys.executable, ROOT / "examples/python_api.py", tmp_path).stdout
+    assert [line["step"] for line in read_lines(tmp_path / "run/metrics.jsonl")] == list(range(1, 11))
+    weights = [
+        next(folder.glob("*.safetensors")).read_bytes() for folder in (tmp_path / "run/model", tmp_path / "step-5")
+    ]
+    assert weights[0] != weights[1]
