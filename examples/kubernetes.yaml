@@ -32,19 +32,28 @@ spec:
         - name: train
           image: your-image
           workingDir: /shared
+          env:
+            - name: RUN_DIR
+              value: runs/first
+            - name: NODE_RANK
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
           command:
+            - torchrun
+            - --nnodes=2
+            - --nproc-per-node=8
+            - --node-rank=$(NODE_RANK)
+            - --master-addr=train-0.meshwright
+            - --master-port=29500
+            - --no-python
             - bash
             - -c
             - |
-              run_dir=runs/first
-              torchrun --nnodes=2 --nproc-per-node=8 --node-rank="$JOB_COMPLETION_INDEX" \
-                  --master-addr=train-0.meshwright --master-port=29500 -m meshwright train run.toml "run.dir=$run_dir" &
-              agent=$!
-              trap 'kill "$agent"' TERM
-              while kill -0 "$agent" 2>/dev/null; do wait "$agent"; done
-              wait "$agent" || exit 1
+              trap : TERM
+              meshwright train run.toml "run.dir=$RUN_DIR" || exit
               # When one pod is evicted, the others save and end with status 0. They must fail, to be started again.
-              grep -E '"kind": "(start|finish)"' "$run_dir/events.jsonl" | tail -n 1 | grep -q '"kind": "finish"'
+              grep -E '"kind": "(start|finish)"' "$RUN_DIR/events.jsonl" | tail -n 1 | grep -q '"kind": "finish"'
           resources:
             limits:
               nvidia.com/gpu: 8
