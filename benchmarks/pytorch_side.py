@@ -139,7 +139,11 @@ class PyTorchStep:
         self._llama = llama = Llama(ours.model, seq_len, blocks, ours.weights)
         if layout.tp > 1:
             split_tensors(llama, layout.tp)
-        if compiled:
+        # A compiled backward pass is one piece, which zero-bubble cannot split.
+        if compiled and layout.schedule != "zero-bubble":
+            if layout.tp > 1:
+                # The backward pass fails if a compiled layer's input is a collective's pending result.
+                llama.embed_tokens.register_forward_hook(lambda module, inputs, output: output.clone())
             for layer in llama.layers.values():
                 layer.compile(fullgraph=True)
         if layout.dp > 1:

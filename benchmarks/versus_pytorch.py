@@ -38,7 +38,7 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rate", default="400mbit")
     parser.add_argument("--steps", type=int, default=7, help=f"timed steps, after {WARM_UP_STEPS} to warm up")
-    parser.add_argument("--compile", action="store_true", help="compile PyTorch's layers; it needs a C++ compiler")
+    parser.add_argument("--compile", action="store_true", help="compile PyTorch's layers, except under zero-bubble")
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be 1 or more.")
