@@ -185,7 +185,7 @@ def test_sbatch_gets_its_own_quoting(tmp_path):
         ("run.max_restarts=1", "give --max-restarts"),
         ("checkpoint.every=never", "would begin again"),
         ("--time=4:00", "a duration with its unit"),
-        ("--time=5m --notice=5m", "leaves no time to train"),
+        ("--time=1m --notice=30s", "leaves no time to train"),
         ("--notice=1d", "Slurm's most"),
         ("--partition=a\nb", "one line of text"),
         ("--log=a\\b", "without a backslash"),

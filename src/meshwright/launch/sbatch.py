@@ -18,6 +18,8 @@ from meshwright.errors import InputError
 from meshwright.spec.durations import format_duration, parse_duration
 
 _USUAL_NOTICE_S = 300
+_SLURM_LOOKS_EVERY_S = 30
+"""So its signal comes up to this much early."""
 _LONGEST_NOTICE_S = 2**16 - 1
 _LONGEST_LIMIT_S = 3650 * 86_400
 
@@ -101,7 +103,7 @@ def _notice_s(text: str | None, limit_s: int | None) -> int:
     seconds = math.ceil(_duration_s("notice", text))
     if seconds > _LONGEST_NOTICE_S:
         raise InputError(f"--notice {text} is more than Slurm's most, {format_duration(_LONGEST_NOTICE_S)}.")
-    if limit_s and seconds >= limit_s:
+    if limit_s and seconds + _SLURM_LOOKS_EVERY_S >= limit_s:
         raise InputError(f"--notice {text} leaves no time to train in a job of {format_duration(limit_s)}.")
     return seconds
 
