@@ -66,6 +66,7 @@ def test_each_setting_shortens_its_own_part_of_the_step(setting, part, model):
 def test_graphs_get_only_layouts_that_they_can_run():
     layouts = planned("train.cuda_graphs=true", 8).layouts
     assert {(each.dp, each.zero <= 1) for each in layouts} == {(8, True)}
+    assert best("train.cuda_graphs=true", 2).warnings[0].count("It would fit with train.cuda_graphs=false or on") == 1
 
 
 @pytest.mark.parametrize(
@@ -74,6 +75,8 @@ def test_graphs_get_only_layouts_that_they_can_run():
         ("train.precision=fp8", "A100-SXM4-80GB has no fp8"),
         ("layout.zero=0 layout.zero_group=2", "zero=0 shards nothing"),
         ("layout.zero_group=3", "zero_group=3 must divide dp x cp, which is 8. Use zero_group=2 or zero_group=4"),
+        ("layout.dp=8 layout.zero=3 layout.zero_group=1", "would shard nothing.*Use zero=0, or zero_group=8"),
+        ("layout.tp_chunks=2 layout.zero_group=8", "must divide dp x cp, which is 4. Use zero_group=4"),
         ("layout.tp=1 layout.tp_chunks=2", "tp=1 has none"),
         ("train.cuda_graphs=true layout.tp=2 model.dropout=0.1", "cannot work with layout.tp=2, model.dropout=0.1"),
     ],

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from meshwright.comm.ledger import Ledger
 from meshwright.errors import InputError, RunError
+from meshwright.kernels.fp8 import Fp8Products
 from meshwright.parallel.bucket import Bucket
 from meshwright.parallel.zero import ShardedParameters
 from meshwright.spec.settings import RunConfig
@@ -75,6 +76,16 @@ def test_a_healthy_layout_agrees(pool, make_job, layout, settings):
     verdict = verdict_of(pool, make_job(layout, *settings))
     assert (verdict.cause, verdict.differing, verdict.tensors) == (None, [], 39)
     assert all(error < tolerance / 3 for *_, error, tolerance in verdict.rows)
+
+
+def test_a_fault_in_the_fp8_kernels_does_not_pass_for_rounding(pool, make_job):
+    fault = (Fp8Products, "add_weight_grad", subtract_the_weight_gradient)
+    verdict = verdict_of(pool, make_job("tp=2", "train.precision=fp8"), fault)
+    assert verdict.cause.startswith("the precision or its kernels")
+
+
+def subtract_the_weight_gradient(products, grad, dy, x):
+    grad -= dy.t().float() @ x.float()
 
 
 def skip_the_sum_over_tp(bucket):

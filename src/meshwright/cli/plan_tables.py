@@ -31,7 +31,7 @@ def _ranking(plan: PlanResult) -> Table:
     rows = [
         (
             *(entry.tp, entry.cp, entry.pp, entry.dp, f"{entry.micro_batch}x{entry.accumulation}"),
-            f"{entry.zero} in {entry.zero_group}s" if entry.zero_group else entry.zero,
+            f"{entry.zero} over {entry.zero_group}" if entry.zero_group else entry.zero,
             entry.recompute,
             "-" if entry.pp == 1 else entry.schedule + (f" {entry.virtual_stages}" if entry.virtual_stages > 1 else ""),
             format_duration(entry.step_time_s),

@@ -46,7 +46,7 @@ def _conclusion(verdict: "Verdict") -> list[str]:
     if names := verdict.differing:
         lines = [f"DIFFERENT: {len(names)} of {verdict.tensors} gradients. The first in backward order is {names[0]}."]
     else:
-        lines = ["DIFFERENT: every gradient agrees, and the loss or the gradient norm does not."]
+        lines = ["DIFFERENT, although every single gradient agrees."]
     if unequal := verdict.unequal_replicas:
         lines.append(f"The replicas of {len(unequal)} are not equal, first those of {unequal[0]}.")
     return [*lines, f"Likeliest cause: {verdict.cause}"]

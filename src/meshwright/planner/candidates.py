@@ -30,6 +30,8 @@ def _unless_fixed(fixed: T | None, choices: Sequence[T]) -> Sequence[T]:
 def shapes(request: Request) -> Iterator[Layout]:
     """Every way to meet the two identities: the four degrees and the micro-batch. The rest is left at its simplest."""
     workload, fixed, model = request.workload, request.fixed, request.workload.model
+    if workload.traits.cuda_graphs:
+        fixed = fixed.model_copy(update={"tp": 1, "cp": 1, "pp": 1})
     most_tp, factors = min(model.heads, model.mlp_width, model.vocab), divisors(request.devices)
     tps = _unless_fixed(fixed.tp, [tp for tp in factors if tp <= most_tp])
     pps = _unless_fixed(fixed.pp, [pp for pp in factors if pp <= model.layers])
@@ -48,7 +50,7 @@ def shapes(request: Request) -> Iterator[Layout]:
                     pp,
                     dp,
                     size,
-                    0,
+                    fixed.zero or 0,
                     fixed.sequence_parallel,
                     "none",
                     schedule,
@@ -69,7 +71,9 @@ def shapes(request: Request) -> Iterator[Layout]:
 def explain_no_shape(request: Request) -> InputError:
     """Either the keys that are set cannot work, or the ranks that they leave over cannot be used."""
     workload, simplest = request.workload, simplest_layout(request.fixed)
-    if request.fixed.dp is None and (request.fixed.zero_group or 1) > 1:
+    if request.fixed.tp is None and simplest.tp_chunks > 1 and request.devices % (2 * simplest.devices) == 0:
+        simplest = replace(simplest, tp=2)
+    if request.fixed.dp is None and request.fixed.zero_group:
         simplest = replace(simplest, dp=request.devices // simplest.devices)
     try:
         check_layout(simplest, workload.model, workload.seq_len, workload.global_batch)

@@ -47,21 +47,21 @@ def make_request(config: RunConfig, model: ModelSpec, precision: Precision, clus
         raise InputError(
             f"{cluster.device.name} has no fp8 arithmetic, which came with Ada and Hopper. Use train.precision=bf16."
         )
-    fixed, graphs = config.layout, config.train.cuda_graphs
-    if graphs:
-        _check_graphs(config, cluster)
-        fixed = fixed.model_copy(update={"tp": 1, "cp": 1, "pp": 1})
-    check_device_count(fixed, devices)
+    if graphs := config.train.cuda_graphs:
+        _check_graphs(config, cluster, devices)
+    check_device_count(config.layout, devices)
     traits = Traits(one_pass_update=config.train.one_pass_update, cuda_graphs=graphs, overlaps_data_traffic=not graphs)
     workload = Workload(model, seq_len, config.train.global_batch, precision, config.model.dropout > 0, traits)
-    return Request(workload, fixed, cluster, devices)
+    return Request(workload, config.layout, cluster, devices)
 
 
-def _check_graphs(config: RunConfig, cluster: Cluster) -> None:
+def _check_graphs(config: RunConfig, cluster: Cluster, devices: int) -> None:
     layout = config.layout
     obstacles = {
         f"run.device={cluster.device.type}": cluster.device.type != "cuda",
         **{f"layout.{axis}={getattr(layout, axis)}": (getattr(layout, axis) or 1) > 1 for axis in ("tp", "cp", "pp")},
+        f"layout.dp={layout.dp} on {devices} devices": layout.dp not in (None, devices),
+        f"layout.tp_chunks={layout.tp_chunks}": layout.tp_chunks > 1,
         f"layout.zero={layout.zero}": (layout.zero or 0) > 1,
         f"layout.schedule={layout.schedule}": layout.schedule not in (None, "1f1b"),
         f"layout.virtual_stages={layout.virtual_stages}": (layout.virtual_stages or 1) > 1,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from meshwright.planner.links import slowest_tier
 from meshwright.planner.request import Request
 from meshwright.planner.search import Priced, anything_fits, best_order, price, search, usable_bytes
-from meshwright.planner.workload import widest
+from meshwright.planner.workload import Traits, widest
 from meshwright.spec.layout import Layout, divisors
 from meshwright.spec.settings import AXES
 from meshwright.spec.sizes import format_bytes
@@ -70,6 +70,10 @@ def _smallest_change(request: Request, layout: Layout) -> str:
             return f"It would fit with {settings_between(layout, search(freed, 1)[0].layout)}."
     free = freeing(request, *PLANNED_KEYS)
     remedies = []
+    if request.workload.traits.cuda_graphs and anything_fits(
+        replace(free, workload=replace(free.workload, traits=Traits()))
+    ):
+        remedies.append("with train.cuda_graphs=false")
     more = (request.devices * factor for factor in (2, 3, 4, 8, 16, 32, 64, 128, 256, 512, 1024))
     if devices := next((n for n in more if n <= 2**17 and anything_fits(replace(free, devices=n))), None):
         remedies.append(f"on {devices:,} devices")
@@ -158,7 +162,8 @@ def _large_bubble(request: Request, priced: Priced) -> Iterator[tuple[str, bool]
     other = search(freeing(replace(request, fixed=pinned), "micro_batch", "schedule", "virtual_stages"), 1)[0]
     if other.fits and priced.step_time_s > _NOTABLE_SLOWDOWN * other.step_time_s:
         yield (
-            f"{message} {settings_between(layout, other.layout)} brings that to {other.timing.bubble_fraction:.0%}.",
+            f"{message} {settings_between(layout, other.layout)} is predicted to be "
+            f"{priced.step_time_s / other.step_time_s - 1:.0%} faster, and to idle {other.timing.bubble_fraction:.0%}.",
             idle >= _COSTLY_BUBBLE,
         )
     elif count < 4 * layout.pp:

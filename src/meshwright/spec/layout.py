@@ -142,10 +142,16 @@ def check_layout(layout: Layout, model: ModelSpec, seq_len: int, global_batch: i
             f"and {model.layers} layers, the embedding and the output layer fill at most {blocks}. "
             + (f"Use virtual_stages={most}." if most > 1 else "Use schedule=1f1b with virtual_stages=1.")
         )
-    if layout.dp * layout.cp % (layout.zero_group or 1):
+    if layout.zero_group and layout.dp * layout.cp % layout.zero_group:
+        sizes = _nearest("zero_group", divisors(layout.dp * layout.cp)[1:], layout.zero_group)
         raise InputError(
             f"layout.zero_group={layout.zero_group} must divide dp x cp, which is {layout.dp * layout.cp}. "
-            f"Use {_nearest('zero_group', divisors(layout.dp * layout.cp), layout.zero_group or 1)}, or more ranks."
+            f"Use {sizes or 'more ranks'}, or leave it out."
+        )
+    if layout.zero and layout.zero_group == 1 and layout.dp * layout.cp > 1:
+        raise InputError(
+            f"layout.zero={layout.zero} would shard nothing with layout.zero_group=1. "
+            f"Use zero=0, or zero_group={layout.dp * layout.cp}."
         )
     if layout.tp_chunks > 1 and layout.tp == 1:
         raise InputError(

@@ -112,7 +112,9 @@ class LayoutSettings(Section):
     @model_validator(mode="after")
     def _refuse_a_group_for_no_sharding(self) -> Self:
         if self.zero == 0 and (self.zero_group or 1) > 1:
-            raise ValueError(f"zero=0 shards nothing, so zero_group={self.zero_group} needs zero=1, 2 or 3")
+            raise ValueError(
+                f"zero=0 shards nothing, so zero_group={self.zero_group} needs zero=1, 2 or 3. Or set zero_group=1"
+            )
         return self
 
 

@@ -18,6 +18,8 @@ _GROUPS = {
 _LOSS_SHARE = 1 / 16
 # Each side is about one rounding from the true gradient, and the layout rounds its partial sums too.
 _ROUNDINGS = 3
+# Beyond this share of the whole gradient, a precision's distance from fp32 is no rounding.
+_MOST_ROUNDING = 0.5
 
 
 def tolerance_of(dtype: torch.dtype) -> float:
@@ -93,8 +95,16 @@ class Comparison:
         return self.loss.error <= self.loss_tolerance
 
     @property
+    def rounding(self) -> float:
+        """Of the whole unsplit gradient. It widens every tolerance, so it needs a limit of its own."""
+        return _relative(
+            *(math.hypot(*each) for each in zip(*((g.rounding, g.norm.unsplit) for g in self.gradients), strict=True))
+        )
+
+    @property
     def agrees(self) -> bool:
-        return self.loss_agrees and self.grad_norm.error <= self.tolerance and not self.differing()
+        norms_agree = self.grad_norm.error <= self.tolerance and self.rounding <= _MOST_ROUNDING
+        return self.loss_agrees and norms_agree and not self.differing()
 
 
 class Verdict(NamedTuple):
@@ -134,6 +144,11 @@ def judge(real: Comparison, unclipped: Comparison) -> Verdict:
 def _likeliest_cause(found: Comparison) -> str:
     if not math.isfinite(found.loss.unsplit + found.grad_norm.unsplit):
         return "the weights or the precision, and not the layout. One unsplit process is not finite either."
+    if found.rounding > _MOST_ROUNDING:
+        return (
+            f"the precision or its kernels, and not the layout. One unsplit process's gradient is {found.rounding:.0%} "
+            "away from its own in fp32. Use a wider train.precision."
+        )
     if found.agrees:
         return "clipping before the reduction. With optimizer.clip=0 everything agrees."
     off, differing = found.off(), found.differing()
