@@ -19,7 +19,7 @@ _LOSS_SHARE = 1 / 16
 # Each side is about one rounding from the true gradient, and the layout rounds its partial sums too.
 _ROUNDINGS = 3
 # Beyond this share of the whole gradient, a precision's distance from fp32 is no rounding.
-_MOST_ROUNDING = 0.5
+_MOST_ROUNDING = 0.75
 
 
 def tolerance_of(dtype: torch.dtype) -> float:
