@@ -23,7 +23,8 @@ from meshwright.comm.group import Group, Pending
 
 FAST_RATE = "100gbit"
 # Small beside every message, or the shaper itself would hide traffic by saving up for it during the arithmetic.
-BURST = "32kb"
+# Below 64 kB it would cut up the kernel's large packets, and that work would take the cores from the ranks.
+BURST = "72kb"
 LEAST_SIGNAL = 4
 WIDE = Shape(hidden=512, layers=2, mlp_width=1536, heads=8, kv_heads=4, vocab=512, seq_len=256)
 DEEP = Shape(hidden=256, layers=6, mlp_width=768, heads=4, kv_heads=2, vocab=512, seq_len=256)
@@ -62,6 +63,7 @@ def overlap_off():
         return start_and_wait
 
     with ExitStack() as stack:
+        stack.enter_context(patch("meshwright.parallel.pipeline.with_receives_first", tuple))
         for name, method in inspect.getmembers(Group, inspect.isfunction):
             if inspect.signature(method).return_annotation is Pending:
                 stack.enter_context(patch.object(Group, name, blocking(method)))
@@ -70,16 +72,17 @@ def overlap_off():
 
 def measure_on_rank(name, nodes, steps):
     shape, slow_rate, settings = CASES[name]
-    step = BareStep(shape, *settings.split())
+    modes = nullcontext, overlap_off
+    # A pipeline keeps the order of its first step's transfers.
+    step_of = {mode: BareStep(shape, *settings.split()) for mode in modes}
 
     def trial(mode, rate):
         if dist.get_rank() == 0:
             shape_link(nodes, rate, BURST if rate == slow_rate else "16mb")
         with mode():
-            seconds, _ = timed(step)
+            seconds, _ = timed(step_of[mode])
         return seconds, seconds
 
-    modes = nullcontext, overlap_off
     trials = {(m, rate): functools.partial(trial, m, rate) for m in modes for rate in (slow_rate, FAST_RATE)}
     medians, every = take_turns(trials, steps, warm_up=1)
     deviations = [abs(seconds - medians[way]) for way in trials for seconds in every[way][1:]]
@@ -89,7 +92,7 @@ def measure_on_rank(name, nodes, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--steps", type=int, default=5, help="timed steps each way, after one to warm up")
+    parser.add_argument("--steps", type=int, default=9, help="timed steps each way, after one to warm up")
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be 1 or more.")

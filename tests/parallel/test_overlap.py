@@ -41,7 +41,7 @@ def _products_during_each_exchange(device, case):
     def timed(function):
         def call(*args, **keys):
             works = function(*args, **keys)
-            return [Timed(work) for work in works] if isinstance(works, list) else Timed(works)
+            return [Timed(works[0]), *works[1:]] if isinstance(works, list) else Timed(works)
 
         return call
 

@@ -75,6 +75,11 @@ class Group:
         self._is_gloo = self.size > 1 and dist.get_backend(handle) == "gloo"
         self._staged: deque[Callable[[], Tensor]] = deque()
 
+    @property
+    def wants_receives_first(self) -> bool:
+        """gloo announces a receive on the socket that carries the sends. Behind one, the two directions take turns."""
+        return self._is_gloo
+
     def all_reduce(self, tensor: Tensor, purpose: str) -> Pending:
         """Sum in place."""
         if self.size == 1:
@@ -96,6 +101,12 @@ class Group:
         if out is None:
             out = part.new_empty(self.size * len(part), *part.shape[1:])
         with self._entering("all_gather", purpose, out, part) as exchange:
+            if self.wants_receives_first and self.size == 2:
+                # In a larger ring, no two ranks send to each other.
+                places = out.view(self.size, -1)
+                works = self._swap([part] * self.size, places)
+                places[self.index].copy_(part.view(-1))
+                return Pending(out, works, exchange, part)
             return Pending(out, [_all_gather(out, part, group=self._handle, async_op=True)], exchange, part)
 
     def reduce_scatter(self, whole: Tensor, purpose: str, out: Tensor | None = None) -> Pending:
@@ -126,11 +137,18 @@ class Group:
             # Posted one after the other, a ring of sends deadlocks NCCL.
             works = dist.batch_isend_irecv(
                 [
-                    dist.P2POp(dist.isend, tensor, self.ranks[(self.index + 1) % self.size], self._handle),
                     dist.P2POp(dist.irecv, out, self.ranks[self.index - 1], self._handle),
+                    dist.P2POp(dist.isend, tensor, self.ranks[(self.index + 1) % self.size], self._handle),
                 ]
             )
             return Pending(out, works, exchange, tensor)
+
+    def _swap(self, outgoing: Sequence[Tensor], incoming: Tensor) -> list[Any]:
+        """With every other rank, both ways at once."""
+        others = [(self.index + hop) % self.size for hop in range(1, self.size)]
+        receives = [dist.P2POp(dist.irecv, incoming[peer], self.ranks[peer], self._handle) for peer in others]
+        sends = [dist.P2POp(dist.isend, outgoing[peer], self.ranks[peer], self._handle) for peer in others]
+        return dist.batch_isend_irecv(receives + sends)
 
     def _scatter_then_sum(self, whole: Tensor, out: Tensor, exchange: _Exchange) -> Pending:
         """gloo's own reduce-scatter is an all-reduce underneath, which moves twice the bytes."""
@@ -138,13 +156,15 @@ class Group:
         if len(self._staged) == _MOST_STAGED:
             self._staged[0]()
         parts = whole.new_empty(self.size, *out.shape)
-        work = dist.all_to_all_single(parts.view_as(whole), whole, group=self._handle, async_op=True)
+        terms = whole.view_as(parts)
+        works = self._swap(terms.unbind(), parts)
+        parts[self.index].copy_(terms[self.index])
 
         def finish() -> None:
             torch.sum(parts, dim=0, out=out)
             self._staged.remove(pending.wait)
 
-        pending = Pending(out, [work], exchange, whole, finish)
+        pending = Pending(out, works, exchange, whole, finish)
         self._staged.append(pending.wait)
         return pending
 

@@ -22,6 +22,6 @@ def logit_summary(logits: Tensor, labels: Tensor) -> Tensor:
 @fused
 def logits_to_gradient(logits: Tensor, labels: Tensor, lse: Tensor, token_weights: Tensor) -> None:
     """Overwrite the logits with the gradient of the weighted loss. `lse` is over the whole vocabulary."""
-    probabilities = (logits - lse[:, None]).exp()
+    probabilities = logits.float().sub_(lse[:, None]).exp_()
     is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
-    logits.copy_(torch.where(is_label, probabilities - 1, probabilities) * token_weights[:, None])
+    logits.copy_(probabilities.add_(is_label, alpha=-1).mul_(token_weights[:, None]))

@@ -14,7 +14,7 @@ def _inverse_rms(x: Tensor, eps: float) -> Tensor:
 @fused
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = x.float()
-    return (wide * _inverse_rms(wide, eps) * weight).to(x.dtype)
+    return (wide * _inverse_rms(wide, eps)).mul_(weight).to(x.dtype)
 
 
 @fused
@@ -25,10 +25,10 @@ def rms_norm_backward(
     wide = x.float()
     scale = _inverse_rms(wide, eps)
     unit, weighted = wide * scale, dy.float() * weight
-    dx = (weighted - unit * (weighted * unit).mean(-1, keepdim=True)) * scale
+    dx = weighted.addcmul_(unit, (weighted * unit).mean(-1, keepdim=True), value=-1).mul_(scale)
     if skip_grad is not None:
-        dx = dx + skip_grad
-    return dx.to(x.dtype), (dy * unit).flatten(0, -2).sum(0)
+        dx += skip_grad
+    return dx.to(x.dtype), unit.mul_(dy).flatten(0, -2).sum(0)
 
 
 @fused

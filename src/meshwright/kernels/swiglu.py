@@ -9,13 +9,12 @@ from meshwright.kernels.fusion import fused
 @fused
 def swiglu(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.float().chunk(2, dim=-1)
-    return (torch.nn.functional.silu(gate) * up).to(gate_up.dtype)
+    return torch.nn.functional.silu(gate).mul_(up).to(gate_up.dtype)
 
 
 @fused
 def swiglu_backward(dy: Tensor, gate_up: Tensor) -> Tensor:
     gate, up = gate_up.float().chunk(2, dim=-1)
-    sigmoid = torch.sigmoid(gate)
-    dup = dy * gate * sigmoid
-    dgate = dy * up * sigmoid * (1 + gate * (1 - sigmoid))
+    dgate = torch.ops.aten.silu_backward(dy * up, gate)
+    dup = torch.nn.functional.silu(gate).mul_(dy)
     return torch.cat([dgate.to(dy.dtype), dup.to(dy.dtype)], dim=-1)

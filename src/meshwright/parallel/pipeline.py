@@ -11,7 +11,7 @@ from meshwright.comm.group import Pending
 from meshwright.comm.mesh import Mesh
 from meshwright.parallel.block import Chain, MicroBatch
 from meshwright.parallel.zero import ShardedParameters, Visit
-from meshwright.spec.schedule import Action, Pass, Phase, build_table
+from meshwright.spec.schedule import Action, Pass, Phase, build_table, with_receives_first
 from meshwright.spec.schedule_check import validate_table
 
 _MOST_SENDS_IN_FLIGHT = 2
@@ -127,6 +127,8 @@ class Pipeline:
             table = build_table(layout.schedule, layout.pp, layout.virtual_stages, micro_batches, forward_only)
             validate_table(table, layout.stages, micro_batches, forward_only)
             actions = table[self._mesh.pp.index]
+            if self._mesh.pp.wants_receives_first:
+                actions = with_receives_first(actions)
             passes = (subject for kind, subject, _ in actions if kind == "compute")
             self._programs[key] = actions, [visit for each in passes for visit in self._visits(each, forward_only)]
         return self._programs[key]

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from functools import lru_cache
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 from meshwright.spec.partition import even_share
@@ -147,3 +148,9 @@ def build_table(
     for *_, rank, action in sorted(timed):
         rows[rank].append(action)
     return tuple(map(tuple, rows))
+
+
+def with_receives_first(actions: Sequence[Action]) -> tuple[Action, ...]:
+    """Among the transfers between two passes. Only for a transport that matches each direction by itself."""
+    runs = groupby(actions, key=lambda action: action.kind == "compute")
+    return tuple(action for _, run in runs for action in sorted(run, key=lambda action: action.kind == "send"))
