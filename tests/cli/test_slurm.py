@@ -183,6 +183,7 @@ def test_sbatch_gets_its_own_quoting(tmp_path):
         ("run.profile_steps=101", "the run ends at"),
         ("run.device=cpu run.cluster=dgx-h100", "describes cuda devices"),
         ("run.max_restarts=1", "give --max-restarts"),
+        ("run.wandb=true", "does not name a project"),
         ("checkpoint.every=never", "would begin again"),
         ("--time=4:00", "a duration with its unit"),
         ("--time=1m --notice=30s", "leaves no time to train"),

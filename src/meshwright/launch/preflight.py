@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from meshwright.dashboards.choice import check_sinks
 from meshwright.data.tokenizer import load_tokenizer
 from meshwright.errors import InputError
 from meshwright.notices import tell
@@ -44,6 +45,7 @@ def check_before_queueing(config: RunConfig, nodes: int, ranks_per_node: int | N
     precision = config.train.precision or ("bf16" if has_gpus else "fp32")
     _, prediction, cautions = plan_job(config, model, precision, described or _ANY_CLUSTER, nodes * ranks_per_node)
     _check_data(config)
+    check_sinks(config.run)
     RunFolder(run_dir_of(config)).check_usable()
     if described:
         tell(f"Planned for {described.name}: {prediction.layout}.")
