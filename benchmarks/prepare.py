@@ -29,7 +29,7 @@ from meshwright.data.scan import Occurrence, Scan
 from meshwright.data.shards import Shard
 from meshwright.data.tokenizer import TOKENIZER_FILES
 from meshwright.data.writer import SHARD_TOKENS
-from meshwright.spec.files import locate_folder
+from meshwright.spec.hub import locate_folder
 
 FORMATS = ("jsonl", "jsonl.gz", "jsonl.zst", "json", "parquet")
 BATCH_DOCUMENTS = 1000

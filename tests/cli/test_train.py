@@ -13,7 +13,7 @@ from meshwright import InputError
 from meshwright.data.corpus import open_corpus
 from meshwright.data.samples import Samples
 from meshwright.data.tokenizer import load_tokenizer
-from meshwright.spec.files import locate_folder
+from meshwright.spec.hub import locate_folder
 from tests.support.cases import assert_close_by_norm
 from tests.support.oracle import load_model, summed_loss, train_reference
 from tests.support.program import MESHWRIGHT, read_lines, run, save_tokens

@@ -9,8 +9,9 @@ import transformers
 
 from meshwright.errors import InputError
 from meshwright.kernels.rope import rotation_table
-from meshwright.spec.files import locate_folder, read_json_object
+from meshwright.spec.files import read_json_object
 from meshwright.spec.hf_config import parse_config
+from meshwright.spec.hub import locate_folder
 from meshwright.spec.parameters import parameter_count, parameter_shapes
 from meshwright.spec.presets import PRESETS
 from tests.spec.published_configs import PUBLISHED, llama3_scaling

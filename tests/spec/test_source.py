@@ -108,6 +108,6 @@ def test_the_hubs_bars_show_only_when_a_download_takes_a_while(monkeypatch, fold
         return folder
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    monkeypatch.setattr("meshwright.spec.files._QUIET_S", quiet_s)
+    monkeypatch.setattr("meshwright.spec.hub._QUIET_S", quiet_s)
     open_source("owner/name")
     assert bool(capsys.readouterr().err) == shows

@@ -7,7 +7,7 @@ from pathlib import Path
 import wandb
 
 from meshwright.dashboards.sink import Bookmark
-from meshwright.spec.overrides import read_toml
+from meshwright.spec.toml_file import read_toml
 
 
 class WandbSink:

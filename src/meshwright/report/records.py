@@ -15,7 +15,8 @@ from pydantic import TypeAdapter, ValidationError
 from meshwright.errors import InputError
 from meshwright.planner.result import PlanResult
 from meshwright.spec.files import read_json_object
-from meshwright.spec.overrides import flatten, read_toml
+from meshwright.spec.overrides import flatten
+from meshwright.spec.toml_file import read_toml
 
 INPUTS = ("run.toml", "metrics.jsonl", "events.jsonl", "plan.json")
 _METRICS = (

@@ -1,19 +1,13 @@
-"""Nested tables of settings: from a TOML file, and from dotted `key=value` words."""
+"""Between nested tables of settings and dotted keys, such as those of `key=value` words."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from meshwright.errors import InputError
-from meshwright.spec.toml_file import TomlFile
 
 _DEEPEST_KEY = 8
 # A shell takes off straight quotes once, and leaves the curly ones of a word processor.
 _QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    return TomlFile.read(path).tables
 
 
 def apply_override(tables: dict[str, Any], override: str) -> None:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.errors import InputError
-from meshwright.spec.files import is_hub_name, locate_folder, read_json_object
+from meshwright.spec.files import read_json_object
 from meshwright.spec.hf_config import parse_config
+from meshwright.spec.hub import is_hub_name, locate_folder
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.presets import PRESETS
 from meshwright.spec.settings import ModelSettings

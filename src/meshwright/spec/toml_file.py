@@ -71,6 +71,10 @@ class TomlFile:
         return f"{self.name}, line {line}"
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    return TomlFile.read(path).tables
+
+
 def _holds(value: Any, keys: Keys) -> bool:
     try:
         for key in keys:

@@ -9,7 +9,8 @@ from typing import Any
 from meshwright.checkpoint.manifest import DamagedCheckpoint, DataState, RunState, read_manifest
 from meshwright.errors import InputError
 from meshwright.spec.hf_config import parse_config
-from meshwright.spec.overrides import flatten, read_toml
+from meshwright.spec.overrides import flatten
+from meshwright.spec.toml_file import read_toml
 from meshwright.trainer.job import Job
 from meshwright.trainer.run_folder import RunFolder
 

@@ -16,7 +16,8 @@ from meshwright.planner.warnings import Caution, warnings_about
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.cluster_presets import CLUSTERS
 from meshwright.spec.data_sources import with_paths
-from meshwright.spec.files import is_hub_name, read_json_object
+from meshwright.spec.files import read_json_object
+from meshwright.spec.hub import is_hub_name
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.presets import PRESETS

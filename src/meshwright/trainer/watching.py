@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from meshwright.comm.mesh import Mesh
 from meshwright.data.mixture import Mixture
 from meshwright.planner.workload import widths
-from meshwright.spec.overrides import read_toml
+from meshwright.spec.toml_file import read_toml
 from meshwright.trainer.compatibility import data_begins_anew, training_differences
 from meshwright.trainer.job import Job
 from meshwright.trainer.resume import Start
