@@ -81,8 +81,8 @@ def export(
     precision: WeightPrecision | None = None,
 ) -> ExportResult:
     """Write a Hugging Face folder from a checkpoint: by default the newest sound one, in the run's precision."""
+    from meshwright.trainer.exporting import export_checkpoint
     from meshwright.trainer.run_folder import RunFolder
-    from meshwright.trainer.stored import export_checkpoint
 
     if precision not in (None, *get_args(WeightPrecision)):
         raise InputError(f"precision={precision!r}: it should be {' or '.join(get_args(WeightPrecision))}.")

@@ -17,7 +17,8 @@ from meshwright.errors import InputError
 from meshwright.spec.hf_config import parse_config
 from meshwright.spec.layout import Layout
 from meshwright.spec.parameters import parameter_shapes
-from meshwright.trainer.stored import export_checkpoint, inspect_checkpoints
+from meshwright.trainer.exporting import export_checkpoint
+from meshwright.trainer.inspection import inspect_checkpoints
 from tests.checkpoint.saved import TINY, boxes_of, flip, manifest_of, reseal, reseal_header, save, split_shard
 
 LAYOUT = Layout(tp=2, dp=2)

@@ -13,7 +13,8 @@ from meshwright.spec.layout import devices_named
 from meshwright.spec.settings import RunConfig
 from meshwright.trainer.compatibility import has_work_left
 from meshwright.trainer.job import resolve_job
-from meshwright.trainer.loop import Loop, RankContext
+from meshwright.trainer.loop import Loop
+from meshwright.trainer.rank_context import RankContext
 from meshwright.trainer.run_folder import RunFolder
 from meshwright.watch.watchdog import Watchdog
 from tests.support.program import read_lines

@@ -8,6 +8,7 @@ import numpy as np
 from meshwright.checkpoint.index import Index
 from meshwright.checkpoint.manifest import NAME, DamagedCheckpoint, read_manifest
 from meshwright.checkpoint.shard_file import Tile, Values, read_tiles
+from meshwright.checkpoint.shelf import Shelf
 from meshwright.spec.hf_config import parse_config
 from meshwright.spec.parameters import parameter_shapes
 from meshwright.spec.shard import Box, whole_box
@@ -60,3 +61,10 @@ class Checkpoint:
             for kind in self.manifest.kinds:
                 for band in whole_box(shape).bands(_VERIFY_ELEMENTS):
                     self.read(kind, name, band)
+
+
+def open_step(shelf: Shelf, step: int) -> Checkpoint:
+    checkpoint = Checkpoint(shelf.folder(step))
+    if (held := checkpoint.manifest.state.step) != step:
+        raise DamagedCheckpoint(f"{checkpoint.folder} holds step {held}, not the step in its name.")
+    return checkpoint

@@ -12,8 +12,8 @@ from meshwright.spec.sizes import format_bytes
 
 def inspect(run_dir: Path, as_json: AsJson = False) -> None:
     """List a run's checkpoints and verify every byte of them."""
+    from meshwright.trainer.inspection import inspect_checkpoints
     from meshwright.trainer.run_folder import RunFolder
-    from meshwright.trainer.stored import inspect_checkpoints
 
     found = inspect_checkpoints(RunFolder(run_dir))
     if as_json:

@@ -14,7 +14,7 @@ from meshwright.planner.placement import nearest_first
 from meshwright.spec.cluster import Cluster, DeviceType
 from meshwright.spec.layout import devices_named
 from meshwright.spec.settings import RunConfig
-from meshwright.trainer.loop import RankContext
+from meshwright.trainer.rank_context import RankContext
 
 _MOST_LOCAL_RANKS = 256
 

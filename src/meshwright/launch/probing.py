@@ -20,7 +20,7 @@ from meshwright.planner.peaks import datasheet_peak_flops
 from meshwright.spec.cluster import Cluster, Device, Tier
 from meshwright.spec.cluster_file import check_cluster, cluster_to_toml
 from meshwright.spec.units import rounded
-from meshwright.trainer.loop import RankContext
+from meshwright.trainer.rank_context import RankContext
 
 Record = TypeVar("Record", Device, Tier)
 _WINDOW_S = 0.4

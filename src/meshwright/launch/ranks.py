@@ -12,7 +12,7 @@ from meshwright.spec.settings import RunConfig
 
 if TYPE_CHECKING:
     from meshwright.launch.failure import Failure
-    from meshwright.trainer.loop import RankContext
+    from meshwright.trainer.rank_context import RankContext
 
 
 class Ranks(Protocol):

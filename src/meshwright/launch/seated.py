@@ -24,7 +24,7 @@ from meshwright.launch.task import Task, hang_timeout_s
 from meshwright.notices import tell
 from meshwright.spec.cluster import Cluster
 from meshwright.spec.settings import RunConfig
-from meshwright.trainer.loop import RankContext
+from meshwright.trainer.rank_context import RankContext
 from meshwright.watch.watchdog import this_process
 
 _TIME_TO_UNWIND_S = 2.0

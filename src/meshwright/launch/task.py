@@ -15,7 +15,7 @@ from meshwright.launch.signals import on_stop_signals
 from meshwright.spec.cluster import DeviceType
 from meshwright.spec.durations import parse_duration
 from meshwright.spec.settings import RunConfig
-from meshwright.trainer.loop import RankContext
+from meshwright.trainer.rank_context import RankContext
 from meshwright.watch.diagnosis import Hang
 from meshwright.watch.heartbeat import DEFAULT_TIMEOUT_S
 from meshwright.watch.watchdog import Watchdog

@@ -11,7 +11,8 @@ from meshwright.launch.restarts import DEFAULT_MAX_RESTARTS, RestartPolicy
 from meshwright.spec.settings import RunConfig
 from meshwright.trainer.compatibility import has_work_left
 from meshwright.trainer.job import Job, resolve_job, run_dir_of
-from meshwright.trainer.loop import Loop, RankContext
+from meshwright.trainer.loop import Loop
+from meshwright.trainer.rank_context import RankContext
 from meshwright.trainer.run_folder import RunFolder
 
 

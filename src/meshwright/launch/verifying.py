@@ -8,7 +8,7 @@ from meshwright.launch.training import agreed_job
 from meshwright.notices import tell
 from meshwright.spec.settings import RunConfig
 from meshwright.trainer.job import Job
-from meshwright.trainer.loop import RankContext
+from meshwright.trainer.rank_context import RankContext
 from meshwright.trainer.verification import Verification
 from meshwright.trainer.verification_scope import Scope, choose_scope
 from meshwright.trainer.verification_verdict import Verdict

@@ -2,13 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
-from threading import Event
 from typing import Any
-
-import torch
-import torch.distributed as dist
 
 from meshwright.comm.mesh import build_mesh
 from meshwright.dashboards.choice import sinks_asked_for
@@ -22,6 +17,7 @@ from meshwright.trainer.job import Job
 from meshwright.trainer.meter import Meter
 from meshwright.trainer.opening import open_attempt
 from meshwright.trainer.progress import progress_display
+from meshwright.trainer.rank_context import RankContext
 from meshwright.trainer.resume import restore
 from meshwright.trainer.roll_call import Answer, roll_call
 from meshwright.trainer.run_folder import RunFolder
@@ -31,18 +27,6 @@ from meshwright.trainer.tracing import traced
 from meshwright.trainer.validation import Validator
 from meshwright.trainer.watching import Watchers
 from meshwright.watch.timings import StepTimer, Timings
-from meshwright.watch.watchdog import Watchdog
-
-
-@dataclass(frozen=True)
-class RankContext:
-    """What the launcher gives a rank for one attempt."""
-
-    device: torch.device
-    local_ranks: int
-    store: dist.Store
-    watchdog: Watchdog
-    stop_request: Event
 
 
 class Loop:
@@ -53,9 +37,8 @@ class Loop:
         self._trainer = Trainer(config, model, mesh)
         start = restore(job, mesh, self._trainer, self._folder, context.store)
         self._step, self._position = start.step, start.position
-        self._samples = job.samples
         self._meter = Meter(mesh, model, job.seq_len, self._trainer.dtype, context.local_ranks)
-        self._watchers = Watchers(job, mesh, self._trainer, self._samples, context.store, start)
+        self._watchers = Watchers(job, mesh, self._trainer, context.store, start)
         self._timer, self._timings = StepTimer(mesh.ledger.stopwatch, mesh.device), Timings()
         if mesh.rank == 0:
             open_attempt(job, self._folder, start)
@@ -105,7 +88,7 @@ class Loop:
         positions = range(self._position, self._position + self._job.config.train.global_batch)
         self._watchers.before_step(step, positions)
         with self._timer.reading_data():
-            batch, digest = read_batch(self._mesh, self._samples, positions, step, self._job.mask_at)
+            batch, digest = read_batch(self._mesh, self._job.samples, positions, step, self._job.mask_at)
         with self._timer.stepping():
             result = self._trainer.step(batch)
         own = Answer(

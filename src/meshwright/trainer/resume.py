@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from meshwright.checkpoint.manifest import DamagedCheckpoint, RunState
-from meshwright.checkpoint.reader import Checkpoint
+from meshwright.checkpoint.reader import Checkpoint, open_step
 from meshwright.comm.mesh import Mesh
 from meshwright.errors import InputError
 from meshwright.model.random_init import RandomWeights
@@ -38,7 +38,7 @@ def restore(job: Job, mesh: Mesh, trainer: Trainer, folder: RunFolder, store: di
     for step in json.loads(store.get("checkpoints")):
         key, state = f"damage/{step}", None
         try:
-            state = _load(job, mesh, trainer, Checkpoint(folder.shelf.folder(step)), step)
+            state = _load(job, mesh, trainer, open_step(folder.shelf, step))
         except DamagedCheckpoint as error:
             store.compare_set(key, "", str(error))
         mesh.barrier()
@@ -54,10 +54,8 @@ def restore(job: Job, mesh: Mesh, trainer: Trainer, folder: RunFolder, store: di
     return Start(0, 0, None, {})
 
 
-def _load(job: Job, mesh: Mesh, trainer: Trainer, checkpoint: Checkpoint, step: int) -> RunState:
+def _load(job: Job, mesh: Mesh, trainer: Trainer, checkpoint: Checkpoint) -> RunState:
     state = checkpoint.manifest.state
-    if state.step != step:
-        raise DamagedCheckpoint(f"{checkpoint.folder} holds step {state.step}, not the step in its name.")
     check_checkpoint(job, state, checkpoint.folder)
     checkpoint.check_headers(mesh.rank, mesh.world.size)
     trainer.load_state(functools.partial(_read, checkpoint))

@@ -31,6 +31,15 @@ class RunFolder:
     def tokenizer(self, fingerprint: str) -> Path:
         return self.path / "tokenizers" / fingerprint
 
+    def saved_steps(self) -> list[int]:
+        """Newest first. It refuses a folder that is not a run's."""
+        try:
+            if self.settings.exists() or self.shelf.path.exists():
+                return self.shelf.steps()
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path}: {error.strerror}.") from error
+        raise InputError(f"{self.path} is not a run's folder: it has no run.toml and no checkpoints. Give the run.dir.")
+
     def check_usable(self) -> None:
         """It must be new, empty, a run's folder, or hold a run's checkpoints and nothing else."""
         try:

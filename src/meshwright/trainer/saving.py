@@ -7,7 +7,7 @@ from collections import deque
 import torch.distributed as dist
 
 from meshwright.checkpoint.index import describe_groups
-from meshwright.checkpoint.manifest import KINDS, FileRecord, Manifest, RandomState, RunState
+from meshwright.checkpoint.manifest import KINDS, VERSION, FileRecord, Manifest, RandomState, RunState
 from meshwright.checkpoint.saver import Publisher, SaveOutcome, Saver
 from meshwright.checkpoint.shard_file import Piece
 from meshwright.comm.mesh import Mesh
@@ -132,7 +132,7 @@ class Checkpointer:
         job = self._job
         groups, shapes = describe_groups(job.source.spec, job.layout, job.seq_len), parameter_shapes(job.source.spec)
         return Manifest.model_validate(
-            {"version": 1, "state": state, "kinds": KINDS, "shapes": shapes, "groups": groups, "files": files}
+            {"version": VERSION, "state": state, "kinds": KINDS, "shapes": shapes, "groups": groups, "files": files}
         )
 
     def _report(self, outcome: SaveOutcome) -> None:

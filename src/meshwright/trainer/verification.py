@@ -24,7 +24,7 @@ from meshwright.spec.settings import Precision
 from meshwright.spec.shard import whole_box
 from meshwright.trainer.batch import read_batch
 from meshwright.trainer.job import Job
-from meshwright.trainer.loop import RankContext
+from meshwright.trainer.rank_context import RankContext
 from meshwright.trainer.step import Trainer
 from meshwright.trainer.verification_scope import Scope, unsplit_precisions
 from meshwright.trainer.verification_verdict import Comparison, Gradient, Pair, Verdict, judge, tolerance_of

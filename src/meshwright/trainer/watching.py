@@ -12,7 +12,6 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from meshwright.comm.mesh import Mesh
-from meshwright.data.mixture import Mixture
 from meshwright.planner.workload import widths
 from meshwright.spec.toml_file import read_toml
 from meshwright.trainer.compatibility import data_begins_anew, training_differences
@@ -38,11 +37,9 @@ STEPS_TO_VERDICT = _UNTIMED_STEPS + WINDOW + 1
 class Watchers:
     """All ranks make every call. What needs no agreement is judged by rank 0 alone."""
 
-    def __init__(
-        self, job: Job, mesh: Mesh, trainer: Trainer, samples: Mixture, store: dist.Store, start: Start
-    ) -> None:
+    def __init__(self, job: Job, mesh: Mesh, trainer: Trainer, store: dist.Store, start: Start) -> None:
         """Before the metrics are cut back to the checkpoint."""
-        self._job, self._mesh, self._trainer, self._samples, self._store = job, mesh, trainer, samples, store
+        self._job, self._mesh, self._trainer, self._store = job, mesh, trainer, store
         self._folder, self._first_timed_step = RunFolder(job.run_dir), start.step + _UNTIMED_STEPS + 1
         self.replicas = ReplicaWatcher(mesh, trainer.parameters.buckets, trainer.state(), store)
         self._previous: Mapping[str, Any] | None = None
@@ -56,7 +53,7 @@ class Watchers:
             )
 
     def before_step(self, step: int, positions: range) -> None:
-        self._tell(check_epochs(self._samples, positions, step))
+        self._tell(check_epochs(self._job.samples, positions, step))
 
     def after_step(self, line: Mapping[str, Any], roll: Roll) -> None:
         step, job = line["step"], self._job

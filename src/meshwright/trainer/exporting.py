@@ -1,65 +1,21 @@
-"""What one process can do with a run's checkpoints: list and verify them, and export one."""
+"""`export`: a Hugging Face folder from one of a run's checkpoints, in one process."""
 
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from meshwright.checkpoint.manifest import DamagedCheckpoint
-from meshwright.checkpoint.reader import Checkpoint
+from meshwright.checkpoint.reader import open_step
 from meshwright.errors import InputError, RunError
 from meshwright.notices import tell
 from meshwright.spec.settings import WeightPrecision
 from meshwright.trainer.run_folder import RunFolder
 
 
-@dataclass(frozen=True)
-class Inspection:
-    step: int
-    path: str
-    ok: bool
-    damaged: bool = False
-    """One that is neither ok nor damaged needs a newer Meshwright."""
-    bytes: int | None = None
-    files: int | None = None
-    layout: dict[str, object] | None = None
-    error: str | None = None
-
-
-def saved_steps(folder: RunFolder) -> list[int]:
-    """Newest first."""
-    try:
-        if folder.settings.exists() or folder.shelf.path.exists():
-            return folder.shelf.steps()
-    except OSError as error:
-        raise InputError(f"Cannot read {folder.path}: {error.strerror}.") from error
-    raise InputError(f"{folder.path} is not a run's folder: it has no run.toml and no checkpoints. Give the run.dir.")
-
-
-def inspect_checkpoints(folder: RunFolder) -> list[Inspection]:
-    """Oldest first."""
-    inspections = []
-    for step in reversed(saved_steps(folder)):
-        path = folder.shelf.folder(step)
-        try:
-            checkpoint = _open(folder, step)
-            checkpoint.verify()
-        except InputError as error:
-            # A running job may have pruned it meanwhile.
-            if path.exists():
-                damaged = isinstance(error, DamagedCheckpoint)
-                inspections.append(Inspection(step, str(path), ok=False, damaged=damaged, error=str(error)))
-        else:
-            files, layout = checkpoint.manifest.files, checkpoint.manifest.state.settings["layout"]
-            size = sum(file.size for file in files)
-            inspections.append(Inspection(step, str(path), ok=True, bytes=size, files=len(files), layout=layout))
-    return inspections
-
-
 def export_checkpoint(folder: RunFolder, out: Path, step: int | None, precision: WeightPrecision | None) -> int:
     """Returns the step. Without one given, it is the newest whose weights are sound."""
-    steps = saved_steps(folder)
+    steps = folder.saved_steps()
     if not steps or step not in (None, *steps):
         wanted = "" if step is None else f" of step {step}"
         raise InputError(f"{folder.path} has no checkpoint{wanted}. It has: {', '.join(map(str, steps)) or 'none'}.")
@@ -72,20 +28,13 @@ def export_checkpoint(folder: RunFolder, out: Path, step: int | None, precision:
     return _export(folder, last_choice, out, precision)
 
 
-def _open(folder: RunFolder, step: int) -> Checkpoint:
-    checkpoint = Checkpoint(folder.shelf.folder(step))
-    if (held := checkpoint.manifest.state.step) != step:
-        raise DamagedCheckpoint(f"{checkpoint.folder} holds step {held}, not the step in its name.")
-    return checkpoint
-
-
 def _export(folder: RunFolder, step: int, out: Path, precision: WeightPrecision | None) -> int:
     import torch
 
     from meshwright.kernels.device import DTYPES
     from meshwright.model.export import write_description, write_weights
 
-    checkpoint = _open(folder, step)
+    checkpoint = open_step(folder.shelf, step)
     state, model = checkpoint.manifest.state, checkpoint.model
     trained_in = state.settings["train"]["precision"]
     if (dtype := DTYPES.get(precision or trained_in)) is None:
