@@ -1,6 +1,5 @@
 """Files to one token stream. One thread reads while the others tokenize, and the batches keep their order."""
 
-import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from meshwright.cores import core_count
 from meshwright.data.documents import read_pieces
 from meshwright.data.pieces import Piece
 from meshwright.data.progress import progress
@@ -37,7 +37,7 @@ def encode_files(files: Sequence[Path], tokenizer: Tokenizer, text_field: str, s
     def encode(batch: list[Piece], end: Place) -> Encoded:
         return Encoded(tokenizer.encode(batch), sum(piece.last for piece in batch), end)
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = core_count()
     pending: deque[Future[Encoded]] = deque()
     # The tokenizer releases the interpreter's lock. One thread more than cores covers the moments when it does not.
     with ThreadPoolExecutor(cores + 1) as pool:

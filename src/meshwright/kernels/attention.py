@@ -14,10 +14,10 @@ from torch.nn.functional import pad
 
 from meshwright.kernels.device import to_device
 from meshwright.kernels.fusion import fused
+from meshwright.spec.model import HEAD_ALIGNMENT
 
 Kernel = Literal["cpu", "cudnn", "flash", "efficient"]
 _aten = torch.ops.aten
-_HEAD_ALIGNMENT = 8
 _EFFICIENT_LSE_ALIGNMENT = 32
 
 
@@ -60,7 +60,7 @@ def choose_kernel(q: Tensor, k: Tensor, causal: bool, packed: bool = False) -> K
 def _aligned(*tensors: Tensor) -> list[Tensor]:
     """In the one layout that every kernel takes."""
     # The CUDA kernels exist only for aligned heads, and channels of zeros change no product.
-    if missing := -tensors[0].shape[-1] % _HEAD_ALIGNMENT:
+    if missing := -tensors[0].shape[-1] % HEAD_ALIGNMENT:
         tensors = tuple(pad(tensor, (0, missing)) for tensor in tensors)
     # The CPU kernel reads a strided last dim as garbage. cuDNN's plans are cached by the strides of q, k and v alone,
     # so the others' must follow from their shapes, even along a dim of size 1, which `contiguous` leaves as it is.

@@ -8,6 +8,7 @@ from typing import Literal
 
 import torch
 
+from meshwright.cores import core_count
 from meshwright.errors import InputError
 from meshwright.spec.cluster import DeviceType
 from meshwright.spec.settings import Precision
@@ -52,10 +53,6 @@ def make_deterministic(device_type: str) -> None:
 
 def gpu_count() -> int:
     return torch.cuda.device_count()
-
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def claim_device(device_type: DeviceType, local_rank: int, local_ranks: int) -> torch.device:

@@ -2,9 +2,7 @@
 
 from meshwright.planner.workload import Workload, widths
 from meshwright.spec.layout import Layout
-from meshwright.spec.model import ModelSpec
-
-_HEAD_ALIGNMENT = 8
+from meshwright.spec.model import HEAD_ALIGNMENT, ModelSpec
 
 
 def flops_per_token(model: ModelSpec, seq_len: int, causal: bool = False, gated_mlp: bool = True) -> int:
@@ -36,4 +34,4 @@ def _attention_flops_per_token(workload: Workload, layout: Layout) -> int:
         return products * 2 * model.heads * model.head_dim * workload.seq_len
     # A fused kernel skips the masked half, makes the scores again in its backward pass, and takes padded heads.
     products = 9 if layout.recompute == "full" else 7
-    return products * model.heads * (model.head_dim + -model.head_dim % _HEAD_ALIGNMENT) * workload.seq_len
+    return products * model.heads * (model.head_dim + -model.head_dim % HEAD_ALIGNMENT) * workload.seq_len

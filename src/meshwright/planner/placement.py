@@ -7,10 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from meshwright.errors import InputError
-from meshwright.spec.cluster import Cluster, Tier
-
-# A first tier beyond this many devices joins several nodes, as in an NVLink rack.
-_LARGEST_NODE = 16
+from meshwright.spec.cluster import LARGEST_NODE, Cluster, Tier
 
 
 class Location(NamedTuple):
@@ -48,11 +45,11 @@ def as_occupied(cluster: Cluster, locations: Sequence[Location]) -> Cluster:
     per_node, first = domain_size([location.node for location in locations]), cluster.tiers[0]
     if per_node == len(locations):
         return cluster
-    if first.size is None and first.name in ("nvlink", "node") and (cluster.devices or math.inf) <= _LARGEST_NODE:
+    if first.size is None and first.name in ("nvlink", "node") and (cluster.devices or math.inf) <= LARGEST_NODE:
         raise InputError(
             f"The cluster {cluster.name} describes one node, and this job spans several. Add a tier for the network."
         )
-    node = next((t.size for t in cluster.tiers if t.size and per_node <= t.size <= _LARGEST_NODE), per_node)
+    node = next((t.size for t in cluster.tiers if t.size and per_node <= t.size <= LARGEST_NODE), per_node)
     depths = list(range(1, min(len(location.switches) for location in locations) + 1))
     tiers: list[Tier] = []
     for tier in cluster.tiers:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 DeviceType = Literal["cpu", "cuda"]
+LARGEST_NODE = 16
+"""A first tier beyond this many devices joins several nodes, as in an NVLink rack."""
 
 
 @dataclass(frozen=True)

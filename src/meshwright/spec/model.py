@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+HEAD_ALIGNMENT = 8
+"""Attention pads each head to a multiple of this many channels."""
+
 
 @dataclass(frozen=True)
 class Rope:

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from meshwright.spec.cluster import Cluster, Tier
+from meshwright.spec.cluster import LARGEST_NODE, Cluster, Tier
 from meshwright.spec.units import BANDWIDTH
 
 NODE_TIER = "node"
 FASTEST_PCIE = 64e9
-_LARGEST_NODE = 16
 _GPUS_IN_A_TRAY = 4
 
 
@@ -18,7 +17,7 @@ def node_size(cluster: Cluster) -> int | None:
     if size or (first := cluster.tiers[0].size) is None:
         return size
     # NVLink that joins more GPUs than a node holds is a rack of trays, as in an NVL72.
-    return _GPUS_IN_A_TRAY if first > _LARGEST_NODE else first
+    return _GPUS_IN_A_TRAY if first > LARGEST_NODE else first
 
 
 def split_at_network(cluster: Cluster) -> tuple[list[Tier], list[Tier]]:
