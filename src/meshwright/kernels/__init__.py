@@ -1,1 +1,1 @@
-"""Arithmetic on one device, as forward and backward pairs. CPU and CUDA differ only here and in comm."""
+"""Arithmetic on one device, as forward and backward pairs. A step on CPU and CUDA differs only here and in comm."""

@@ -1,7 +1,7 @@
 """One block of attention with its log-sum-exp, which is what a ring needs and the public API does not return.
 
-This is the only module that calls private torch operators. Tensors are [batch, positions, heads, head_dim], and the
-log-sum-exp is fp32 [batch, positions, heads]. Packed tensors have one dim, of tokens, for the first two.
+So it calls torch's private operators. Tensors are [batch, positions, heads, head_dim], and the log-sum-exp is fp32
+[batch, positions, heads]. Packed tensors have one dim, of tokens, for the first two.
 """
 
 from collections.abc import Iterator, Sequence

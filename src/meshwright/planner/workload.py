@@ -41,7 +41,7 @@ class Traits:
     autograd: bool = False
     """Whether kernels are launched through modules and autograd, which takes the host longer."""
     splits_backward: bool = False
-    """Whether weight gradients are put off to fill the pipeline's idle time, as zero-bubble schedules do."""
+    """Whether another trainer's zero-bubble schedule runs. Meshwright's own is `Layout.schedule`."""
     one_pass_update: bool = False
     """As `train.one_pass_update`."""
     cuda_graphs: bool = False

@@ -1,4 +1,4 @@
-"""One record per parameter and rank. It drives initialization, import, gradient sums, the clip norm and export."""
+"""One record per parameter and rank. Whatever reads, sums or stores a parameter goes by it."""
 
 import math
 from collections.abc import Iterator

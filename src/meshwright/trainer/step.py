@@ -32,7 +32,7 @@ class StepResult(NamedTuple):
 
 class Trainer:
     def __init__(self, config: RunConfig, model: ModelSpec, mesh: Mesh) -> None:
-        """`config` must be resolved. The weights are zero until `parameters.load` is called."""
+        """`config` must be resolved. The weights are zero until `parameters.load` or `load_state` is called."""
         assert config.data.seq_len is not None
         assert config.train.precision is not None
         self._config, self._mesh, self.dtype = config, mesh, DTYPES[config.train.precision]
