@@ -154,6 +154,8 @@ def test_a_manifest_that_lacks_anything_is_refused(run, folder):
     whole = manifest_of(folder)
     optional = (("state", "config"), ("state", "settings"))
     needed = [path for path in places(whole) if len(path) == 2 or path[:2] not in optional]
+    for key in ("proportions", "document_mask", "end_id"):  # The format lets these be absent.
+        needed.remove(("state", "data", key))
     needed += [("state", "settings", section) for section in ("model", "data", "train", "optimizer", "layout")]
     assert {("version",), ("kinds", 1), ("state", "data", "position"), ("state", "random", "seed")} < set(needed)
     for path in needed:
