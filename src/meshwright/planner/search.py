@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 from meshwright.planner import candidates
@@ -9,6 +10,7 @@ from meshwright.planner.memory import Memory, peak_memory
 from meshwright.planner.request import Request
 from meshwright.planner.timing import Timing, compute_floor_s, step_time
 from meshwright.spec.layout import Layout
+from meshwright.spec.settings import PipelineSchedule
 
 USABLE_MEMORY_SHARE = 0.92
 """The rest is for the allocator's fragments, the CUDA context and NCCL's buffers."""
@@ -116,7 +118,8 @@ def _bound(times_s: list[float], count: int) -> float:
 
 def _variants_that_fit(request: Request, shape: Layout, limit_s: float) -> Iterator[Priced]:
     """Higher ZeRO stages and recomputation only cost time, so each is raised no further than memory demands."""
-    if not _fits(request, _lean(request, shape)):
+    schedules = list(candidates.promising_schedules(request, shape))
+    if not (_fits(request, _lean(request, shape)) and _could_beat(request, shape, schedules[-2:], limit_s)):
         return
     stages, orders = candidates.zero_stages(request, shape), candidates.likely_orders(request, shape)
     # No schedule needs less memory than the shape's own, so what does not fit there is not tried elsewhere.
@@ -125,7 +128,7 @@ def _variants_that_fit(request: Request, shape: Layout, limit_s: float) -> Itera
         for recompute in candidates.recomputations(request)
     }
     head = (shape.tp, shape.cp, shape.pp, shape.dp, shape.micro_batch)
-    for schedule, virtual_stages in candidates.promising_schedules(request, shape):
+    for schedule, virtual_stages in schedules:
         below = 4
         for recompute, least in least_zero.items():
             for zero in (z for z in stages if least is not None and least <= z < below):
@@ -143,6 +146,16 @@ def _variants_that_fit(request: Request, shape: Layout, limit_s: float) -> Itera
                 if zero > 0 or len(stages) == 1:
                     below = zero if zero > 1 else 0
                     break
+
+
+def _could_beat(request: Request, shape: Layout, schedules: list[tuple[PipelineSchedule, int]], limit_s: float) -> bool:
+    """With the schedules that idle least, no recomputation, and ZeRO's traffic at its least."""
+    for (schedule, virtual_stages), order in product(schedules, candidates.likely_orders(request, shape)):
+        layout = replace(shape, zero=1, schedule=schedule, virtual_stages=virtual_stages, order=order)
+        timing = step_time(request.workload, layout, request.cluster)
+        if timing.step_time_s - timing.exposed_s["pp"] - timing.exposed_s["dp"] / 2 - timing.optimizer_s < limit_s:
+            return True
+    return False
 
 
 def _hybrids_that_fit(request: Request, whole: Layout, limit_s: float) -> Iterator[Priced]:
