@@ -55,3 +55,18 @@ def test_refuses_what_is_not_a_regular_file(tmp_path, make):
 def test_refuses_a_source_without_files(tmp_path, pattern, message):
     with pytest.raises(InputError, match=message):
         names(tmp_path, pattern)
+
+
+@pytest.mark.timeout(20)
+def test_a_recursive_glob_enters_each_folder_once(tmp_path):
+    (tmp_path / "inner").mkdir()
+    for name in ("a.txt", "inner/b.txt"):
+        (tmp_path / name).touch()
+    for name in ("up", "back"):
+        (tmp_path / "inner" / name).symlink_to(tmp_path)
+    assert find_files(f"{tmp_path}/**/*.txt") == [tmp_path / "a.txt", tmp_path / "inner/b.txt"]
+
+
+def test_a_tilde_that_names_no_home_is_part_of_the_name():
+    with pytest.raises(InputError, match=r"~no-such-user/a\.txt does not exist"):
+        find_files("~no-such-user/a.txt")

@@ -172,7 +172,7 @@ def test_inputs_keep_their_order_and_may_have_odd_names(tmp_path, prepare, capsy
         (tmp_path / name).write_text(text)
     prepare(*names, names[0], out="o [u]t*")
     assert tokens(tmp_path / "o [u]t*") == as_bytes("1231")
-    assert "named more than once" in capsys.readouterr().err
+    assert "read more than once" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

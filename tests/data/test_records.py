@@ -89,6 +89,8 @@ def test_text_stays_text(read, capsys):
     assert not capsys.readouterr().err
     assert read("a.txt", LINES) == [LINES]
     assert "a.txt begins with a JSON record" in capsys.readouterr().err
+    assert read("part-1", '[{"content": "x"}]') == ['[{"content": "x"}]']
+    assert "part-1 begins with a JSON record" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

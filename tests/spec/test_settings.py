@@ -194,3 +194,8 @@ def test_an_empty_file_is_not_taken_in_silence(path, capsys):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(InputError, match=r"Cannot read .*absent\.toml"):
         RunConfig.load(tmp_path / "absent.toml")
+
+
+def test_data_that_a_later_word_replaces_is_named(capsys):
+    assert RunConfig.load(None, "data.train=a.txt", "data.train=b.txt").data.train == "b.txt"
+    assert "data.train is given 2 times, and only b.txt counts" in capsys.readouterr().err

@@ -76,6 +76,17 @@ def test_warns_of_data_that_will_not_do_what_was_meant(new_run):
     assert "validation data code.npy is also trained on" in notes
 
 
+def test_warns_of_a_file_that_is_trained_on_twice_or_held_out_in_vain(new_run, tmp_path):
+    (corpus := tmp_path / "corpus").mkdir()
+    for name in ("a", "held-out"):
+        (corpus / f"{name}.txt").write_text(name * 500)
+    (corpus / "latest.txt").symlink_to("a.txt")
+    words = f"data.train={corpus}", f"data.validation={corpus}/held-out.txt", "model.source=tiny", "train.steps=1"
+    notes = "\n".join(new_run(*words).attempt().events("data"))
+    assert f"read more than once, by name, through a link or compressed, such as {corpus}/a.txt" in notes
+    assert "held-out.txt is also trained on" in notes
+
+
 def test_warns_of_ids_that_the_tokenizer_cannot_have_made(new_run):
     np.save("wide.npy", np.arange(280))
     run = new_run("data.train=wide.npy", "data.tokenizer=bytes", "train.steps=1").attempt()

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -20,5 +21,5 @@ def prepare(
     """Tokenize a corpus once. After a kill, the same command goes on."""
     from meshwright.data.destination import prepare_folder
 
-    manifest = prepare_folder(inputs, tokenizer, text_field, out.expanduser())
+    manifest = prepare_folder(inputs, tokenizer, text_field, Path(os.path.expanduser(out)))  # noqa: PTH111
     print(f"Prepared {sum(manifest.shards.values()):,} tokens of {manifest.documents:,} document(s) in {out}")

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from meshwright.errors import InputError
 from meshwright.spec.settings import RunSettings
 
+_SWITCH_WORDS = ("true", "false", "yes", "no", "on", "off", "none", "null", "0", "1")
 _WANDB_PROJECT = re.compile(r"([^/\\#?%:]+/)?[^/\\#?%:]{1,128}")
 
 
@@ -15,7 +16,7 @@ def sinks_asked_for(settings: RunSettings) -> list[str]:
 
 def check_sinks(settings: RunSettings) -> None:
     project = settings.wandb
-    if project and (project.lower() in ("true", "false") or not _WANDB_PROJECT.fullmatch(project)):
+    if project and (project.lower() in _SWITCH_WORDS or not _WANDB_PROJECT.fullmatch(project)):
         raise InputError(
             f"run.wandb={project} does not name a project. Give PROJECT or ENTITY/PROJECT, of at most 128 characters "
             "and without \\ # ? % or :. To log nothing, leave it out."

@@ -93,7 +93,8 @@ def _feed(name: str, run_dir: Path, resumed_step: int, keeper: _Keeper) -> None:
                 bookmark.step = line.pop("step")
                 sink.write(bookmark.step, {key: value for key, value in line.items() if isinstance(value, int | float)})
             sink.flush()
-            keep_bookmark()
+            if sink.keeps_steps:
+                keep_bookmark()
             keeper.tell()
         if is_last_look:
             return sink.close(attempt_failed=not keeper.left_in_order)

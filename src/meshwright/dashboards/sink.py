@@ -14,6 +14,8 @@ class Sink(Protocol):
     last_step: int
     """When it was opened: the last step that it needs no more."""
     whereabouts: str
+    keeps_steps: bool
+    """Else what it is given goes nowhere, and is due again in the next attempt."""
 
     def write(self, step: int, figures: Mapping[str, float]) -> None: ...
 

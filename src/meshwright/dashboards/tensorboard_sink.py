@@ -10,6 +10,8 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 
 class TensorBoardSink:
+    keeps_steps = True
+
     def __init__(self, folder: Path, last_step: int) -> None:
         self.last_step, self.whereabouts = last_step, f"`tensorboard --logdir {folder}` shows the run."
         self._writer = EventFileWriter(str(folder))

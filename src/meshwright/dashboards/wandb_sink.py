@@ -25,6 +25,7 @@ class WandbSink:
             # This process has neither the job's output nor its code.
             settings=wandb.Settings(console="off", save_code=False),
         )
+        self.keeps_steps = not run.disabled
         if run.offline:
             self.last_step = bookmark.step
             self.whereabouts = (

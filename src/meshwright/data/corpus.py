@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from meshwright.data.cache import cache_root, locked
@@ -28,6 +28,8 @@ class Corpus:
     # Both are unknown for ids that were made elsewhere.
     tokenizer_fingerprint: str | None = None
     end_id: int | None = None
+    files: tuple[Path, ...] = ()
+    """What `source` named, unless that is a prepared folder."""
 
     @property
     def tokens(self) -> int:
@@ -103,12 +105,12 @@ def open_corpus(
             f"'**/*{ids[0].suffix}', or name each part as a source of its own."
         )
     if texts:
-        return _open_text(source, Preparation(texts, tokenizer(), text_field), cache)
+        return replace(_open_text(source, Preparation(texts, tokenizer(), text_field), cache), files=tuple(texts))
     # Both files of a pair give the same shard.
     shards = tuple(dict.fromkeys(npy_shard(f) if format_of(f) is Format.NPY else megatron_shard(f) for f in ids))
     if not any(shard.tokens for shard in shards):
         raise InputError(f"{source} holds no tokens. One batch needs train.global_batch * data.seq_len + 1 of them.")
-    return Corpus(source, shards, scan(shards, cache))
+    return Corpus(source, shards, scan(shards, cache), files=tuple(shard.path for shard in shards))
 
 
 def open_prepared(source: str, folder: Path, cache: Path) -> Corpus:

@@ -8,7 +8,7 @@ from filelock import FileLock, Timeout
 
 from meshwright.data.cache import cache_root
 from meshwright.data.corpus import open_prepared
-from meshwright.data.discover import find_files
+from meshwright.data.discover import find_files, note_on_repeats
 from meshwright.data.formats import format_of
 from meshwright.data.prepared import JOURNAL, Manifest, is_prepared, read_prepared
 from meshwright.data.preparing import Preparation
@@ -61,8 +61,8 @@ def _find_inputs(inputs: Sequence[str], out: Path) -> list[Path]:
                 f"{file} holds token ids, which need no preparing. "
                 "Give it to data.train as it is, or leave it out with a glob such as 'corpus/**/*.jsonl'."
             )
-    if repeated := [file for file, count in Counter(map(Path.absolute, files)).items() if count > 1]:
-        tell(f"warning: {len(repeated):,} file(s) are named more than once and read as often, such as {repeated[0]}.")
+    if note := note_on_repeats(files):
+        tell(f"warning: {note}")
     return files
 
 

@@ -1,9 +1,11 @@
 """Which files a source names, and in what order."""
 
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from meshwright.data.formats import COMPRESSIONS
 from meshwright.errors import InputError
 from meshwright.spec.globs import matching
 
@@ -23,6 +25,22 @@ def find_files(source: str, apart_from: Path | None = None) -> list[Path]:
         state = "holds no files, other than hidden ones" if roots else "does not exist and matches no files"
         raise InputError(f"{source} {state}. Give a file, a folder or a glob of text or of token ids.")
     return found
+
+
+def origin_of(file: Path) -> Path:
+    """The same for a file, a link to it, and its compressed twin."""
+    real = file.resolve()
+    return real.with_suffix("") if real.suffix.lower() in COMPRESSIONS else real
+
+
+def note_on_repeats(files: Iterable[Path]) -> str | None:
+    repeated = [origin for origin, count in Counter(map(origin_of, files)).items() if count > 1]
+    if not repeated:
+        return None
+    return (
+        f"{len(repeated):,} file(s) are read more than once, by name, through a link or compressed, "
+        f"such as {repeated[0]}."
+    )
 
 
 def _walk(path: Path, visited: set[Path], apart_from: Path | None) -> Iterator[Path]:

@@ -5,7 +5,7 @@ from itertools import chain
 from pathlib import Path
 
 from meshwright.data.formats import Format, format_of, inner_suffix
-from meshwright.data.json_records import begins_with_record, read_json_texts
+from meshwright.data.json_records import begins_with_record, looks_like_json, read_json_texts
 from meshwright.data.pieces import Piece, cut
 from meshwright.data.text import read_text_blocks
 from meshwright.notices import tell
@@ -22,9 +22,11 @@ def read_pieces(path: Path, text_field: str, on_bytes: Callable[[int], None]) ->
         while len(head) < _SNIFFED_CHARS and (block := next(blocks, None)) is not None:
             head += block
         blocks, has_records = chain([head], blocks), begins_with_record(head[:_SNIFFED_CHARS], text_field)
-        if has_records and inner_suffix(path) in _SURELY_TEXT:
+        is_text = not has_records or inner_suffix(path) in _SURELY_TEXT
+        # A notebook or a source map is JSON too, and its suffix says what it is.
+        if is_text and (has_records or (looks_like_json(head) and not inner_suffix(path)[1:].isalpha())):
             tell(f"warning: {path} begins with a JSON record, and is read as plain text. For records, name it .jsonl.")
-        if not has_records or inner_suffix(path) in _SURELY_TEXT:
+        if is_text:
             yield from cut(blocks)
             return
     if found is Format.PARQUET:

@@ -14,6 +14,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=tuple, parse_int=len, parse_float=
 # Files that were joined with `cat` have byte-order marks between their records.
 _CONTENT = re.compile(r"[^\s\ufeff]")
 _STRING = re.compile(r'"(?:[^"\\]++|\\.?)*+"?')
+_OPENING = re.compile(r'\s*(?:\[\s*)?(?=\{\s*")')
 _LONGEST_ATOM = len(r"\ud83d\ude42")
 _QUOTED = 12
 _KINDS = {type(None): "null", bool: "true or false", list: "an array", tuple: "an object"}
@@ -39,9 +40,13 @@ def read_json_texts(path: Path, blocks: Iterator[str], field: str) -> Iterator[s
         raise cursor.refusal("more follows the array. A file holds one array of records, or one record to a line")
 
 
+def looks_like_json(text: str) -> bool:
+    return bool(_OPENING.match(text))
+
+
 def begins_with_record(text: str, field: str) -> bool:
     """For a file whose name does not say JSON. `text` is its beginning, and may end inside the record."""
-    if not (start := re.match(r'\s*(?:\[\s*)?(?=\{\s*")', text)):
+    if not (start := _OPENING.match(text)):
         return False
     try:
         record, end = _DECODER.raw_decode(text, start.end())

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from meshwright.dashboards.choice import check_sinks
+from meshwright.data.formats import format_of
 from meshwright.data.tokenizer import load_tokenizer
 from meshwright.errors import InputError
 from meshwright.notices import tell
@@ -77,6 +78,8 @@ def _check_data(config: RunConfig) -> None:
 
 def _check_exists(key: str, source: str) -> None:
     if names_files(source):
+        # It refuses a format that is never read.
+        format_of(Path(source))
         return
     if os.path.isdir(Path(source).expanduser().parent):  # noqa: PTH112
         raise InputError(f"{key}: {source} does not exist and matches no files.")

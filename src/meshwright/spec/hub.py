@@ -1,5 +1,6 @@
 """A name that is a local folder or a repository on the Hugging Face hub."""
 
+import os
 import re
 import time
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ def is_hub_name(source: str) -> bool:
 def locate_folder(source: str, patterns: Sequence[str]) -> Path:
     """`source` as a local folder. For a hub name, the files that match `patterns` are downloaded first."""
     if not is_hub_name(source):
-        folder = Path(source).expanduser()
+        folder = Path(os.path.expanduser(source))  # noqa: PTH111
         if not folder.is_dir():
             raise InputError(f"{source} is neither a folder nor a hub name such as HuggingFaceTB/SmolLM2-135M.")
         return folder

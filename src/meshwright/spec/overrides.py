@@ -1,9 +1,10 @@
 """Between nested tables of settings and dotted keys, such as those of `key=value` words."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from meshwright.errors import InputError
+from meshwright.notices import tell
 
 _DEEPEST_KEY = 8
 # A shell takes off straight quotes once, and leaves the curly ones of a word processor.
@@ -22,6 +23,14 @@ def apply_override(tables: dict[str, Any], override: str) -> None:
             raise InputError(f"{key} cannot be set, because {parent} has a value and so is not a section.")
     quoted = len(value) >= 2 and value[0] + value[-1] in _QUOTES
     tables[name] = value[1:-1] if quoted else value
+
+
+def warn_of_replaced_data(overrides: Sequence[str]) -> None:
+    """The last word wins, and a shell makes two words of `data.train={a,b}.txt`."""
+    for key in ("data.train", "data.validation"):
+        given = [value for name, _, value in (word.partition("=") for word in overrides) if name.strip() == key]
+        if len(set(given)) > 1:
+            tell(f"warning: {key} is given {len(given)} times, and only {given[-1]} counts. For all, write {key}=A,B.")
 
 
 def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

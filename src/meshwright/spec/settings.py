@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from meshwright.errors import InputError
 from meshwright.notices import tell
 from meshwright.spec.data_sources import DataSources
-from meshwright.spec.overrides import apply_override, flatten
+from meshwright.spec.overrides import apply_override, flatten, warn_of_replaced_data
 from meshwright.spec.toml_file import Keys, TomlFile
 from meshwright.spec.values import AnyCase, Cadence, Commas, Count, Duration, Fraction, Real, Text, Whole
 
@@ -169,6 +169,7 @@ class RunConfig(Section):
         if file and not file.tables:
             tell(f"warning: {file.name} holds no settings.")
         sections = file.tables if file else {}
+        warn_of_replaced_data(overrides)
         for override in overrides:
             apply_override(sections, override)
         try:

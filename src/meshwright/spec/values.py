@@ -74,7 +74,7 @@ def _duration(value: Any) -> str:
 
 
 def _cadence(value: Any) -> int | str:
-    value = _lower_case(_whole_number(value))
+    value = _lower_case(_whole_number(str(value) if isinstance(value, float) else value))
     if value in ("auto", "never") or (isinstance(value, int) and value > 0):
         return value if isinstance(value, int) else str(value)
     try:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from meshwright.data.corpus import Corpus
+from meshwright.data.discover import note_on_repeats, origin_of
 from meshwright.trainer.job import Job
 from meshwright.trainer.resume import Start
 from meshwright.watch.finding import Finding
@@ -15,10 +16,19 @@ def notes_on_data(job: Job, start: Start) -> Iterator[Finding]:
     for mixture in filter(None, (job.samples, job.validation)):
         for source in mixture.sources:
             yield from _doubts(job, source.corpus)
-    trained_on = {source.corpus.fingerprint for source in job.samples.sources}
-    for source in job.validation.sources if job.validation else ():
-        if source.corpus.fingerprint in trained_on:
-            yield Finding("data", "warning", f"The validation data {source.corpus.source} is also trained on.")
+    if note := note_on_repeats(file for source in job.samples.sources for file in source.corpus.files):
+        yield Finding("data", "warning", note)
+    if job.validation:
+        yield from _leaks(*([source.corpus for source in mixture.sources] for mixture in (job.samples, job.validation)))
+
+
+def _leaks(trained_on: list[Corpus], held_out: list[Corpus]) -> Iterator[Finding]:
+    fingerprints = {corpus.fingerprint for corpus in trained_on}
+    origins = {origin_of(file) for corpus in trained_on for file in corpus.files}
+    for corpus in held_out:
+        shared = next((file for file in corpus.files if origin_of(file) in origins), None)
+        if leaked := corpus.source if corpus.fingerprint in fingerprints else shared:
+            yield Finding("data", "warning", f"The validation data {leaked} is also trained on.")
 
 
 def _epochs(job: Job, start: Start) -> Iterator[Finding]:
