@@ -14,7 +14,8 @@ SHAPE = Shape(32, 2, 96, heads=4, kv_heads=2, vocab=64, seq_len=16)
 
 
 def _both_sides(device, settings):
-    ours = BareStep(SHAPE, "train.global_batch=4", "optimizer.lr=1e-2", *settings.split())
+    # With the usual eps, Adam turns the rounding of a gradient near zero into a step of full size.
+    ours = BareStep(SHAPE, "train.global_batch=4", "optimizer.lr=1e-2", "optimizer.eps=1e-3", *settings.split())
     return [[side() for _ in range(3)] for side in (ours, PyTorchStep(ours, compiled=False))]
 
 
