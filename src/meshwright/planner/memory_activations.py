@@ -83,8 +83,8 @@ class _Tensors:
     def mlp_work(self) -> int:
         mixed, up = self._mlp_count * self._item, self._up_count * self._item
         down = self._gathered + (1 + self._lean) * mixed + self._weight_grad_work(self._mlp_count)
-        # Unfused, SwiGLU's backward holds five fp32 tensors at once.
-        gate = mixed + (5 * _FP32 * self._mlp_count + self._widened * self._up_count if self._eager else up)
+        # Unfused, SwiGLU's backward holds four fp32 tensors at once.
+        gate = mixed + (4 * _FP32 * self._mlp_count + self._widened * self._up_count if self._eager else up)
         return self.stream + max(down, gate, self._up_work(self._up_count), self._norm_work())
 
     def attention_work(self) -> int:
@@ -100,8 +100,8 @@ class _Tensors:
 
     def loss_work(self) -> int:
         count = self._chunk_tokens * self._share.vocab
-        # Unfused, the gradient of the logits takes three fp32 tensors and a mask.
-        logits = count * (self._item + self._eager * (3 * _FP32 + 1))
+        # Unfused, the log-sum-exp takes their exponentials in fp32.
+        logits = count * (self._item + self._widened + self._eager * _FP32)
         product = self.stream + self._gathered + self._whole + max(logits, self._scattered)
         return max(product, self._norm_work())
 
@@ -136,5 +136,5 @@ class _Tensors:
         return operands + max(gradient, self._eager * 2 * _FP32 * max(count, self._whole_count))
 
     def _norm_work(self) -> int:
-        unfused = (4 * _FP32 + self._widened) * self._stream_count
+        unfused = (3 * _FP32 + self._widened) * self._stream_count
         return (2 + self._lean) * self.stream + self._eager * unfused
