@@ -1,16 +1,15 @@
 """How much of each axis's traffic is hidden behind arithmetic, on two CPU ranks joined by a slow link.
 
-sudo python benchmarks/overlap.py [--cases cp zero-3] [--steps 13]
+sudo python benchmarks/overlap.py [--cases cp zero-3] [--steps 9]
 
 Each step is timed four ways in turn: with overlap on and off, and with the link slow and fast. What the slow link adds
-with overlap off is the traffic's time. What it adds with overlap on is the part that is exposed. A slow and a fast
-step are neighbours in time, and the median of their differences counts, so a drift in the machine's speed cancels.
+with overlap off is the traffic's time. What it adds with overlap on is the part that is exposed. The noise is
+a step's mean distance from its median, and no share is given where it drowns the traffic.
 """
 
 import argparse
 import functools
 import inspect
-import random
 import statistics
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
@@ -26,6 +25,7 @@ FAST_RATE = "100gbit"
 # Small beside every message, or the shaper itself would hide traffic by saving up for it during the arithmetic.
 # Below 64 kB it would cut up the kernel's large packets, and that work would take the cores from the ranks.
 BURST = "72kb"
+LEAST_SIGNAL = 4
 WIDE = Shape(hidden=512, layers=2, mlp_width=1536, heads=8, kv_heads=4, vocab=512, seq_len=256)
 DEEP = Shape(hidden=256, layers=6, mlp_width=768, heads=4, kv_heads=2, vocab=512, seq_len=256)
 # With few weights, since the ranks of a ring sum their gradients too.
@@ -85,39 +85,28 @@ def measure_on_rank(name, nodes, steps):
 
     trials = {(m, rate): functools.partial(trial, m, rate) for m in modes for rate in (slow_rate, FAST_RATE)}
     medians, every = take_turns(trials, steps, warm_up=1)
-    exposed, traffic = (
-        [slow - fast for slow, fast in zip(every[mode, slow_rate], every[mode, FAST_RATE], strict=True)][1:]
-        for mode in modes
-    )
-    return medians[nullcontext, slow_rate], medians[overlap_off, slow_rate], traffic, exposed
-
-
-def hidden_share(traffic, exposed):
-    """With its standard error, from resampling the rounds."""
-
-    def share(rounds):
-        return 1 - statistics.median(exposed[i] for i in rounds) / statistics.median(traffic[i] for i in rounds)
-
-    rounds, rng = range(len(traffic)), random.Random(0)
-    return share(rounds), statistics.pstdev(share(rng.choices(rounds, k=len(rounds))) for _ in range(500))
+    deviations = [abs(seconds - medians[way]) for way in trials for seconds in every[way][1:]]
+    return *medians.values(), statistics.mean(deviations)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--steps", type=int, default=13, help="timed steps each way, after one to warm up")
+    parser.add_argument("--steps", type=int, default=9, help="timed steps each way, after one to warm up")
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be 1 or more.")
     with two_nodes(FAST_RATE) as nodes:
-        titles = "overlap on", "overlap off", "traffic", "exposed", "hidden"
+        titles = "overlap on", "overlap off", "fast link", "traffic", "exposed", "noise", "hidden"
         print(f"{'':15}{'link':>8}" + "".join(f"{title:>13}" for title in titles))
         for name in options.cases:
-            on, off, traffic, exposed = call_on_ranks(nodes, [0, 1], measure_on_rank, name, nodes, options.steps)
-            medians = on, off, statistics.median(traffic), statistics.median(exposed)
-            share, error = hidden_share(traffic, exposed)
-            times = "".join(f"{seconds:11.3f} s" for seconds in medians)
-            print(f"{name:15}{CASES[name].rate:>8}{times}{share:13.0%} +- {error:.0%}", flush=True)
+            on, on_fast, off, off_fast, noise = call_on_ranks(
+                nodes, [0, 1], measure_on_rank, name, nodes, options.steps
+            )
+            traffic, exposed = off - off_fast, on - on_fast
+            times = "".join(f"{seconds:11.3f} s" for seconds in (on, off, on_fast, traffic, exposed, noise))
+            hidden = f"{1 - exposed / traffic:.0%}" if traffic > LEAST_SIGNAL * noise else "too noisy"
+            print(f"{name:15}{CASES[name].rate:>8}{times}{hidden:>13}", flush=True)
 
 
 if __name__ == "__main__":
