@@ -1,17 +1,20 @@
 """Meshwright's training step without the loop around it, and the timing of several steps in turns."""
 
 import json
+import operator
 import statistics
 import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from meshwright.comm.mesh import build_mesh
+from meshwright.kernels.choice import CHOICE
 from meshwright.kernels.device import synchronize
 from meshwright.model.random_init import RandomWeights
 from meshwright.spec.layout import check_layout, simplest_layout
@@ -19,6 +22,8 @@ from meshwright.spec.partition import even_share
 from meshwright.spec.settings import RunConfig
 from meshwright.spec.source import open_model_source
 from meshwright.trainer.batch import Batch, cut_micro_batches
+from meshwright.trainer.compiling import decide_compiling
+from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.step import Trainer
 
 CPU = torch.device("cpu")
@@ -33,6 +38,7 @@ class Shape:
     kv_heads: int = 8
     vocab: int = 128_256
     seq_len: int = 8192
+    tied: bool = False
 
     def config(self):
         return {
@@ -44,7 +50,7 @@ class Shape:
             "num_key_value_heads": self.kv_heads,
             "vocab_size": self.vocab,
             "max_position_embeddings": self.seq_len,
-            "tie_word_embeddings": False,
+            "tie_word_embeddings": self.tied,
             "rms_norm_eps": 1e-5,
             "rope_theta": 500_000.0,
         }
@@ -65,6 +71,10 @@ class BareStep:
         with shape.settings() as words:
             self.config = RunConfig.load(None, *words, "train.precision=fp32", "optimizer.schedule=constant", *settings)
             self.model = open_model_source(self.config.model).spec
+            # As `train` decides for a new run.
+            nowhere = RunFolder(Path(self.config.model.source).with_name("run"))
+            compiling = decide_compiling(self.config.train, self.model, device.type, nowhere, operator.call)
+        self.config = self.config.replace(train=compiling.settings)
         self.layout, global_batch = simplest_layout(self.config.layout), self.config.train.global_batch
         check_layout(self.layout, self.model, shape.seq_len, global_batch)
         self.mesh = build_mesh(self.layout, self.model, device)
@@ -78,6 +88,7 @@ class BareStep:
 
     def __call__(self):
         self._step += 1
+        CHOICE.reset(self.config.train.compile)
         micro_batches = cut_micro_batches(self.mesh, self.tokens, self.labels, self._rows, self._step)
         result = self._trainer.step(Batch(self._step, micro_batches, self.global_tokens))
         return result.loss.item(), result.grad_norm.item()
@@ -98,15 +109,31 @@ def timed(work, device=CPU):
     return time.perf_counter() - began, result
 
 
+class Turns(NamedTuple):
+    rounds: dict[str, list[float]]
+    """Each trial's seconds in every timed round."""
+    results: dict[str, list]
+    """All that it returned, from the first round of the warm-up on."""
+
+    @property
+    def seconds(self):
+        return {name: statistics.median(own) for name, own in self.rounds.items()}
+
+    def speed_up(self, ours, theirs):
+        """The quartiles of the rounds' own ratios, which a drift in the machine's speed leaves alone."""
+        ratios = [other / own for own, other in zip(self.rounds[ours], self.rounds[theirs], strict=True)]
+        return statistics.quantiles(ratios) if len(ratios) > 1 else ratios * 3
+
+
 def take_turns(trials, rounds, warm_up):
-    """Each trial's median seconds, and all that it returned. A trial is a function that returns what `timed` does."""
+    """A trial is a function that returns what `timed` does."""
     history = {name: [] for name in trials}
     for turn in range(warm_up + rounds):
         # Back and forth, so that neither a drift in the machine's speed nor a place in the order favours one.
         for name in reversed(trials) if turn % 2 else trials:
             history[name].append(trials[name]())
-    seconds = {name: statistics.median(s for s, _ in own[warm_up:]) for name, own in history.items()}
-    return seconds, {name: [result for _, result in own] for name, own in history.items()}
+    seconds = {name: [s for s, _ in own[warm_up:]] for name, own in history.items()}
+    return Turns(seconds, {name: [result for _, result in own] for name, own in history.items()})
 
 
 def disagreement(ours, theirs):

@@ -49,7 +49,7 @@ def ring(shape, options):
     """The slowest rank sets the pace, so it is the one that counts."""
     trials = {index: _attention(shape, _EchoRing(CP, index), options.device) for index in range(CP)}
     trials["unsplit"] = _attention(shape, _EchoRing(1, 0), options.device)
-    seconds, _ = take_turns(trials, options.steps, WARM_UP_STEPS)
+    seconds = take_turns(trials, options.steps, WARM_UP_STEPS).seconds
     unsplit = seconds.pop("unsplit")
     print(f"unsplit at {shape.seq_len:,} tokens: {unsplit * 1e3:.1f} ms")
     print(f"each rank of cp={CP}, compute only:", *(f"{own * 1e3:.1f}" for own in seconds.values()), "ms")
@@ -71,7 +71,8 @@ def large_model(shape, options):
     layout = [f"layout.tp={TP}", f"layout.dp={DP}", "layout.zero=3", f"train.global_batch={2 * DP}"]
     with patch.object(Group, "reduce_scatter", _keep_own_term):
         step = BareStep(shape, *layout, "train.precision=bf16", *options.settings, device=options.device)
-        seconds, results = take_turns({"step": partial(timed, step, options.device)}, options.steps, WARM_UP_STEPS)
+        turns = take_turns({"step": partial(timed, step, options.device)}, options.steps, WARM_UP_STEPS)
+        seconds, results = turns.seconds, turns.results
     dist.destroy_process_group()
     tokens_per_s = step.global_tokens / seconds["step"] / (TP * DP)
     flops, peak = (

@@ -84,7 +84,8 @@ def measure_on_rank(name, nodes, steps):
         return seconds, seconds
 
     trials = {(m, rate): functools.partial(trial, m, rate) for m in modes for rate in (slow_rate, FAST_RATE)}
-    medians, every = take_turns(trials, steps, warm_up=1)
+    turns = take_turns(trials, steps, warm_up=1)
+    medians, every = turns.seconds, turns.results
     deviations = [abs(seconds - medians[way]) for way in trials for seconds in every[way][1:]]
     return *medians.values(), statistics.mean(deviations)
 

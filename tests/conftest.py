@@ -1,8 +1,11 @@
 import functools
 import os
+import sys
 
 import pytest
 
+# The tests run side by side, and OpenMP's threads spin while they wait for a core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 pytest.register_assert_rewrite("tests.support")
 
 
@@ -14,6 +17,25 @@ def _private_token_cache(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{usual}/huggingface"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _every_kernel_allowed():
+    yield
+    if choice := sys.modules.get("meshwright.kernels.choice"):
+        choice.CHOICE.reset()
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    from meshwright import InputError
+    from meshwright.spec.hub import locate_folder
+
+    try:
+        locate_folder(name := "HuggingFaceTB/SmolLM2-135M", ["*.json", "model.safetensors"])
+    except InputError as error:
+        pytest.skip(str(error))
+    return name
 
 
 @pytest.fixture(scope="session")

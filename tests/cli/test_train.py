@@ -9,22 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from meshwright import InputError
-from meshwright.data.corpus import open_corpus
-from meshwright.data.samples import Samples
-from meshwright.data.tokenizer import load_tokenizer
-from meshwright.spec.hub import locate_folder
 from tests.support.cases import assert_close_by_norm
-from tests.support.oracle import load_model, summed_loss, train_reference
-from tests.support.program import MESHWRIGHT, read_lines, run, save_tokens
-
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
-
-
-def batches(data, tokenizer, seq_len, size, steps):
-    samples = Samples(open_corpus(str(data), lambda: load_tokenizer(tokenizer), None), seq_len, seed=0)
-    rows = torch.from_numpy(samples.read(range(size * steps))).view(steps, size, -1)
-    return [[(step[:, :-1], step[:, 1:])] for step in rows]
+from tests.support.oracle import batches, load_model, summed_loss, train_reference
+from tests.support.program import MESHWRIGHT, Program, read_lines, run, save_tokens
 
 
 @pytest.fixture
@@ -111,20 +98,21 @@ def test_a_script_without_a_main_guard_can_train_twice(tmp_path, text_folder):
 
 
 @pytest.mark.hub
-def test_smollm2_starts_at_the_loss_of_transformers_and_lowers_it(tmp_path, text_folder):
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_smollm2_starts_at_the_loss_of_transformers_and_lowers_it(smollm2, tmp_path, text_folder):
     import transformers
 
-    try:
-        locate_folder(SMOLLM2, ["*.json", "model.safetensors"])
-    except InputError as error:
-        pytest.skip(str(error))
     settings = ["data.seq_len=128", "train.global_batch=2", "train.steps=4", "optimizer.lr=1e-4"]
-    words = [f"model.source={SMOLLM2}", f"data.train={text_folder}", "layout.tp=2", "layout.pp=2", *settings]
-    run(*MESHWRIGHT, "train", *words, f"run.dir={tmp_path / 'run'}")
-    ((tokens, labels),) = batches(text_folder, SMOLLM2, 128, 2, 1)[0]
+    words = [f"model.source={smollm2}", f"data.train={text_folder}", "layout.tp=2", "layout.pp=2", *settings]
+    with Program(*MESHWRIGHT, "train", *words, f"run.dir={tmp_path / 'run'}") as program:
+        console = program.finish(timeout_s=800).stderr
+    assert "train.compile=true, as for any model of at least" in console
+    assert "The kernel" not in console
+    ((tokens, labels),) = batches(text_folder, smollm2, 128, 2, 1)[0]
     with torch.no_grad():
-        before, after = (summed_loss(load_model(m), tokens, labels) / 256 for m in (SMOLLM2, tmp_path / "run/model"))
+        before, after = (summed_loss(load_model(m), tokens, labels) / 256 for m in (smollm2, tmp_path / "run/model"))
     assert read_lines(tmp_path / "run/metrics.jsonl")[0]["loss"] == pytest.approx(before.item(), rel=1e-5)
     assert after < before - 0.1
-    ours, theirs = (transformers.AutoTokenizer.from_pretrained(m) for m in (tmp_path / "run/model", SMOLLM2))
+    ours, theirs = (transformers.AutoTokenizer.from_pretrained(m) for m in (tmp_path / "run/model", smollm2))
     assert ours("def wrap(text):") == theirs("def wrap(text):")

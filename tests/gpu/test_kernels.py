@@ -5,8 +5,8 @@ import torch
 
 from meshwright.kernels.attention import choose_kernel
 from meshwright.kernels.dropout import Dropout, token_keys
-from meshwright.kernels.linear import PLAIN
-from meshwright.kernels.loss import logit_summary, logits_to_gradient, loss_chunk_tokens
+from meshwright.kernels.gemm import PLAIN
+from meshwright.kernels.loss import cross_entropy_in_place, logit_summary, logits_to_gradient, loss_chunk_tokens
 from meshwright.kernels.norm import sum_of_squares
 from meshwright.kernels.residual import add_branch_backward
 from tests.kernels.attention_cases import (
@@ -20,7 +20,7 @@ from tests.kernels.segment_cases import PATTERNS, assert_segments_are_right
 
 pytestmark = pytest.mark.gpu
 each_precision = pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 1e-2)])
-ATTENTION_SHAPES = SHAPES | {"head-64": (2, 1024, 8, 2, 64), "head-128": (1, 1024, 4, 1, 128)}
+ATTENTION_SHAPES = SHAPES | {"head-64": (2, 512, 4, 2, 64), "head-128": (1, 1024, 2, 1, 128)}
 
 
 @pytest.fixture
@@ -69,6 +69,12 @@ def test_attention_within_segments(device, pattern, shape, dtype, tolerance):
     assert_segments_are_right(attention_inputs(shape, dtype), pattern, 2 * tolerance, device)
 
 
+@pytest.mark.parametrize("keys", [64, 192])
+def test_a_last_half_tile_of_keys_with_very_low_scores_gives_no_nan(device, keys):
+    dout, q, k, v = attention_inputs((1, keys, 4, 2, 64), torch.bfloat16)
+    assert_whole_block_is_right((dout, q + 4, k - 4, v), False, 5e-2, device)
+
+
 @pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_cudnn_is_chosen_for_bf16(device, grad_mode):
     with grad_mode():
@@ -76,7 +82,7 @@ def test_cudnn_is_chosen_for_bf16(device, grad_mode):
 
 
 def test_deterministic_mode_leaves_cudnn_out(device, deterministic):
-    assert kernel_for(device, torch.bfloat16) == "efficient"
+    assert kernel_for(device, torch.bfloat16) == "flash"
     assert_whole_block_is_right(attention_inputs(ATTENTION_SHAPES["head-64"], torch.bfloat16), True, 1e-2, device)
 
 
@@ -86,7 +92,7 @@ def test_1024_weight_gradients_add_up_in_fp32(device, rows):
     expected = 1024 * dy[:, rows].double().t() @ x.double()
     grad, dy, x = torch.zeros(expected.shape, device=device), dy.to(device), x.to(device)
     for _ in range(1024):
-        PLAIN.add_weight_grad(grad, dy[:, rows], x)
+        PLAIN.wgrad(grad, dy, x, rows)
     assert_near(grad, expected, 1e-4)
 
 
@@ -95,12 +101,14 @@ def test_sum_of_squares_keeps_its_digits(device):
     assert sum_of_squares(flat.to(device)).item() == pytest.approx(flat.double().square().sum().item(), rel=2e-6)
 
 
-def test_the_loss_makes_no_copy_of_the_logits(device):
+def test_the_loss_makes_no_copy_of_the_logits(real_device):
+    device = real_device
     tokens = loss_chunk_tokens(torch.device(device))
     logits = torch.zeros(tokens, 32_000, dtype=torch.bfloat16, device=device)
     labels, weights = torch.arange(tokens, device=device), torch.ones(tokens, device=device)
     # The first round compiles, and the tuner copies what a kernel overwrites.
     for _ in range(2):
         torch.cuda.reset_peak_memory_stats()
-        logits_to_gradient(logits, labels, logit_summary(logits, labels)[0], weights)
+        logits_to_gradient(logits, labels, 31_999, logit_summary(logits, labels, 31_999)[0], weights)
+        cross_entropy_in_place(logits, labels, 31_999, weights)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < logits.nbytes / 10

@@ -1,4 +1,4 @@
-"""The four axes on real NCCL ranks that share one card. It shows results, stream order and deadlocks, not speed."""
+"""The four axes on NCCL ranks that share one card. It shows results, stream order and deadlocks, not speed."""
 
 from dataclasses import replace
 from unittest import mock
@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from meshwright.kernels import attention
 from meshwright.spec.layout import Layout
+from tests.card import libraries
 from tests.support.cases import (
     END,
     Case,
@@ -18,22 +19,11 @@ from tests.support.cases import (
     observe,
     random_steps,
 )
-from tests.support.pool import RankPool
 
 # Every rank compiles its kernels.
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1200)]
 # Wider than on CPU: the fp32 attention kernel builds each product from three in TF32.
 FP32_TOLERANCE = 5e-5
-
-
-@pytest.fixture(scope="module")
-def ranks(device):
-    with pytest.MonkeyPatch.context() as patch:
-        # Else each of 16 ranks starts a compiler process for every core.
-        patch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
-        pool = RankPool(device, timeout_s=900)
-        yield pool
-        pool.close()
 
 
 @pytest.mark.parametrize(
@@ -77,7 +67,7 @@ def _what_a_step_uses(device, case):
 @pytest.mark.parametrize("layout", [Layout(micro_batch=2), Layout(cp=2), Layout(tp=2, cp=2, pp=2, zero=2)], ids=str)
 def test_bf16_runs_on_cudnn_and_stays_near_the_oracle(ranks, model_folder, layout):
     source = model_folder("llama", hidden_size=192, head_dim=64, intermediate_size=256, initializer_range=0.03)
-    case = Case(source, layout, random_steps(batch=4, seq_len=256), precision="bf16")
+    case = Case(source, layout, random_steps(batch=4, seq_len=256 * layout.cp), precision="bf16")
     observed, expected = observe(ranks, case), case.expected()
     assert observed.losses == pytest.approx(expected.losses, rel=2e-3)
     assert observed.grad_norms == pytest.approx(expected.grad_norms, rel=2e-2)
@@ -94,9 +84,38 @@ def test_a_fast_path_equals_the_plain_one(ranks, model_folder, layout, setting):
     assert_close_by_norm(actual.tensors["weight"], expected.tensors["weight"], FP32_TOLERANCE)
 
 
+@pytest.mark.parametrize(
+    ("layout", "precision"),
+    [(Layout(micro_batch=2), "bf16"), (Layout(dp=2, zero=0), "fp32"), (Layout(dp=2, recompute="full"), "fp8")],
+    ids=str,
+)
+def test_replaying_a_recorded_micro_batch_gives_the_same_bits(emulated_ranks, model_folder, layout, precision):
+    plain = Case(model_folder("qwen2-tied"), layout, random_steps(2, batch=4), precision=precision)
+    expected, actual = (observe(emulated_ranks, case) for case in (plain, replace(plain, train={"cuda_graphs": True})))
+    assert actual.losses == expected.losses
+    assert_close_by_norm(actual.tensors["weight"], expected.tensors["weight"], 0)
+
+
+def _library_calls(device, case):
+    mesh, trainer = case.build(device)
+    libraries.calls.clear()
+    trainer.step(case.batch(mesh, 1))
+    return libraries.calls
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_an_odd_vocabulary_misaligns_no_gemm(emulated_ranks, model_folder, tp):
+    source = model_folder(
+        "llama", num_hidden_layers=1, hidden_size=48, head_dim=16, intermediate_size=64, vocab_size=101
+    )
+    case = Case(source, Layout(tp=tp), random_steps(1, batch=1), precision="bf16")
+    for calls in emulated_ranks.run(tp, _library_calls, case):
+        assert (calls["mm"], calls["addmm"], calls["misaligned GEMM"]) == (10, 5, 0)
+
+
 @pytest.mark.parametrize("layout", [Layout(micro_batch=2), Layout(tp=2, cp=2, pp=2, tp_chunks=2)], ids=str)
 def test_fp8_stays_within_its_rounding_of_the_oracle(ranks, model_folder, layout):
-    if torch.cuda.get_device_capability(0) < (8, 9):
+    if torch.cuda.is_available() and torch.cuda.get_device_capability(0) < (8, 9):
         pytest.skip("this card has no fp8")
     case = Case(model_folder("llama"), layout, random_steps(1, batch=4), precision="fp8")
     observed, expected = observe(ranks, case), case.expected()

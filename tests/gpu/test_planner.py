@@ -25,11 +25,11 @@ def _allocator_peak(device, workload, layout):
 
 
 @pytest.mark.parametrize("recompute", ["none", "selective", "full"])
-def test_the_peak_is_within_5_percent_of_the_allocators(device, recompute):
+def test_the_peak_is_within_5_percent_of_the_allocators(real_device, recompute):
     workload = Workload(replace(preset("llama3-1b"), layers=8), seq_len=8192, global_batch=4)
-    layout, pool = Layout(micro_batch=2, recompute=recompute), RankPool(device, timeout_s=800)
+    layout, pool = Layout(micro_batch=2, recompute=recompute), RankPool(real_device, timeout_s=800)
     try:
         (measured,) = pool.run(1, _allocator_peak, workload, layout)
     finally:
         pool.close()
-    assert peak_memory(workload, layout, device).total_bytes == pytest.approx(measured, rel=0.05)
+    assert peak_memory(workload, layout, real_device).total_bytes == pytest.approx(measured, rel=0.05)

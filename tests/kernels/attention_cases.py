@@ -47,7 +47,7 @@ def assert_merged_blocks_are_right(inputs, tolerance, device="cpu"):
     for half in (early, late):
         out[:, half], lse[:, half] = attend(q[:, half], k[:, half], v[:, half], causal=True)
     block = attend(q[:, late], k[:, early], v[:, early], causal=False)
-    out[:, late], lse[:, late] = merge_attention(out[:, late], lse[:, late], *block)
+    merge_attention(out, lse, *block)
     out = out.to(q.dtype)
     dq, dk, dv = (torch.zeros_like(x, dtype=torch.float32) for x in (q, k, v))
     for rows, keys in ((early, early), (late, late), (late, early)):

@@ -4,14 +4,15 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from meshwright.kernels.adamw import StepScalars, adamw_pass
-from meshwright.kernels.attention import merge_attention
+from meshwright.kernels.attention import add_block_gradients, merge_attention
 from meshwright.kernels.dropout import Dropout, token_keys
-from meshwright.kernels.fp8 import GRADIENTS, VALUES, quantize
-from meshwright.kernels.loss import logit_summary, logits_to_gradient
+from meshwright.kernels.fp8 import GRADIENTS, VALUES, quantize, row_maxima, with_row_maxima
+from meshwright.kernels.loss import cross_entropy_in_place, logit_summary, logits_to_gradient
 from meshwright.kernels.residual import (
     add_branch,
     add_branch_and_norm,
     add_branch_backward,
+    inverse_rms,
     rms_norm,
     rms_norm_backward,
 )
@@ -35,7 +36,7 @@ def assert_near(actual, expected, tolerance=1e-6):
     """Relative and by norm, tensor by tensor."""
     for index, (own, wanted) in enumerate(zip(tree_leaves(actual), tree_leaves(expected), strict=True)):
         assert own.shape == wanted.shape
-        error = (own.cpu().double() - wanted.double()).norm() / wanted.double().norm()
+        error = (own.cpu().double() - wanted.double()).norm() / wanted.double().norm().clamp(min=1e-300)
         assert error <= tolerance, f"tensor {index} is off by {error:.2e}"
 
 
@@ -58,8 +59,8 @@ def fused_calls(dtype):
     scalars = StepScalars(*map(torch.tensor, (0.01, 0.19, 0.0975, 1.5, False)))
     return {
         "rms_norm": (rms_norm, (x, weight, 1e-6)),
-        "rms_norm_backward": (rms_norm_backward, (dy, x, weight, 1e-6)),
-        "rms_norm_backward-skip": (rms_norm_backward, (dy, x, weight, 1e-6, skip)),
+        "rms_norm_backward": (rms_norm_backward, (dy, x, weight, inverse_rms(x, 1e-6))),
+        "rms_norm_backward-skip": (rms_norm_backward, (dy, x, weight, inverse_rms(x, 1e-6), skip)),
         "add_branch": (add_branch, (x, dy, None, None)),
         "add_branch-bias-dropout": (add_branch, (x, dy, bias, dropout)),
         "add_branch_backward": (add_branch_backward, (dy, dropout)),
@@ -72,16 +73,24 @@ def fused_calls(dtype):
         "to_heads_backward-documents": (to_heads_backward, (dq, dk, dv, by_token, norms, qkv)),
         "to_heads_backward": (to_heads_backward, (dq, dk, dv, rotation, None, None)),
         "to_heads_backward-norms": (to_heads_backward, (dq, dk, dv, rotation, norms, qkv)),
-        "merge_attention": (merge_attention, (out[:, 3:], lse.mT[:, 3:], dq[:, 3:], block_lse.mT[:, 3:])),
-        "quantize": (quantize, (qkv[:, :50], VALUES)),
-        "quantize-transposed": (quantize, (qkv.t(), GRADIENTS)),
+        "merge_attention": (merge_attention, (out, lse.mT, dq[:, 3:], block_lse.mT[:, 3:])),
+        "add_block_gradients": (add_block_gradients, (out, torch.stack([dk, dv]).float(), dq, dv[:, :3], dk[:, :3])),
+        "quantize": (quantize, (qkv[:, :50], row_maxima(qkv), VALUES, True, True)),
+        "quantize-transposed": (quantize, (qkv, row_maxima(qkv), GRADIENTS, False, True)),
+        "row_maxima": (row_maxima, (qkv,)),
+        "with_row_maxima": (with_row_maxima, (dy, swiglu_backward, qkv)),
+        "with_row_maxima-norm": (with_row_maxima, (x, rms_norm, weight, 1e-6)),
         "adamw_pass": (adamw_pass, (master, grad, moments, weight.clone(), scalars, (0.9, 0.95), 1e-8, 0.1)),
-        "logit_summary": (logit_summary, (logits, labels)),
-        "logits_to_gradient": (logits_to_gradient, (logits, labels, logits.float().logsumexp(1), torch.ones(12) / 12)),
+        "logit_summary": (logit_summary, (logits, labels, 101)),
+        "cross_entropy_in_place": (cross_entropy_in_place, (logits, labels, 97, torch.ones(12) / 12)),
+        "logits_to_gradient": (
+            logits_to_gradient,
+            (logits, labels, 101, logits.float().logsumexp(1), torch.ones(12) / 12),
+        ),
     }
 
 
 def outcome(function, arguments, device="cpu"):
-    """The tensors returned and the first argument, which a function may overwrite."""
+    """The tensors returned and those among the first two arguments, which a function may overwrite."""
     arguments = moved(arguments, device)
-    return [leaf for leaf in tree_leaves((function(*arguments), arguments[0])) if leaf is not None]
+    return [leaf for leaf in tree_leaves((function(*arguments), arguments[:2])) if torch.is_tensor(leaf)]

@@ -2,7 +2,7 @@
 
 import torch
 
-from meshwright.kernels.attention import Packing
+from meshwright.kernels.packed import Packing
 from meshwright.kernels.segments import Segments, attend_within, attend_within_backward
 from tests.kernels.attention_cases import reference
 from tests.kernels.calls import assert_near, moved
@@ -23,6 +23,14 @@ def single_query(batch, positions):
     return [(batch - 1, slice(0, 1), slice(positions - 3, positions))]
 
 
+def whole_sequences(batch, positions):
+    return [(row, slice(0, positions), slice(0, positions)) for row in range(batch)]
+
+
+def whole_rectangles(batch, positions):
+    return whole_sequences(batch, positions)
+
+
 def _stretches(lengths):
     return [slice(sum(lengths[:index]), sum(lengths[: index + 1])) for index in range(len(lengths))]
 
@@ -30,13 +38,15 @@ def _stretches(lengths):
 def segments_of(pattern, q):
     parts = pattern(*q.shape[:2])
     queries, keys = ([(part[0], part[side]) for part in parts] for side in (1, 2))
-    packing = Packing.of(*([at.stop - at.start for _, at in side] for side in (queries, keys)), q.device)
-    return Segments(packing) if pattern is documents else Segments(packing, queries, keys)
+    lengths = [[at.stop - at.start for _, at in side] for side in (queries, keys)]
+    if pattern in _CAUSAL:
+        return Segments(Packing.of_documents(lengths[0], q.device))
+    return Segments(Packing.of(*lengths, q.device), queries, keys)
 
 
 def assert_segments_are_right(inputs, pattern, tolerance, device="cpu"):
     dout, q, k, v = inputs
-    causal = pattern is documents
+    causal = pattern in _CAUSAL
     expected = [torch.zeros(shape, dtype=torch.float64) for shape in (q.shape, q.shape[:3], q.shape, k.shape, v.shape)]
     is_covered = torch.zeros(q.shape[:2], dtype=torch.bool)
     for row, queries, keys in pattern(*q.shape[:2]):
@@ -54,4 +64,5 @@ def assert_segments_are_right(inputs, pattern, tolerance, device="cpu"):
     assert_near((out, lse.cpu().where(is_covered[..., None], 0), *grads), expected, tolerance)
 
 
+_CAUSAL = documents, whole_sequences
 PATTERNS = [documents, rectangles, single_query]

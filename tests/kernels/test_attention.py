@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from meshwright.kernels.attention import attend, kernel_for
+from meshwright.kernels.choice import CHOICE
 from tests.kernels.attention_cases import (
     SHAPES,
     assert_merged_blocks_are_right,
@@ -41,3 +43,18 @@ def test_strided_channels(strided):
 def test_merging_survives_scores_that_overflow_exp():
     dout, q, k, v = attention_inputs(SHAPES["grouped"])
     assert_merged_blocks_are_right((dout, 60 * q, k, v), 1e-4)
+
+
+@each_precision
+@pytest.mark.parametrize("shape", [(2, 150, 4, 2, 64), (1, 64, 2, 2, 64), (1, 14, 2, 1, 64)], ids=str)
+def test_the_tiled_kernel(shape, dtype, tolerance, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    CHOICE.compile, CHOICE.rejected = True, {"merge_attention": "not worth compiling here"}
+    dout, q, k, v = inputs = attention_inputs(shape, dtype)
+    if kernel_for(q, k, True) != "tiled":
+        pytest.skip("this processor is left to torch's kernel")
+    assert_whole_block_is_right(inputs, True, tolerance)
+    assert_merged_blocks_are_right((dout, 10 * q, k, v), 5 * tolerance)
+    assert_whole_block_is_right((dout[:, ::2], q[:, ::2], k, v), False, tolerance)
+    k[0, 1, 0, 5] = torch.nan
+    assert attend(q, k, v, True)[0].isnan().any(-1)[0, :2, 0].tolist() == [False, True]

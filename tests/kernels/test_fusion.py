@@ -1,6 +1,5 @@
-"""The fused functions compile on CUDA only. Here they are traced as they would be, short of generating code."""
+"""The fused functions, traced as a run would trace them, short of generating code."""
 
-import functools
 import importlib
 import pkgutil
 
@@ -9,6 +8,7 @@ import torch
 
 from meshwright import kernels
 from meshwright.kernels import fusion
+from meshwright.kernels.choice import CHOICE
 from tests.kernels.calls import assert_near, fused_calls, outcome
 
 CALLS = fused_calls(torch.bfloat16)
@@ -23,9 +23,13 @@ def graphs(monkeypatch):
         traced.append(graph)
         return backend(graph, inputs)
 
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=record))
-    monkeypatch.setattr(fusion, "compiles_on", lambda device: True)
+    monkeypatch.setattr(
+        torch, "compile", lambda f, options, real=torch.compile, **keys: real(f, backend=record, **keys)
+    )
+    monkeypatch.setattr(CHOICE, "compile", True)
+    fusion.compiled_form.cache_clear()
     yield traced
+    fusion.compiled_form.cache_clear()
     torch.compiler.reset()
 
 
@@ -39,10 +43,8 @@ def test_every_fused_function_has_a_call():
 @pytest.mark.parametrize("name", CALLS)
 def test_one_graph_that_equals_eager(name, graphs, monkeypatch):
     function, arguments = CALLS[name]
-    # Wrapped afresh, so that the function that the model uses does not keep this test's backend.
-    compiled = fusion.fused(function.__wrapped__)
-    outcome(compiled, arguments)
-    actual = outcome(compiled, arguments)
+    outcome(function, arguments)
+    actual = outcome(function, arguments)
     monkeypatch.undo()
     assert len(graphs) == 1
     assert_near(actual, outcome(function, arguments), 0)

@@ -5,7 +5,12 @@ import torch
 from torch.nn import functional
 
 from meshwright.kernels.dropout import Dropout, drop
-from meshwright.kernels.residual import add_branch_and_norm, add_branch_backward, rms_norm, rms_norm_backward
+from meshwright.kernels.residual import (
+    add_branch_and_norm,
+    add_branch_backward,
+    rms_norm,
+    rms_norm_backward,
+)
 from meshwright.kernels.swiglu import swiglu, swiglu_backward
 from tests.kernels.calls import assert_near, normal, wide
 
@@ -19,9 +24,10 @@ def test_rms_norm(dtype, tolerance, shape):
     leaves = wide(x, weight)
     expected = functional.rms_norm(leaves[0], [24], leaves[1], eps=0.1)
     dx, dweight = torch.autograd.grad(expected, leaves, dy.double())
-    assert_near(rms_norm(x, weight, 0.1), expected, tolerance)
-    assert_near(rms_norm_backward(dy, x, weight, 0.1)[0], dx, tolerance)
-    with_skip, weight_grad = rms_norm_backward(dy, x, weight, 0.1, skip)
+    normed, scale = rms_norm(x, weight, 0.1)
+    assert_near(normed, expected, tolerance)
+    assert_near(rms_norm_backward(dy, x, weight, scale)[0], dx, tolerance)
+    with_skip, weight_grad = rms_norm_backward(dy, x, weight, scale, skip)
     assert_near(with_skip, dx + skip, tolerance)
     assert_near(weight_grad, dweight, 1e-6)
 
@@ -31,10 +37,10 @@ def test_rms_norm(dtype, tolerance, shape):
 def test_add_branch(dtype, tolerance, has_bias, dropout):
     x, branch, dy, bias, weight = normal(*[(40, 24)] * 3, 24, 24, dtype=dtype)
     mask = drop(torch.ones(40, 24, dtype=torch.float64), dropout)
-    total, normed = add_branch_and_norm(x, branch, bias if has_bias else None, dropout, weight, 1e-5)
+    normed, scale, total = add_branch_and_norm(x, branch, bias if has_bias else None, dropout, weight, 1e-5)
     assert total.dtype == normed.dtype == dtype
     assert_near(total, x + mask * (branch.double() + bias * has_bias), tolerance)
-    assert torch.equal(normed, rms_norm(total, weight, 1e-5))
+    assert_near((normed, scale), tuple(rms_norm(total, weight, 1e-5)), 0)
     assert_near(add_branch_backward(dy, dropout), mask * dy, tolerance)
 
 

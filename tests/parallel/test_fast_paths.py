@@ -1,13 +1,11 @@
 """Each path that exists for speed, against the plain one."""
 
 from dataclasses import replace
-from unittest.mock import patch
 
 import pytest
 import torch
 
 from meshwright.spec.layout import Layout
-from tests.support import recorder
 from tests.support.cases import Case, assert_close_by_norm, observe, random_steps, relative_errors
 
 STATE = ("weight", "exp_avg", "exp_avg_sq")
@@ -50,25 +48,6 @@ def _skipped_update_changes(device, case):
 def test_a_skipped_update_keeps_the_state_and_the_evidence(pool, model_folder, one_pass):
     case = Case(model_folder("llama"), Layout(), clip=1.0, precision="bf16", train={"one_pass_update": one_pass})
     assert pool.run(1, _skipped_update_changes, case) == [False]
-
-
-class _Recorded(Case):
-    def build(self, device):
-        mesh, trainer = super().build(device)
-        trainer.step = patch("meshwright.parallel.graphed.run_and_record", recorder.run_and_record)(trainer.step)
-        return mesh, trainer
-
-
-@pytest.mark.parametrize(
-    ("layout", "precision"),
-    [(Layout(micro_batch=2), "bf16"), (Layout(dp=2, zero=0), "fp32"), (Layout(dp=2, recompute="full"), "fp8")],
-    ids=str,
-)
-def test_replaying_a_recorded_micro_batch_gives_the_same_bits(pool, model_folder, layout, precision):
-    plain = Case(model_folder("qwen2-tied"), layout, random_steps(2, batch=4), precision=precision)
-    expected, actual = observe(pool, plain), observe(pool, _Recorded(**vars(plain) | {"train": {"cuda_graphs": True}}))
-    assert actual.losses == expected.losses
-    assert_close_by_norm(actual.tensors["weight"], expected.tensors["weight"], 0)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,12 @@
 """Ways in which other trainers have completed a run and got it wrong. `observe` checks replicas bit for bit."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
 from meshwright.kernels.dropout import Dropout, drop, token_keys
+from meshwright.parallel import vocabulary
 from meshwright.spec.layout import Layout
 from meshwright.spec.partition import zigzag_positions
 from tests.support.cases import (
@@ -116,9 +119,17 @@ def test_tied_copies_on_two_stages_stay_equal(pool, model_folder, zero):
     assert_matches_oracle(pool, case)
 
 
+def _rows_of_logits(device, case):
+    mesh, trainer = case.build(device)
+    with patch.object(vocabulary, "logit_summary", wraps=vocabulary.logit_summary) as summary:
+        trainer.step(case.batch(mesh, 1))
+    return [len(call.args[0]) for call in summary.call_args_list]
+
+
 def test_the_loss_runs_in_chunks(pool, model_folder):
-    steps = random_steps(1, batch=9, seq_len=128)
-    assert_matches_oracle(pool, Case(model_folder("llama"), Layout(tp=2, micro_batch=9), steps))
+    case = Case(model_folder("llama"), Layout(tp=2, micro_batch=9), random_steps(1, batch=9, seq_len=128))
+    assert_matches_oracle(pool, case)
+    assert pool.run(2, _rows_of_logits, case) == [[512, 512, 128]] * 2
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from meshwright import InputError, RunConfig
@@ -13,6 +13,7 @@ from meshwright.planner.request import make_request
 from meshwright.planner.search import price, search
 from meshwright.spec.cluster_presets import CLUSTERS
 from meshwright.spec.layout import Layout, check_layout, divisors, simplest_layout
+from meshwright.spec.settings import AXES, ModelSettings
 from meshwright.spec.source import open_model_source
 
 
@@ -60,6 +61,16 @@ _FIXED = {
 }
 
 
+def layouts_that_keep(fixed, devices, batch, seq_len):
+    model, factors = open_model_source(ModelSettings(source="tiny")).spec, divisors(devices)
+    for tp, cp, pp, dp in product(factors, repeat=4):
+        chosen = {"tp": tp, "cp": cp, "pp": pp, "dp": dp} | fixed
+        if tp * cp * pp * dp == devices and (tp, cp, pp, dp) == tuple(chosen[axis] for axis in AXES):
+            with suppress(InputError):
+                check_layout(layout := simplest_layout(RunConfig(layout=chosen).layout), model, seq_len, batch)
+                yield layout
+
+
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(
     st.sampled_from([1, 2, 6, 7, 12, 24, 60]),
@@ -67,6 +78,7 @@ _FIXED = {
     st.sampled_from([7, 24, 64]),
     st.fixed_dictionaries({}, optional=_FIXED),
 )
+@example(12, 24, 64, {"tp": 2, "pp": 3})
 def test_whatever_is_offered_keeps_the_identities_and_the_users_keys(devices, batch, seq_len, fixed):
     found, refusal = [], ""
     try:
@@ -75,6 +87,7 @@ def test_whatever_is_offered_keeps_the_identities_and_the_users_keys(devices, ba
     except InputError as error:
         refusal = str(error)
     assert found or refusal.startswith("layout")
+    assert found or next(layouts_that_keep(fixed, devices, batch, seq_len), None) is None, refusal
     for layout, *_ in found:
         assert layout.tp * layout.cp * layout.pp * layout.dp == devices
         assert layout.dp * layout.micro_batch * layout.accumulation(batch) == batch

@@ -117,7 +117,7 @@ def test_a_name_that_the_locale_cannot_show_does_not_cost_the_plan(tmp_path):
     (tmp_path / "LAB.TOML").write_text(GOOD.replace("lab", "Zoë"), encoding="utf-8")
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     words = ("plan", "model.source=tiny", "--devices=8", "--cluster", tmp_path / "LAB.TOML")
-    assert r"Zo\xeb" in run(*MESHWRIGHT, *words, env=ascii_only).stdout
+    assert r"Zo\xeb" in run(*MESHWRIGHT, *words, env=ascii_only, cold=True).stdout
 
 
 def test_any_value_under_any_key_gives_a_cluster_or_a_refusal(load):

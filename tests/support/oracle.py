@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
+from meshwright.data.corpus import open_corpus
+from meshwright.data.samples import Samples
+from meshwright.data.tokenizer import load_tokenizer
+
 # Nothing divides evenly: 3 KV groups, an MLP width and a vocabulary that are prime, and an odd number of layers.
 _SIZES = {
     "hidden_size": 24,
@@ -109,3 +113,9 @@ def train_reference(folder, steps, lrs, clip, betas, eps, weight_decay, end_id=N
         optimizer.step()
     expected.weights = {name: p.detach() for name, p in model.named_parameters()}
     return expected
+
+
+def batches(data, tokenizer, seq_len, size, steps):
+    samples = Samples(open_corpus(str(data), lambda: load_tokenizer(tokenizer), None), seq_len, seed=0)
+    rows = torch.from_numpy(samples.read(range(size * steps))).view(steps, size, -1)
+    return [[(step[:, :-1], step[:, 1:])] for step in rows]

@@ -1,28 +1,37 @@
 """Real ranks, started once and reused by many tests."""
 
+import gc
 import multiprocessing
 import os
 import pickle
 import tempfile
 import time
 import traceback
+from contextlib import nullcontext
 from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
 
 from meshwright.comm.mesh import join_world, leave_world
+from meshwright.kernels.choice import CHOICE
 from meshwright.launch.forkserver import end_with_parent, without_main_module
 from meshwright.launch.rendezvous import loopback_interface
+from tests.card import emulated_card
 
 
 class RankPool:
-    """On CUDA the ranks share the first card, which NCCL accepts when each claims to be another host."""
+    """`device` is cpu, cuda or emulated.
+
+    On CUDA the ranks share the first card, which NCCL accepts when each claims to be another host.
+    """
 
     def __init__(self, device="cpu", timeout_s=120):
         self.device, self.timeout_s = device, timeout_s
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["pytest", "meshwright.launch.local"])
+        self._context.set_forkserver_preload(
+            ["pytest", "torch._dynamo", "meshwright.launch.local", "meshwright.launch.training"]
+        )
         self._workers = []
 
     def run(self, size, function, *args):
@@ -64,16 +73,23 @@ class RankPool:
 
 def _serve(pipe, rank, device_type):
     end_with_parent()
+    gc.freeze()
     torch.set_num_threads(1)
     interface = loopback_interface()
     os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
     os.environ.update(NCCL_IB_DISABLE="1", NCCL_HOSTID=f"test-rank-{rank}")
-    device = torch.device("cuda", 0) if device_type == "cuda" else torch.device("cpu")
+    device = torch.device("cpu") if device_type == "cpu" else torch.device("cuda", 0)
+    with emulated_card() if device_type == "emulated" else nullcontext():
+        _answer_calls(pipe, rank, device, device_type)
+
+
+def _answer_calls(pipe, rank, device, device_type):
     while True:
         try:
             path, size, function, args = pickle.loads(pipe.recv_bytes())
             if device_type == "cuda":
                 torch.compiler.reset()
+            CHOICE.reset()
             join_world(dist.FileStore(path, size), rank, size, device)
             result = function(device, *args)
             dist.barrier()

@@ -9,10 +9,14 @@ import tempfile
 import time
 import uuid
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
 
+from tests.support.warm import WarmProcess, usual_environment
+
+ROOT = Path(__file__).parents[2]
 MESHWRIGHT = (sys.executable, "-m", "meshwright")
 # Without attempts, torch's look-ups of loopback addresses stay on this machine, and cannot stall a test.
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"}
@@ -20,20 +24,21 @@ _TAG = "MESHWRIGHT_TEST_PROGRAM"
 
 
 class Program:
-    """A command in the background. Its descendants are known by a tag in their environment, even as orphans."""
+    """A command in the background. `python -m` is forked from a warm server, unless `cold` is set.
 
-    def __init__(self, *words, env=None, cwd=None):
-        self._tag = uuid.uuid4().hex
+    Its descendants are known by their session or by a tag in their environment, even as orphans.
+    """
+
+    def __init__(self, *words, env=None, cwd=None, cold=False):
+        self._tag, words = uuid.uuid4().hex, list(map(str, words))
         self._out, self._err = (tempfile.TemporaryFile("a+") for _ in range(2))  # noqa: SIM115
-        self.process = subprocess.Popen(
-            list(map(str, words)),
-            stdin=subprocess.DEVNULL,
-            stdout=self._out,
-            stderr=self._err,
-            env={**os.environ, "CUDA_VISIBLE_DEVICES": "", **(env or {}), _TAG: self._tag},
-            cwd=cwd,
-            start_new_session=True,
-        )
+        network = ON_LOOPBACK if "torch.distributed.run" in words else {}
+        env = {**usual_environment(), **network, "CUDA_VISIBLE_DEVICES": "", **(env or {}), _TAG: self._tag}
+        where = {"stdout": self._out, "stderr": self._err, "env": env, "cwd": cwd}
+        if words[:2] == [sys.executable, "-m"] and not cold:
+            self.process = WarmProcess(words, **where)
+        else:
+            self.process = subprocess.Popen(words, stdin=subprocess.DEVNULL, start_new_session=True, **where)
 
     def __enter__(self):
         return self
@@ -47,8 +52,13 @@ class Program:
         self._err.close()
 
     def processes(self):
-        tagged = (p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(_TAG) == self._tag)
-        return sorted(tagged, key=lambda process: process.pid)
+        return [process for process in psutil.process_iter(["environ", "status"]) if self._owns(process)]
+
+    def _owns(self, process):
+        with suppress(ProcessLookupError):
+            is_tagged = (process.info["environ"] or {}).get(_TAG) == self._tag
+            is_alive = process.info["status"] != psutil.STATUS_ZOMBIE
+            return is_alive and (is_tagged or os.getsid(process.pid) == self.process.pid)
 
     def ranks(self):
         """The youngest generation of processes, in the order of their start."""
@@ -89,16 +99,7 @@ def torchrun(port, nodes, node_rank, nproc, *options):
     """The words before a script or `-m meshwright`, for one node of a job on loopback."""
     where = ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
     sizes = [f"--nnodes={nodes}", f"--node-rank={node_rank}", f"--nproc-per-node={nproc}"]
-    return [
-        "env",
-        *(f"{key}={value}" for key, value in ON_LOOPBACK.items()),
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        *where,
-        *sizes,
-        *options,
-    ]
+    return [sys.executable, "-m", "torch.distributed.run", *where, *sizes, *options]
 
 
 def srun_tasks(count):
@@ -122,10 +123,14 @@ def save_tokens(path, count, vocab=101):
     return path
 
 
-def planted(folder, *lines):
-    """An environment in which every rank runs `lines` before each step. They may use `step`, `rank` and `trainer`."""
+def planted(folder, *lines, setup=""):
+    """An environment in which every rank runs `lines` before each step. They may use `step`, `rank` and `trainer`.
+
+    Every process runs `setup` as it starts.
+    """
     (folder / "sitecustomize.py").write_text(
         "import os, time, torch\n"
+        f"{setup}\n"
         "from meshwright.trainer.step import Trainer\n"
         "def planted_step(trainer, batch, real_step=Trainer.step):\n"
         "    step, rank = batch.step, trainer._mesh.rank\n"
@@ -133,4 +138,4 @@ def planted(folder, *lines):
         + "    return real_step(trainer, batch)\n"
         "Trainer.step = planted_step\n"
     )
-    return {"PYTHONPATH": str(folder)}
+    return {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 from meshwright.comm.group import Group
 from meshwright.comm.mesh import build_mesh
 from meshwright.kernels.fusion import fused
-from meshwright.kernels.linear import PLAIN
+from meshwright.kernels.gemm import PLAIN
 from meshwright.kernels.loss import loss_chunk_tokens
 from meshwright.spec.layout import check_layout
 from meshwright.spec.settings import RunConfig
@@ -79,7 +79,7 @@ def _as_on_cuda(live):
     chunk, fused_code = loss_chunk_tokens(torch.device("cuda")), fused(print).__code__
     with ExitStack() as stack:
         stack.enter_context(patch("meshwright.parallel.vocabulary.loss_chunk_tokens", lambda device: chunk))
-        stack.enter_context(patch.object(PLAIN, "add_weight_grad", lambda grad, dy, x: None))
+        stack.enter_context(patch.object(PLAIN, "wgrad", lambda *operands, is_zero: None))
         stack.enter_context(patch("meshwright.parallel.bucket.sum_of_squares", lambda flat: flat.new_empty(())))
         for module in [module for name, module in sys.modules.items() if name.startswith("meshwright.")]:
             for name, value in list(vars(module).items()):

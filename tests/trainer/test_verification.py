@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from meshwright.comm.ledger import Ledger
 from meshwright.errors import InputError, RunError
-from meshwright.kernels.fp8 import Fp8Products
+from meshwright.kernels.fp8 import Fp8Gemm
 from meshwright.parallel.bucket import Bucket
 from meshwright.parallel.zero import ShardedParameters
 from meshwright.spec.settings import RunConfig
@@ -79,13 +79,14 @@ def test_a_healthy_layout_agrees(pool, make_job, layout, settings):
 
 
 def test_a_fault_in_the_fp8_kernels_does_not_pass_for_rounding(pool, make_job):
-    fault = (Fp8Products, "add_weight_grad", subtract_the_weight_gradient)
+    fault = (Fp8Gemm, "wgrad", subtract_the_weight_gradient)
     verdict = verdict_of(pool, make_job("tp=2", "train.precision=fp8"), fault)
     assert verdict.cause.startswith("the precision or its kernels")
 
 
-def subtract_the_weight_gradient(products, grad, dy, x):
-    grad -= dy.t().float() @ x.float()
+def subtract_the_weight_gradient(gemm, grad, dy, x, rows=slice(None), is_zero=False, real=Fp8Gemm.wgrad):
+    real(gemm, product := torch.zeros_like(grad), dy, x, rows)
+    grad -= product
 
 
 def skip_the_sum_over_tp(bucket):

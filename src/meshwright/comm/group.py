@@ -16,6 +16,8 @@ from meshwright.errors import RunError
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 _MOST_STAGED = 2
+_OWN_FAULTS = ("ncclUnhandledCudaError", "ncclInvalidUsage", "ncclInvalidArgument", "CUDA error")
+"""In an error's text, these say that the cause is on this rank."""
 
 
 class ExchangeError(RunError):
@@ -35,6 +37,11 @@ class _Exchange(NamedTuple):
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
+            # NCCL's buffers lie outside torch's cache, so it has its own words for running out.
+            if "out of memory" in str(error) or "Failed to CUDA calloc" in str(error):
+                raise torch.OutOfMemoryError(f"The {self.traffic} found no room for NCCL: {error}") from error
+            if any(fault in str(error) for fault in _OWN_FAULTS):
+                raise
             raise ExchangeError(f"The {self.traffic} failed: {error}") from error
         self.ledger.waiting_on = outer
 

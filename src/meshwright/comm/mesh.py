@@ -1,6 +1,9 @@
 """One rank's view of a layout: its device and the groups that it belongs to."""
 
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -54,8 +57,27 @@ class Mesh:
 def join_world(store: dist.Store, rank: int, world_size: int, device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        # Else a collective queues behind the GEMM that it should overlap.
+        os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=TRANSPORT_TIMEOUT)
+    with _polite_threads(backend):
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=TRANSPORT_TIMEOUT)
+
+
+@contextmanager
+def _polite_threads(backend: str) -> Iterator[None]:
+    """gloo's threads that start inside inherit SCHED_BATCH, so they do not preempt the thread that wakes them.
+
+    Otherwise its socket loop spins for a whole time slice on a lock that the preempted thread holds.
+    """
+    if backend != "gloo" or sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def leave_world() -> None:
@@ -72,7 +94,8 @@ def join_groups(name: str, groups: Sequence[list[int]], ledger: Ledger) -> Group
     mine = Group(name, [rank], rank, None, ledger)
     for ranks in groups:
         if len(ranks) > 1:
-            handle = dist.new_group(ranks, TRANSPORT_TIMEOUT, group_desc=name)
+            with _polite_threads(dist.get_backend()):
+                handle = dist.new_group(ranks, TRANSPORT_TIMEOUT, group_desc=name)
             if rank in ranks:
                 mine = Group(name, ranks, rank, handle, ledger)
     return mine

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -37,9 +37,15 @@ class Stopwatch:
             if self._device_type:
                 self._seconds[name] += time.perf_counter() - began_s
 
-    def take(self) -> dict[str, float]:
-        """The seconds by name since the last call. The host must have waited for the stream."""
-        for name, began, ended in self._events:
-            self._seconds[name] += began.elapsed_time(ended) / 1e3
-        seconds, self._seconds, self._events = self._seconds, defaultdict(float), []
-        return seconds
+    def take(self) -> Callable[[], dict[str, float]]:
+        """What gives the seconds by name since the last `take`. Call it once the host has waited for the stream."""
+        seconds, events = self._seconds, self._events
+        self._seconds, self._events = defaultdict(float), []
+
+        def read() -> dict[str, float]:
+            while events:
+                name, began, ended = events.pop()
+                seconds[name] += began.elapsed_time(ended) / 1e3
+            return seconds
+
+        return read

@@ -1,63 +1,67 @@
 """One block of attention with its log-sum-exp, which is what a ring needs and the public API does not return.
 
 So it calls torch's private operators. Tensors are [batch, positions, heads, head_dim], and the log-sum-exp is fp32
-[batch, positions, heads]. Packed tensors have one dim, of tokens, for the first two.
+[batch, positions, heads].
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from meshwright.kernels.device import to_device
+from meshwright.kernels import tiled_attention as tiled
+from meshwright.kernels.choice import CHOICE
 from meshwright.kernels.fusion import fused
+from meshwright.kernels.plain_attention import plain_attention, plain_attention_backward
 from meshwright.spec.model import HEAD_ALIGNMENT
 
-Kernel = Literal["cpu", "cudnn", "flash", "efficient"]
+Kernel = Literal["tiled", "cpu", "cudnn", "flash", "efficient", "plain"]
+KERNEL_NAMES: dict[Kernel, str] = {
+    "tiled": "tiled AVX-512 attention",
+    "cpu": "CPU flash attention",
+    "cudnn": "cuDNN attention",
+    "flash": "flash attention",
+    "efficient": "memory-efficient attention",
+    "plain": "plain attention",
+}
 _aten = torch.ops.aten
 _EFFICIENT_LSE_ALIGNMENT = 32
 
 
-class Packing(NamedTuple):
-    """Sequences of different lengths, end to end. None is empty."""
-
-    query_lengths: Sequence[int]
-    key_lengths: Sequence[int]
-    bounds: Tensor
-    """On the device, int32 [2, sequences + 1]: where the queries of each begin, and where its keys do."""
-    longest: tuple[int, int]
-
-    @classmethod
-    def of(cls, query_lengths: Sequence[int], key_lengths: Sequence[int], device: torch.device) -> "Packing":
-        bounds = torch.tensor([[0, *accumulate(side)] for side in (query_lengths, key_lengths)], dtype=torch.int32)
-        # Told of single queries, flash attention takes its path for decoding, with another layout of the log-sum-exp.
-        longest = max([2, *query_lengths]), max([2, *key_lengths])
-        return cls(query_lengths, key_lengths, to_device(bounds, device), longest)
-
-    def each(self, like_q: Sequence[Tensor], like_k: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
-        """Each sequence's part of these tensors, as a batch of one."""
-        sides = (like_q, self.query_lengths), (like_k, self.key_lengths)
-        return zip(*(x[None].split(lengths, dim=1) for side, lengths in sides for x in side), strict=True)
+def choose_kernel(q: Tensor, k: Tensor, causal: bool, cudnn: bool = True) -> Kernel:
+    """The fastest that takes these inputs and has not failed the self-check. Heads come first here."""
+    able = _able_on_cuda(q, k, causal, cudnn) if q.is_cuda else _able_on_cpu(q)
+    return next((kernel for kernel in able if CHOICE.allows(KERNEL_NAMES[kernel])), "plain")
 
 
-def choose_kernel(q: Tensor, k: Tensor, causal: bool, packed: bool = False) -> Kernel:
-    """The fastest that will do: cuDNN cannot repeat itself, and only the last takes fp32. Heads come first here."""
-    if not q.is_cuda:
-        return "cpu"
+def kernel_for(q: Tensor, k: Tensor, causal: bool, cudnn: bool = True) -> Kernel:
+    """Likewise, for tensors as `attend` takes them."""
+    q, k = _heads_first(q, k)
+    return choose_kernel(q, k, causal, cudnn)
+
+
+def _able_on_cpu(q: Tensor) -> list[Kernel]:
+    return ["tiled", "cpu"] if tiled.takes(q) else ["cpu"]
+
+
+def _able_on_cuda(q: Tensor, k: Tensor, causal: bool, cudnn: bool) -> list[Kernel]:
+    # cuDNN's backward pass is nondeterministic. Without the causal mask, it can give NaN for a last half tile of keys
+    # (pytorch/pytorch#196678).
+    cudnn = cudnn and not torch.are_deterministic_algorithms_enabled() and (causal or k.shape[2] % 128 != 64)
+    able: list[Kernel] = []
     # Ask as a training step would, so that any limit of the backward kernel counts too.
     q, k = q.detach().requires_grad_(), k.detach().requires_grad_()
     with torch.enable_grad():
         request = torch.backends.cuda.SDPAParams(q, k, k, None, 0.0, causal, True)
-        wants_cudnn = not packed and not torch.are_deterministic_algorithms_enabled()
-        if wants_cudnn and torch.backends.cuda.can_use_cudnn_attention(request):
-            return "cudnn"
-        return "flash" if torch.backends.cuda.can_use_flash_attention(request) else "efficient"
+        if cudnn and torch.backends.cuda.can_use_cudnn_attention(request):
+            able.append("cudnn")
+        if torch.backends.cuda.can_use_flash_attention(request):
+            able.append("flash")
+    return [*able, "efficient"]
 
 
-def _aligned(*tensors: Tensor) -> list[Tensor]:
+def aligned(*tensors: Tensor) -> list[Tensor]:
     """In the one layout that every kernel takes."""
     # The CUDA kernels exist only for aligned heads, and channels of zeros change no product.
     if missing := -tensors[0].shape[-1] % HEAD_ALIGNMENT:
@@ -68,7 +72,7 @@ def _aligned(*tensors: Tensor) -> list[Tensor]:
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
-    return [tensor.transpose(1, 2) for tensor in _aligned(*tensors)]
+    return [tensor.transpose(1, 2) for tensor in aligned(*tensors)]
 
 
 def _positions_first(x: Tensor, head_dim: int) -> Tensor:
@@ -85,6 +89,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tenso
     scale = head_dim**-0.5
     q, k, v = _heads_first(q, k, v)
     match choose_kernel(q, k, causal):
+        case "tiled":
+            out, lse = tiled.tiled_attention(q, k, v, causal, scale)
         case "cpu":
             out, lse = _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, scale=scale)
         case "cudnn":
@@ -94,6 +100,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tenso
         case "efficient":
             k, v = _one_per_query_head(k, heads), _one_per_query_head(v, heads)
             out, lse, *_ = _aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, causal, scale=scale)
+        case "plain":
+            out, lse = plain_attention(q, k, v, causal, scale)
     return _positions_first(out, head_dim), lse.flatten(2)[:, :, :positions].transpose(1, 2)
 
 
@@ -109,6 +117,8 @@ def attend_backward(
     # The CUDA kernels ask for a random seed and offset even without dropout.
     unused = torch.empty((), dtype=torch.int64, device=q.device)
     match choose_kernel(q, k, causal):
+        case "tiled":
+            dq, dk, dv = tiled.tiled_attention_backward(dout, q, k, v, out, lse, causal, scale)
         case "cpu":
             dq, dk, dv = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 dout, q, k, v, out, lse, 0.0, causal, scale=scale
@@ -133,46 +143,21 @@ def attend_backward(
                 dout, q, k, v, None, out, lse, unused, unused, 0.0, [True, True, True, False], causal, scale=scale
             )
             dk, dv = (grad.unflatten(1, (kv_heads, -1)).sum(2) for grad in (dk, dv))
+        case "plain":
+            dq, dk, dv = plain_attention_backward(dout, q, k, v, out, lse, causal, scale)
     return _positions_first(dq, head_dim), _positions_first(dk, head_dim), _positions_first(dv, head_dim)
 
 
-def attend_packed(q: Tensor, k: Tensor, v: Tensor, packing: Packing, causal: bool) -> tuple[Tensor, Tensor]:
-    """One call of flash attention's variable-length kernel. Where that cannot run, one call for each sequence."""
-    if not _takes_flash(q, k, causal):
-        out, lse = _joined([attend(own_q, own_k, own_v, causal) for own_q, own_k, own_v in packing.each([q], [k, v])])
-        return out, lse
-    head_dim = q.shape[-1]
-    out, lse, *_ = _aten._flash_attention_forward(
-        *_aligned(q, k, v), *packing.bounds, *packing.longest, 0.0, causal, False, scale=head_dim**-0.5
-    )
-    return out[..., :head_dim], lse.t()
-
-
-def attend_packed_backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, packing: Packing, causal: bool
-) -> tuple[Tensor, ...]:
-    if not _takes_flash(q, k, causal):
-        parts = packing.each([dout, q, out, lse], [k, v])
-        return _joined([attend_backward(dout, q, k, v, out, lse, causal) for dout, q, out, lse, k, v in parts])
-    head_dim, lse = q.shape[-1], lse.new_empty(lse.t().shape).copy_(lse.t())
-    no_dropout = q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.int64)
-    tensors = (*_aligned(dout, q, k, v, out), lse, *packing.bounds)
-    grads = _aten._flash_attention_backward(*tensors, *packing.longest, 0.0, causal, *no_dropout, scale=head_dim**-0.5)
-    return tuple(grad[..., :head_dim] for grad in grads)
-
-
-def _takes_flash(q: Tensor, k: Tensor, causal: bool) -> bool:
-    """Asked of one token: the answer depends on the device, the precision and the heads."""
-    one_q, one_k = _heads_first(q[None, :1], k[None, :1])
-    return choose_kernel(one_q, one_k, causal, True) == "flash"
-
-
-def _joined(results: Sequence[Sequence[Tensor]]) -> tuple[Tensor, ...]:
-    return tuple(torch.cat(parts, dim=1)[0] for parts in zip(*results, strict=True))
+@fused
+def merge_attention(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> None:
+    """One step of the running softmax, in place, for the last queries: as many as the block has. `out` is fp32."""
+    out, lse = out[:, -block_out.shape[1] :], lse[:, -block_out.shape[1] :]
+    out += torch.sigmoid(block_lse - lse).unsqueeze(-1) * (block_out - out)
+    lse.copy_(torch.logaddexp(lse, block_lse))
 
 
 @fused
-def merge_attention(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> tuple[Tensor, Tensor]:
-    """One step of the running softmax. `out` is fp32."""
-    block_share = torch.sigmoid(block_lse - lse).unsqueeze(-1)
-    return out + block_share * (block_out - out), torch.logaddexp(lse, block_lse)
+def add_block_gradients(dq: Tensor, dkv: Tensor, block_dq: Tensor, block_dk: Tensor, block_dv: Tensor) -> None:
+    """Add to the fp32 sums of the last queries and the first keys: as many of each as the block has."""
+    dq[:, -block_dq.shape[1] :] += block_dq
+    dkv[:, :, : block_dk.shape[1]] += torch.stack([block_dk, block_dv])

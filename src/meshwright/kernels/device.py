@@ -1,6 +1,8 @@
 """What the device is, how fast it is, and how much of its memory is in use."""
 
+import ctypes
 import os
+import platform
 import resource
 import sys
 import time
@@ -10,12 +12,14 @@ import torch
 
 from meshwright.cores import core_count
 from meshwright.errors import InputError
+from meshwright.kernels.gemm import PLAIN
 from meshwright.spec.cluster import DeviceType
 from meshwright.spec.settings import Precision
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 """Of working weights and activations. fp8 exists only inside the layers' matrix products."""
 _MATMUL_TRIALS = 12
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device_type(wanted: Literal["auto", "cpu", "cuda"]) -> DeviceType:
@@ -59,9 +63,18 @@ def claim_device(device_type: DeviceType, local_rank: int, local_ranks: int) -> 
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, core_count() // local_ranks))
     if device_type == "cpu":
+        keep_freed_memory()
         return torch.device("cpu")
     # A scheduler may show each rank its own GPU alone.
     return torch.device("cuda", local_rank if gpu_count() > 1 else 0)
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand a step's activations back to the kernel, and fault each page in again in the next step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        if libc.mallopt(_M_MMAP_THRESHOLD, 2**28):
+            libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def device_name(device: torch.device) -> str:
@@ -93,7 +106,7 @@ def measure_matmul_flops(device: torch.device, dtype: torch.dtype, local_ranks: 
     for _ in range(_MATMUL_TRIALS):
         synchronize(device)
         start = time.perf_counter()
-        torch.mm(matrix, matrix.t(), out=out)
+        PLAIN.fprop(matrix, matrix, out)
         synchronize(device)
         fastest_s = min(fastest_s, time.perf_counter() - start)
     if device.type == "cuda":

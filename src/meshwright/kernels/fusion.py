@@ -1,35 +1,57 @@
-"""Pointwise functions become one kernel each on CUDA, and run as they are on CPU."""
+"""Fused functions: pointwise work and reductions that `torch.compile` turns into one or a few kernels."""
 
 import functools
-from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
+from meshwright.kernels.choice import CHOICE
+
 P = ParamSpec("P")
 R = TypeVar("R")
+Interceptor = Callable[[str, Callable[..., Any], Callable[..., Any]], Callable[..., Any]]
+"""From a function's name, its plain form and its compiled form, to what is called."""
+
 # Every shape is a graph of its own. One run needs a few, but a process may hold many, and torch fails at the ninth.
 _MOST_GRAPHS = 256
+_INDUCTOR_OPTIONS: dict[str, Any] = {
+    # The static launcher holds the GIL while a full queue blocks it, which stops a healthy rank's heartbeat.
+    "use_static_cuda_launcher": False,
+}
+_interceptor: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
 
 
-def compiles_on(device: torch.device) -> bool:
-    return device.type == "cuda"
+@functools.cache
+def compiled_form(function: Callable[P, R]) -> Callable[P, R]:
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, _MOST_GRAPHS)
+    return torch.compile(function, fullgraph=True, dynamic=False, options=_INDUCTOR_OPTIONS)
 
 
 def fused(function: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate[Tensor, P], R]:
     """`function` must hold no collective: compiling across one has given zero gradients with no error."""
-
-    @functools.cache
-    def compiled() -> Callable[Concatenate[Tensor, P], R]:
-        config = torch._dynamo.config
-        config.recompile_limit = max(config.recompile_limit, _MOST_GRAPHS)
-        return torch.compile(function, fullgraph=True, dynamic=False)
+    name = function.__name__
 
     @functools.wraps(function)
     def dispatch(first: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        inside_another = torch.compiler.is_compiling()
-        chosen = compiled() if not inside_another and compiles_on(first.device) else function
+        if torch.compiler.is_compiling() or not CHOICE.compiles(name, first.device):
+            return function(first, *args, **kwargs)
+        intercept, compiled = _interceptor.get(), compiled_form(function)
+        chosen = intercept(name, function, compiled) if intercept else compiled
         return chosen(first, *args, **kwargs)
 
     return dispatch
+
+
+@contextmanager
+def intercepting(interceptor: Interceptor) -> Iterator[None]:
+    """Inside, every call of a compiled function goes through `interceptor`."""
+    token = _interceptor.set(interceptor)
+    try:
+        yield
+    finally:
+        _interceptor.reset(token)

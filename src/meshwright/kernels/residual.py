@@ -1,5 +1,7 @@
 """RMSNorm and the additions to the residual stream. The arithmetic is fp32 whatever the storage is."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -7,24 +9,38 @@ from meshwright.kernels.dropout import Dropout, drop
 from meshwright.kernels.fusion import fused
 
 
-def _inverse_rms(x: Tensor, eps: float) -> Tensor:
-    return torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+class Normed(NamedTuple):
+    value: Tensor
+    scale: Tensor
+    """The inverse RMS of each row. With it saved, the backward pass is one kernel."""
+
+
+class Update(NamedTuple):
+    """A branch's addition to the stream `x`, still to be made."""
+
+    x: Tensor
+    branch: Tensor
+    bias: Tensor | None
+    dropout: Dropout | None
+
+
+def inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
 
 
 @fused
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Normed:
     wide = x.float()
-    return (wide * _inverse_rms(wide, eps)).mul_(weight).to(x.dtype)
+    scale = inverse_rms(wide, eps)
+    return Normed((wide * scale).mul_(weight).to(x.dtype), scale)
 
 
 @fused
 def rms_norm_backward(
-    dy: Tensor, x: Tensor, weight: Tensor, eps: float, skip_grad: Tensor | None = None
+    dy: Tensor, x: Tensor, weight: Tensor, scale: Tensor, skip_grad: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `x` and of `weight`. `skip_grad` is what reaches `x` along the residual stream."""
-    wide = x.float()
-    scale = _inverse_rms(wide, eps)
-    unit, weighted = wide * scale, dy.float() * weight
+    unit, weighted = x * scale, dy.float() * weight
     dx = weighted.addcmul_(unit, (weighted * unit).mean(-1, keepdim=True), value=-1).mul_(scale)
     if skip_grad is not None:
         dx += skip_grad
@@ -45,6 +61,7 @@ def add_branch_backward(dy: Tensor, dropout: Dropout) -> Tensor:
 @fused
 def add_branch_and_norm(
     x: Tensor, branch: Tensor, bias: Tensor | None, dropout: Dropout | None, weight: Tensor, eps: float
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `rms_norm` of the sum, and then the sum."""
     total = add_branch(x, branch, bias, dropout)
-    return total, rms_norm(total, weight, eps)
+    return *rms_norm(total, weight, eps), total

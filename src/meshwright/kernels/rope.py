@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from meshwright.kernels.fusion import fused
-from meshwright.kernels.residual import rms_norm, rms_norm_backward
+from meshwright.kernels.residual import inverse_rms, rms_norm, rms_norm_backward
 from meshwright.spec.model import Rope
 
 
@@ -53,7 +53,7 @@ def to_heads(qkv: Tensor, kv_heads: int, rotation: Rotation, norms: HeadNorms | 
     """[tokens, width] to q [batch, positions, heads, head_dim] and kv [2, batch, positions, kv_heads, head_dim]."""
     q, k, v = _split(qkv, kv_heads, rotation)
     if norms is not None:
-        q, k = rms_norm(q, norms.q_weight, norms.eps), rms_norm(k, norms.k_weight, norms.eps)
+        q, k = rms_norm(q, norms.q_weight, norms.eps).value, rms_norm(k, norms.k_weight, norms.eps).value
     return _rotate(q, *rotation), torch.stack([_rotate(k, *rotation), v])
 
 
@@ -67,7 +67,7 @@ def to_heads_backward(
     if norms is not None:
         assert qkv is not None
         q, k, _ = _split(qkv, dk.shape[2], rotation)
-        dq, q_weight_grad = rms_norm_backward(dq, q, norms.q_weight, norms.eps)
-        dk, k_weight_grad = rms_norm_backward(dk, k, norms.k_weight, norms.eps)
+        dq, q_weight_grad = rms_norm_backward(dq, q, norms.q_weight, inverse_rms(q, norms.eps))
+        dk, k_weight_grad = rms_norm_backward(dk, k, norms.k_weight, inverse_rms(k, norms.eps))
         norm_grads = (q_weight_grad, k_weight_grad)
     return torch.cat([dq, dk, dv], dim=2).flatten(2).flatten(0, 1), norm_grads

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright.kernels.attention import Packing, attend, attend_backward, attend_packed, attend_packed_backward
+from meshwright.kernels.attention import attend, attend_backward
+from meshwright.kernels.packed import Packing, attend_packed, attend_packed_backward
 
 Stretch = tuple[int, slice]
 """A sequence of the batch, and some of its positions."""
@@ -19,10 +20,15 @@ class Segments(NamedTuple):
     queries: Sequence[Stretch] | None = None
     keys: Sequence[Stretch] | None = None
 
+    def is_whole(self, q: Tensor, k: Tensor) -> bool:
+        """Whether every sequence of the block lies within one document, so that there is nothing to mask."""
+        sides = (self.packing.query_lengths, q), (self.packing.key_lengths, k)
+        return all(list(lengths) == [x.shape[1]] * len(x) for lengths, x in sides)
+
 
 def attend_within(segments: Segments | None, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
     """As `attend`. A query in no segment gets zeros and a log-sum-exp of -inf, which a merge passes over."""
-    if segments is None:
+    if segments is None or segments.is_whole(q, k):
         return attend(q, k, v, causal)
     packing, queries, keys = segments
     if queries == []:
@@ -34,7 +40,7 @@ def attend_within(segments: Segments | None, q: Tensor, k: Tensor, v: Tensor, ca
 def attend_within_backward(
     segments: Segments | None, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if segments is None:
+    if segments is None or segments.is_whole(q, k):
         return attend_backward(dout, q, k, v, out, lse, causal)
     packing, queries, keys = segments
     if queries == []:

@@ -17,7 +17,7 @@ from meshwright.trainer.run_folder import RunFolder
 
 
 def agreed_job(config: RunConfig, ranks: Ranks) -> Job:
-    job = resolve_job(config, ranks.cluster, ranks.count, ranks.launcher_ranks)
+    job = resolve_job(config, ranks.cluster, ranks.count, ranks.launcher_ranks, ranks.decide)
     streams = [(stream.fingerprint, stream.proportions) for stream in (job.samples, job.validation) if stream]
     ranks.agree_on("the data", repr((streams, job.end_id, job.config.data.document_mask)))
     ranks.agree_on("the model", repr(job.source.spec))

@@ -1,6 +1,6 @@
 """One rank's blocks of the decoder, wired to their parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from meshwright.comm.mesh import Mesh
 from meshwright.kernels.device import DTYPES
-from meshwright.kernels.fp8 import Fp8Products
-from meshwright.kernels.linear import PLAIN
+from meshwright.kernels.fp8 import Fp8Gemm
+from meshwright.kernels.gemm import PLAIN
 from meshwright.model.layer import Branch, Layer, Linear, StreamNorm
 from meshwright.model.mixers import Attention, Gate, Mixer
 from meshwright.model.positions import Positions
@@ -44,14 +44,16 @@ class Decoder:
         model: ModelSpec,
         mesh: Mesh,
         parameters: ShardedParameters,
+        stages: Sequence[range],
         precision: Precision,
         dropout: float,
         seed: int,
     ) -> None:
         self._model, self._mesh, self._parameters, self._dtype = model, mesh, parameters, DTYPES[precision]
-        products = Fp8Products() if precision == "fp8" else PLAIN
-        self._tensor = TensorParallel(mesh.tp, mesh.layout.sequence_parallel, mesh.layout.tp_chunks, products)
+        gemm = Fp8Gemm() if precision == "fp8" else PLAIN
+        self._tensor = TensorParallel(mesh.tp, mesh.layout.sequence_parallel, mesh.layout.tp_chunks, gemm)
         self._positions = Positions(model, mesh, self._tensor, dropout, seed)
+        self._stage_ends = {stage[-1] for stage in stages}
         self._blocks: dict[int, Block] = {}
 
     def block(self, index: int) -> Block:
@@ -62,12 +64,14 @@ class Decoder:
         return self._blocks[index]
 
     def loss(self, x: Tensor, batch: MicroBatch) -> Tensor:
-        return self._output().loss(self._norm(FINAL_NORM).forward(x), batch.labels)
+        return self._output().loss(self._norm(FINAL_NORM).forward(x).value, batch.labels)
 
     def loss_and_gradient(self, x: Tensor, batch: MicroBatch, scale: float) -> tuple[Tensor, Tensor]:
         norm, output = self._norm(FINAL_NORM), self._output()
-        loss_sum, grad = output.loss_and_gradient(norm.forward(x), batch.labels, scale)
-        return loss_sum, norm.backward(grad, x)
+        normed, norm_scale = norm.forward(x)
+        loss_sum, grad = output.loss_and_gradient(normed, batch.labels, scale)
+        del normed
+        return loss_sum, norm.backward(grad, x, norm_scale)
 
     def postponing_weight_grads(self) -> AbstractContextManager[Callable[[], None]]:
         return self._tensor.postponing_weight_grads()
@@ -105,15 +109,16 @@ class Decoder:
                 "self_attn",
                 "input_layernorm",
                 linear(model.qkv_bias, "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-                Attention(mesh.cp, self._positions, kv_heads, head_norms, model.norm_eps, lean),
+                Attention(self._tensor.gemm, mesh.cp, self._positions, kv_heads, head_norms, model.norm_eps, lean),
                 linear(model.out_bias, "self_attn.o_proj"),
             ),
             branch(
                 "mlp",
                 "post_attention_layernorm",
                 linear(model.mlp_bias, "mlp.gate_proj", "mlp.up_proj"),
-                Gate(lean),
+                Gate(self._tensor.gemm),
                 linear(model.mlp_bias, "mlp.down_proj"),
             ),
             keeps_only_input=mesh.layout.recompute == "full",
+            feeds_a_layer=index + 1 < model.layers and index + 1 not in self._stage_ends,
         )

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright.kernels.dropout import Dropout
+from meshwright.kernels.gemm import Operand, for_wgrad
 from meshwright.kernels.residual import (
+    Normed,
+    Update,
     add_branch,
     add_branch_and_norm,
     add_branch_backward,
@@ -29,11 +31,20 @@ class StreamNorm:
     eps: float
     tensor: TensorParallel
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Normed:
         return rms_norm(x, self.weight.value, self.eps)
 
-    def backward(self, dy: Tensor, x: Tensor, skip_grad: Tensor | None = None) -> Tensor:
-        dx, weight_grad = rms_norm_backward(dy, x, self.weight.value, self.eps, skip_grad)
+    def before_gemm(self, stream: Tensor | Update) -> tuple[Tensor, Operand, Tensor]:
+        """The stream with any update added in the same kernel, its norm as an operand, and the norm's scale."""
+        produce, constants = self.tensor.stream_gemm.produce, (self.weight.value, self.eps)
+        if isinstance(stream, Update):
+            (_, scale, x), operand = produce(add_branch_and_norm, *stream, *constants)
+            return x, operand, scale
+        normed, operand = produce(rms_norm, stream, *constants)
+        return stream, operand, normed.scale
+
+    def backward(self, dy: Tensor, x: Tensor, scale: Tensor, skip_grad: Tensor | None = None) -> Tensor:
+        dx, weight_grad = rms_norm_backward(dy, x, self.weight.value, scale, skip_grad)
         self.weight.add_grad(weight_grad, self.tensor.stream_grad_share)
         return dx
 
@@ -45,8 +56,10 @@ class Linear(NamedTuple):
 
 class _BranchSaved(NamedTuple):
     x: Tensor
-    normed: Tensor | None
+    scale: Tensor
+    normed: Operand | None
     mixer: Any
+    mixed: Operand | None
 
 
 @dataclass(frozen=True)
@@ -60,31 +73,37 @@ class Branch:
     positions: Positions
     lean: bool
 
-    def expand(self, x: Tensor, normed: Tensor, batch: MicroBatch) -> tuple[Tensor, _BranchSaved]:
+    def expand(self, stream: Tensor | Update, batch: MicroBatch) -> tuple[Operand, _BranchSaved]:
         """As far as the mixer's output, which is all that the backward pass needs."""
+        x, normed, scale = self.norm.before_gemm(stream)
         projected = self.tensor.column(normed, self.up.weight, len(batch.tokens))
         if self.up.bias:
             projected += self.up.bias.value
         mixed, saved = self.mixer.forward(projected, batch)
-        return mixed, _BranchSaved(x, None if self.lean else normed, saved)
+        if self.lean:
+            return mixed, _BranchSaved(x, scale, None, saved, None)
+        return mixed, _BranchSaved(x, scale, for_wgrad(normed), saved, for_wgrad(mixed))
 
-    def contract(self, mixed: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor | None, Dropout | None]:
-        """The update to the stream, with the bias and dropout that `add_branch` is still to apply."""
+    def contract(self, mixed: Operand, saved: _BranchSaved, batch: MicroBatch) -> Update:
         bias = self.down.bias.value if self.down.bias else None
-        return self.tensor.row(mixed, self.down.weight), bias, self.positions.dropout(batch, self.name)
+        return Update(saved.x, self.tensor.row(mixed, self.down.weight), bias, self.positions.dropout(batch, self.name))
 
     def backward(self, dy: Tensor, saved: _BranchSaved, batch: MicroBatch) -> Tensor:
         dropout = self.positions.dropout(batch, self.name)
         grad = dy if dropout is None else add_branch_backward(dy, dropout)
         if self.down.bias:
             self.down.bias.add_grad(grad.sum(0, dtype=torch.float32), self.tensor.stream_grad_share)
-        grad = self.tensor.row_backward(grad, self.mixer.output(saved.mixer), self.down.weight)
-        grad = self.mixer.backward(grad, saved.mixer, batch)
+        mixed = self.mixer.output(saved.mixer) if saved.mixed is None else saved.mixed
+        grad = self.tensor.row_backward(grad, mixed, self.down.weight)
+        del mixed
+        grad, operand = self.mixer.backward(grad, saved.mixer, batch)
         if self.up.bias:
             self.up.bias.add_grad(grad.sum(0, dtype=torch.float32))
-        normed = self.norm.forward(saved.x) if saved.normed is None else saved.normed
-        grad = self.tensor.column_backward(grad, normed, self.up.weight)
-        return self.norm.backward(grad, saved.x, skip_grad=dy)
+        del grad
+        normed = self.norm.forward(saved.x).value if saved.normed is None else saved.normed
+        grad = self.tensor.column_backward(operand, normed, self.up.weight)
+        del operand
+        return self.norm.backward(grad, saved.x, saved.scale, skip_grad=dy)
 
 
 @dataclass(frozen=True)
@@ -92,10 +111,13 @@ class Layer:
     attention: Branch
     mlp: Branch
     keeps_only_input: bool
+    feeds_a_layer: bool
+    """On the same stage. Its last addition is then left to that layer's first norm."""
 
-    def forward(self, x: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor | list[_BranchSaved]]:
+    def forward(self, x: Tensor | Update, batch: MicroBatch) -> tuple[Tensor | Update, Tensor | list[_BranchSaved]]:
         mixed, saved = self._expand_both(x, batch)
-        return add_branch(saved[-1].x, *self.mlp.contract(mixed, batch)), x if self.keeps_only_input else saved
+        update = self.mlp.contract(mixed, saved[-1], batch)
+        return update if self.feeds_a_layer else add_branch(*update), saved[0].x if self.keeps_only_input else saved
 
     def backward(self, dy: Tensor, saved: Tensor | list[_BranchSaved], batch: MicroBatch) -> Tensor:
         if isinstance(saved, Tensor):
@@ -103,10 +125,8 @@ class Layer:
         dy = self.mlp.backward(dy, saved.pop(), batch)
         return self.attention.backward(dy, saved.pop(), batch)
 
-    def _expand_both(self, x: Tensor, batch: MicroBatch) -> tuple[Tensor, list[_BranchSaved]]:
+    def _expand_both(self, x: Tensor | Update, batch: MicroBatch) -> tuple[Operand, list[_BranchSaved]]:
         """Everything but the last matrix product, which recomputation can leave out."""
-        mixed, attention_saved = self.attention.expand(x, self.attention.norm.forward(x), batch)
-        norm = self.mlp.norm
-        x, normed = add_branch_and_norm(x, *self.attention.contract(mixed, batch), norm.weight.value, norm.eps)
-        mixed, mlp_saved = self.mlp.expand(x, normed, batch)
+        mixed, attention_saved = self.attention.expand(x, batch)
+        mixed, mlp_saved = self.mlp.expand(self.attention.contract(mixed, attention_saved, batch), batch)
         return mixed, [attention_saved, mlp_saved]

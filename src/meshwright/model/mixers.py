@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from meshwright.comm.group import Group
+from meshwright.kernels.gemm import Gemm, Operand
 from meshwright.kernels.rope import HeadNorms, to_heads, to_heads_backward
 from meshwright.kernels.segments import Segments
 from meshwright.kernels.swiglu import swiglu, swiglu_backward
@@ -20,32 +21,28 @@ from meshwright.parallel.weight import Weight
 
 
 class Mixer(Protocol):
-    def forward(self, projected: Tensor, batch: MicroBatch) -> tuple[Tensor, Any]: ...
+    """What it hands to a GEMM, it also gives as that GEMM's operand."""
+
+    def forward(self, projected: Tensor, batch: MicroBatch) -> tuple[Operand, Any]: ...
 
     def output(self, saved: Any) -> Tensor:
-        """What `forward` returned."""
+        """The value of what `forward` returned."""
 
-    def backward(self, dy: Tensor, saved: Any, batch: MicroBatch) -> Tensor: ...
-
-
-class _GateSaved(NamedTuple):
-    gate_up: Tensor
-    out: Tensor | None
+    def backward(self, dy: Tensor, saved: Any, batch: MicroBatch) -> tuple[Tensor, Operand]: ...
 
 
 @dataclass(frozen=True)
 class Gate:
-    lean: bool
+    gemm: Gemm
 
-    def forward(self, projected: Tensor, batch: MicroBatch) -> tuple[Tensor, _GateSaved]:
-        out = swiglu(projected)
-        return out, _GateSaved(projected, None if self.lean else out)
+    def forward(self, projected: Tensor, batch: MicroBatch) -> tuple[Operand, Tensor]:
+        return self.gemm.produce(swiglu, projected)[1], projected
 
-    def output(self, saved: _GateSaved) -> Tensor:
-        return swiglu(saved.gate_up) if saved.out is None else saved.out
+    def output(self, saved: Tensor) -> Tensor:
+        return swiglu(saved)
 
-    def backward(self, dy: Tensor, saved: _GateSaved, batch: MicroBatch) -> Tensor:
-        return swiglu_backward(dy, saved.gate_up)
+    def backward(self, dy: Tensor, saved: Tensor, batch: MicroBatch) -> tuple[Tensor, Operand]:
+        return self.gemm.produce(swiglu_backward, dy, saved, is_grad=True)
 
 
 def _mask(batch: MicroBatch) -> Sequence[Segments] | None:
@@ -62,6 +59,7 @@ class _AttentionSaved(NamedTuple):
 
 @dataclass(frozen=True)
 class Attention:
+    gemm: Gemm
     ring: Group
     positions: Positions
     kv_heads: int
@@ -70,23 +68,24 @@ class Attention:
     norm_eps: float
     lean: bool
 
-    def forward(self, projected: Tensor, batch: MicroBatch) -> tuple[Tensor, _AttentionSaved]:
+    def forward(self, projected: Tensor, batch: MicroBatch) -> tuple[Operand, _AttentionSaved]:
         heads = self._to_heads(projected, batch)
         out, lse = ring_attention(self.ring, *heads, _mask(batch))
         qkv = projected if self.norm_weights else None
         saved = _AttentionSaved(qkv, None if self.lean and qkv is not None else heads, out.contiguous(), lse)
-        return self.output(saved), saved
+        return self.gemm.prepare(self.output(saved)), saved
 
     def output(self, saved: _AttentionSaved) -> Tensor:
         return saved.out.flatten(2).flatten(0, 1)
 
-    def backward(self, dy: Tensor, saved: _AttentionSaved, batch: MicroBatch) -> Tensor:
+    def backward(self, dy: Tensor, saved: _AttentionSaved, batch: MicroBatch) -> tuple[Tensor, Operand]:
         q, kv = self._to_heads(saved.qkv, batch) if saved.heads is None else saved.heads
         dq, dk, dv = ring_attention_backward(self.ring, dy.view_as(q), q, kv, saved.out, saved.lse, _mask(batch))
-        dqkv, norm_grads = to_heads_backward(dq, dk, dv, self.positions.rotation(batch), self._norms(), saved.qkv)
+        arguments = dq, dk, dv, self.positions.rotation(batch), self._norms(), saved.qkv
+        (dqkv, norm_grads), operand = self.gemm.produce(to_heads_backward, *arguments, is_grad=True)
         for weight, grad in zip(self.norm_weights, norm_grads, strict=True):
             weight.add_grad(grad)
-        return dqkv
+        return dqkv, operand
 
     def _to_heads(self, qkv: Tensor | None, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         assert qkv is not None

@@ -27,8 +27,11 @@ class MicroBatch:
 
 
 class Block(Protocol):
-    def forward(self, x: Tensor, batch: MicroBatch) -> tuple[Tensor, Any]:
-        """The output, and whatever `backward` will need. The first block's `x` is the tokens."""
+    def forward(self, x: Any, batch: MicroBatch) -> tuple[Any, Any]:
+        """The output, and whatever `backward` will need. The first block's `x` is the tokens.
+
+        What enters the loss or leaves a stage is one tensor. Within a stage, neighbours may agree on anything.
+        """
 
     def backward(self, dy: Tensor, saved: Any, batch: MicroBatch) -> Tensor:
         """Add to the parameters' gradients, and return the gradient of the input."""

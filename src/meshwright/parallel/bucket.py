@@ -16,6 +16,7 @@ from torch import Tensor
 
 from meshwright.comm.group import Pending
 from meshwright.comm.mesh import Mesh
+from meshwright.kernels.gemm import Operand
 from meshwright.kernels.norm import sum_of_squares
 from meshwright.spec.buckets import BucketPlan
 from meshwright.spec.shard import Box, Shard
@@ -48,6 +49,10 @@ class Bucket:
         """Of this rank's own gradient. Once reduced, a NaN is everywhere, and only this tells where it came from."""
         self.owned_grad_is_zero = False
         """Set by an update that has cleared it in passing."""
+        self.operands: dict[int, Operand] = {}
+        """By offset, the matrices as their GEMMs read them. They last while the working weights stay as they are."""
+        self.added_to: set[int] = set()
+        """The offsets of the matrices that have had a wgrad since `grad` was zero."""
         self._gather: Pending | None = None
         self._reduction: Pending | None = None
         self._replica_sum: Pending | None = None
@@ -83,6 +88,7 @@ class Bucket:
     def weights_changed(self) -> None:
         """The other ranks' parts come with the next fetch."""
         self._gather = None
+        self.operands.clear()
 
     def fetch_weights(self) -> Pending:
         if self._gather is None:
@@ -96,7 +102,8 @@ class Bucket:
 
     def release_weights(self) -> None:
         if self.plan.zero == 3:
-            self.weights = self._gather = None
+            self.weights = None
+            self.weights_changed()
 
     def zero_grad(self) -> None:
         if not self.owned_grad_is_zero:
@@ -105,11 +112,13 @@ class Bucket:
             self.grad[: self.span.start].zero_()
             self.grad[self.span.stop :].zero_()
         self.unreduced_sum.zero_()
+        self.added_to.clear()
         self.owned_grad_is_zero, self._replica_sum = False, None
 
     def open_grad(self) -> None:
         if self.grad is None:
             self.grad = self._zeros(self.plan.size, torch.float32)
+            self.added_to.clear()
 
     def start_reduction(self) -> None:
         assert self.grad is not None

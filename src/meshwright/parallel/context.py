@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from meshwright.comm.group import Group, Pending
-from meshwright.kernels.attention import merge_attention
+from meshwright.kernels.attention import add_block_gradients, merge_attention
 from meshwright.kernels.segments import Segments, attend_within, attend_within_backward
 
 
@@ -19,7 +19,6 @@ class _Block(NamedTuple):
     k: Tensor
     v: Tensor
     queries: slice
-    keys: slice
     segments: Segments | None
 
 
@@ -31,10 +30,9 @@ def ring_attention(ring: Group, q: Tensor, kv: Tensor, mask: Sequence[Segments] 
     blocks = _circulate(ring, kv, "kv", mask)
     own = next(blocks)
     out, lse = attend_within(own.segments, q, own.k, own.v, causal=True)
-    for k, v, queries, _, segments in blocks:
-        out = out.float()
-        block_out, block_lse = attend_within(segments, q[:, queries], k, v, causal=False)
-        out[:, queries], lse[:, queries] = merge_attention(out[:, queries], lse[:, queries], block_out, block_lse)
+    for k, v, queries, segments in blocks:
+        out, lse = _as_sum(out), _as_sum(lse)
+        merge_attention(out, lse, *attend_within(segments, q[:, queries], k, v, causal=False))
     return out.to(q.dtype), lse
 
 
@@ -46,20 +44,23 @@ def ring_attention_backward(
     own = next(blocks)
     dq, dk, dv = attend_within_backward(own.segments, dout, q, own.k, own.v, out, lse, causal=True)
     travelling: Pending | None = None
-    for k, v, queries, keys, segments in blocks:
-        dq = dq.float()
-        block_dq, block_dk, block_dv = attend_within_backward(
+    for k, v, queries, segments in blocks:
+        dq = _as_sum(dq)
+        block_grads = attend_within_backward(
             segments, dout[:, queries], q[:, queries], k, v, out[:, queries], lse[:, queries], causal=False
         )
-        dq[:, queries] += block_dq
         dkv = travelling.wait() if travelling else torch.zeros_like(kv, dtype=torch.float32)
-        dkv[0, :, keys] += block_dk
-        dkv[1, :, keys] += block_dv
+        add_block_gradients(dq, dkv, *block_grads)
         travelling = ring.shift(dkv, "kv gradients")
     if travelling:
         dkv = travelling.wait()
         dk, dv = dkv[0] + dk, dkv[1] + dv
     return dq.to(q.dtype), dk.to(q.dtype), dv.to(q.dtype)
+
+
+def _as_sum(x: Tensor) -> Tensor:
+    """In fp32 and in one layout, whichever kernel made it, so that no fused function compiles again."""
+    return x.float().contiguous()
 
 
 def visible_parts(index: int, owner: int, positions: int) -> tuple[slice, slice]:
@@ -74,5 +75,5 @@ def _circulate(ring: Group, kv: Tensor, purpose: str, mask: Sequence[Segments] |
         arriving = ring.shift(kv, purpose) if hop < ring.size - 1 else Pending(kv)
         owner = (ring.index - hop) % ring.size
         queries, keys = visible_parts(ring.index, owner, kv.shape[2])
-        yield _Block(kv[0, :, keys], kv[1, :, keys], queries, keys, mask[owner] if mask else None)
+        yield _Block(kv[0, :, keys], kv[1, :, keys], queries, mask[owner] if mask else None)
         kv = arriving.wait()

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from meshwright.comm.group import Group
-from meshwright.kernels.attention import Packing
 from meshwright.kernels.device import to_device
+from meshwright.kernels.packed import Packing
 from meshwright.kernels.segments import Segments, Stretch
 from meshwright.parallel.context import visible_parts
 from meshwright.spec.partition import zigzag_positions
@@ -53,7 +53,7 @@ class DocumentFinder:
     def _own_block(self, beginnings: Ids) -> Segments:
         is_first = np.diff(beginnings, axis=1, prepend=-1) != 0
         lengths = np.diff(np.flatnonzero(is_first), append=beginnings.size).tolist()
-        return Segments(Packing.of(lengths, lengths, self._device))
+        return Segments(Packing.of_documents(lengths, self._device))
 
     def _other_block(self, beginnings: Ids, owner: int) -> Segments:
         visible_queries, visible_keys = visible_parts(self._own, owner, beginnings.shape[1])

@@ -56,6 +56,9 @@ class GraphedPasses:
                 pass
 
     def _forward_and_backward(self, batch: MicroBatch, loss_scale: float) -> None:
+        # A replay runs no Python, so the fp8 casts of the weights must be part of the graph.
+        for bucket in self._parameters.buckets:
+            bucket.operands.clear()
         flow, saved = batch.tokens, []
         for index in range(self._blocks - 1):
             flow, kept = self._chain.block(index).forward(flow, batch)

@@ -5,12 +5,15 @@ split over the ranks by itself, which keeps every exchange contiguous.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from meshwright.comm.group import Group, Pending
+from meshwright.kernels.gemm import Operand
+
+Rows = TypeVar("Rows", bound=Operand)
 
 
 class Arrival(NamedTuple):
@@ -40,6 +43,10 @@ class Stream:
         self._parts = group.size if sequence_parallel else 1
 
     @property
+    def is_split(self) -> bool:
+        return self._parts > 1
+
+    @property
     def stream_grad_share(self) -> float:
         """The gradients of norms and biases are summed over the group. Where all saw all tokens, each gives a share."""
         return self._parts / self.group.size
@@ -66,22 +73,25 @@ class Stream:
         """From each rank's term of a sum, for all tokens, to the stream. It is the backward of `gather`, and back."""
         if self._parts == 1:
             return Arrival(term, [self.group.all_reduce(term, purpose)])
-        return self.reduce_as_made(lambda rows, _: rows, term, term.shape[1], purpose)
+        return self.gemm_reduce_scatter(lambda rows, _: rows, term, term, term.shape[1], purpose)
 
-    def reduce_as_made(
-        self, make: Callable[[Tensor, Tensor | None], Tensor], source: Tensor, width: int, purpose: str
+    def gemm_reduce_scatter(
+        self, gemm: Callable[[Rows, Tensor | None], Tensor], source: Rows, like: Tensor, width: int, purpose: str
     ) -> Arrival:
-        """Likewise, where `make` turns a chunk of `source` into that chunk of the term, into a place if given one."""
+        """A chunked GEMM, overlapped with its reduction. `gemm` takes some rows and, optionally, their product's place.
+
+        The product has `width` columns, and the dtype and device of `like`.
+        """
         if self._parts == self._chunks == 1:
-            return self.reduce(make(source, None), purpose)
-        stream, size = source.new_empty(self.stream_rows(len(source)), width), self._chunk_rows(len(source))
+            return self.reduce(gemm(source, None), purpose)
+        stream, size = like.new_empty(self.stream_rows(len(source)), width), self._chunk_rows(len(source))
         sums = []
         for index, out in enumerate(stream.split(size // self._parts)):
             chunk = source[index * size : (index + 1) * size]
             if self._parts == 1:
-                sums.append(self.group.all_reduce(make(chunk, out), purpose))
+                sums.append(self.group.all_reduce(gemm(chunk, out), purpose))
             else:
-                term = _pad(make(chunk, None), size) if len(chunk) else source.new_zeros(size, width)
+                term = _pad(gemm(chunk, None), size) if len(chunk) else like.new_zeros(size, width)
                 sums.append(self.group.reduce_scatter(term, purpose, out))
         return Arrival(stream, sums)
 

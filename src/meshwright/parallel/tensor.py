@@ -11,51 +11,62 @@ from typing import NamedTuple
 from torch import Tensor
 
 from meshwright.comm.group import Group
-from meshwright.kernels.linear import Multiply, Products
+from meshwright.kernels.gemm import PLAIN, Gemm, Operand, for_wgrad, plain
 from meshwright.parallel.stream import Arrival, Stream
 from meshwright.parallel.weight import Weight
 
+_Multiply = Callable[[Operand, Operand, Tensor | None], Tensor]
+
 
 class _PostponedGrad(NamedTuple):
-    """The operands of a weight gradient. The one that came from the stream is kept as the stream has it."""
+    """The operands of a wgrad. The one that came from the stream is kept as the stream has it."""
 
     weight: Weight
-    stream: Tensor
-    channels: Tensor
+    stream: Operand
+    channels: Operand
     stream_is_input: bool
 
 
 class TensorParallel(Stream):
-    def __init__(self, group: Group, sequence_parallel: bool, chunks: int, products: Products) -> None:
+    def __init__(self, group: Group, sequence_parallel: bool, chunks: int, gemm: Gemm) -> None:
         super().__init__(group, sequence_parallel, chunks)
-        self._products = products
+        self.gemm = gemm
+        self.stream_gemm = PLAIN if self.is_split else gemm
+        """It prepares the stream's operands. Those that are still to be gathered stay plain tensors."""
         self._postponed: list[_PostponedGrad] | None = None
 
-    def column(self, stream: Tensor, weight: Weight, tokens: int) -> Tensor:
-        x, value = self.gather(stream, "layers"), weight.value
-        return _multiply_on_arrival(x, tokens, self._products.output(value), len(value))
+    def column(self, stream: Operand, weight: Weight, tokens: int) -> Tensor:
+        if not self.is_split:
+            return self.gemm.fprop(stream, weight.operand(self.gemm))
+        x, operand = self.gather(plain(stream), "layers"), weight.operand(self.gemm)
+        return _multiply_on_arrival(x, tokens, self.gemm.fprop, operand, operand.shape[0])
 
-    def column_backward(self, dy: Tensor, stream: Tensor, weight: Weight) -> Tensor:
+    def column_backward(self, dy: Operand, stream: Operand, weight: Weight) -> Tensor:
         if self._postponed is not None:
-            self._postponed.append(_PostponedGrad(weight, stream, dy, stream_is_input=True))
-            return self._sum_input_grads(dy, weight).wait()
+            self._postponed.append(_PostponedGrad(weight, for_wgrad(stream), for_wgrad(dy), stream_is_input=True))
+            return self._summed(self.gemm.dgrad, dy, weight, dim=1).wait()
         # Gathering again, behind one product, is what lets the forward pass save only its own tokens.
-        x = self.gather(stream, "layers")
-        dstream = self._sum_input_grads(dy, weight)
-        weight.add_linear_grad(dy, x.wait()[: len(dy)], self._products)
+        x = self._whole(stream, len(dy))
+        dstream = self._summed(self.gemm.dgrad, dy, weight, dim=1)
+        weight.add_wgrad(dy, x(), self.gemm)
         return dstream.wait()
 
-    def row(self, x: Tensor, weight: Weight) -> Tensor:
-        value = weight.value
-        return self.reduce_as_made(self._products.output(value), x, len(value), "layers").wait()
+    def row(self, x: Operand, weight: Weight) -> Tensor:
+        return self._summed(self.gemm.fprop, x, weight, dim=0).wait()
 
-    def row_backward(self, dstream: Tensor, x: Tensor, weight: Weight) -> Tensor:
-        dy = self.gather(dstream, "layers")
-        dx = _multiply_on_arrival(dy, len(x), self._products.input_grad(weight.value), x.shape[1])
-        if self._postponed is None:
-            weight.add_linear_grad(dy.wait()[: len(x)], x, self._products)
+    def row_backward(self, dstream: Tensor, x: Operand, weight: Weight) -> Tensor:
+        arrival, operand = self.gather(dstream, "layers"), weight.operand(self.gemm)
+        if len(arrival.chunks) == 1:
+            dy = self.gemm.prepare(arrival.wait()[: len(x)], is_grad=True)
+            dx = self.gemm.dgrad(dy, operand)
         else:
-            self._postponed.append(_PostponedGrad(weight, dstream, x, stream_is_input=False))
+            dx = _multiply_on_arrival(arrival, len(x), self.gemm.dgrad, operand, x.shape[1])
+            dy = arrival.wait()[: len(x)]
+        if self._postponed is None:
+            weight.add_wgrad(dy, x, self.gemm)
+        else:
+            kept = dstream if self.is_split else for_wgrad(dy)
+            self._postponed.append(_PostponedGrad(weight, kept, for_wgrad(x), stream_is_input=False))
         return dx
 
     @contextmanager
@@ -66,24 +77,35 @@ class TensorParallel(Stream):
         self._postponed = None
 
     def _add_weight_grads(self, postponed: list[_PostponedGrad]) -> None:
-        arriving = self.gather(postponed[-1].stream, "layers")
+        tokens = len(postponed[-1].channels)
+        arriving = self._whole(postponed[-1].stream, tokens)
         while postponed:
             weight, _, channels, stream_is_input = postponed.pop()
-            whole = arriving.wait()[: len(channels)]
+            whole = arriving()
             if postponed:
-                arriving = self.gather(postponed[-1].stream, "layers")
+                arriving = self._whole(postponed[-1].stream, tokens)
             dy, x = (channels, whole) if stream_is_input else (whole, channels)
-            weight.add_linear_grad(dy, x, self._products)
+            weight.add_wgrad(dy, x, self.gemm)
 
-    def _sum_input_grads(self, dy: Tensor, weight: Weight) -> Arrival:
-        value = weight.value
-        return self.reduce_as_made(self._products.input_grad(value), dy, value.shape[1], "layers")
+    def _whole(self, stream: Operand, tokens: int) -> Callable[[], Operand]:
+        """Start the all-gather, if the stream needs one, and return what waits for it."""
+        if not self.is_split:
+            return lambda: stream
+        arrival = self.gather(plain(stream), "layers")
+        return lambda: arrival.wait()[:tokens]
+
+    def _summed(self, multiply: _Multiply, source: Operand, weight: Weight, dim: int) -> Arrival:
+        """The group's sum of a product whose width is that `dim` of the weight."""
+        operand = weight.operand(self.gemm)
+        return self.gemm_reduce_scatter(
+            lambda rows, out: multiply(rows, operand, out), source, weight.like, operand.shape[dim], "layers"
+        )
 
 
-def _multiply_on_arrival(arrival: Arrival, tokens: int, multiply: Multiply, width: int) -> Tensor:
+def _multiply_on_arrival(arrival: Arrival, tokens: int, multiply: _Multiply, weight: Operand, width: int) -> Tensor:
     if len(arrival.chunks) == 1:
-        return multiply(arrival.wait()[:tokens], None)
+        return multiply(arrival.wait()[:tokens], weight, None)
     product = arrival.whole.new_empty(tokens, width)
     for rows, chunk in arrival.as_they_come(tokens):
-        multiply(chunk, product[rows])
+        multiply(chunk, weight, product[rows])
     return product

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from meshwright.kernels.loss import logit_summary, logits_to_gradient, loss_chunk_tokens
+from meshwright.kernels.gemm import PLAIN
+from meshwright.kernels.loss import cross_entropy_in_place, logit_summary, logits_to_gradient, loss_chunk_tokens
 from meshwright.parallel.tensor import TensorParallel
 from meshwright.parallel.weight import Weight
 
@@ -28,32 +29,35 @@ class VocabularyParallel:
 
     def loss(self, stream: Tensor, labels: Tensor) -> Tensor:
         x, table = self._tensor.gather(stream, "output").wait()[: len(labels)], self._table.value
-        chunks = (t.split(loss_chunk_tokens(x.device)) for t in (x, labels - self._ids.start, labels != IGNORED))
-        sums = [self._cross_entropy(x_chunk @ table.t(), *rest)[0] for x_chunk, *rest in zip(*chunks, strict=True)]
-        return torch.stack(sums).sum()
+        chunks = (t.split(loss_chunk_tokens(x.device)) for t in (x, labels - self._ids.start))
+        losses = [self._cross_entropy(PLAIN.fprop(rows, table), own)[0] for rows, own in zip(*chunks, strict=True)]
+        return (torch.cat(losses) * (labels != IGNORED)).sum(dtype=torch.float64)
 
     def loss_and_gradient(self, stream: Tensor, labels: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         """The summed loss, and the stream's gradient of `scale` times it. Each chunk's logits are used once and go."""
-        table = self._table.value
+        table, width, counted = self._table.value, len(self._ids), labels != IGNORED
         x = self._tensor.gather(stream, "output").wait()[: len(labels)]
-        dx = torch.empty_like(x)
-        loss_sum = x.new_zeros((), dtype=torch.float64)
-        chunks = (t.split(loss_chunk_tokens(x.device)) for t in (x, dx, labels - self._ids.start, labels != IGNORED))
-        for x_chunk, dx_chunk, local_labels, counted in zip(*chunks, strict=True):
-            logits = x_chunk @ table.t()
-            chunk_sum, lse = self._cross_entropy(logits, local_labels, counted)
-            loss_sum += chunk_sum
-            logits_to_gradient(logits, local_labels, lse, counted * scale)
-            torch.mm(logits, table, out=dx_chunk)
-            self._table.add_linear_grad(logits, x_chunk)
+        dx, losses = torch.empty_like(x), []
+        chunks = (t.split(loss_chunk_tokens(x.device)) for t in (x, dx, labels - self._ids.start, counted * scale))
+        for x_chunk, dx_chunk, local_labels, token_weights in zip(*chunks, strict=True):
+            logits = PLAIN.fprop(x_chunk, table)
+            if self._tensor.group.size == 1:
+                losses.append(cross_entropy_in_place(logits, local_labels, width, token_weights))
+            else:
+                chunk_losses, lse = self._cross_entropy(logits, local_labels)
+                logits_to_gradient(logits, local_labels, width, lse, token_weights)
+                losses.append(chunk_losses)
+            PLAIN.dgrad(logits, table, dx_chunk)
+            self._table.add_wgrad(logits, x_chunk, PLAIN)
             del logits
-        return loss_sum, self._tensor.reduce(dx, "output").wait()
+        return (torch.cat(losses) * counted).sum(dtype=torch.float64), self._tensor.reduce(dx, "output").wait()
 
-    def _cross_entropy(self, logits: Tensor, local_labels: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
-        """The summed loss, and each token's log-sum-exp over the whole vocabulary."""
-        summaries = self._tensor.group.all_gather(logit_summary(logits, local_labels)[None], "loss").wait()
-        lse, label_logits = summaries[:, 0].logsumexp(0), summaries[:, 1].sum(0)
-        return ((lse - label_logits) * counted).sum(dtype=torch.float64), lse
+    def _cross_entropy(self, logits: Tensor, local_labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's loss, and its log-sum-exp over the whole vocabulary."""
+        own = logit_summary(logits, local_labels, len(self._ids))
+        summaries = self._tensor.group.all_gather(own[None], "loss").wait()
+        lse = summaries[:, 0].logsumexp(0)
+        return lse - summaries[:, 1].sum(0), lse
 
     def _locate(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's row here, and whether it is here at all. Masks keep the host from waiting for a count."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright.kernels.linear import PLAIN, Products
+from meshwright.kernels.gemm import Gemm, Operand
 from meshwright.parallel.bucket import Bucket
 
 
@@ -42,6 +42,11 @@ class Weight:
         return views[0] if len(views) == 1 else torch.cat(views)
 
     @property
+    def like(self) -> Tensor:
+        """Some tensor of the value's dtype and device."""
+        return self._segments[0].bucket.owned_weights
+
+    @property
     def grad(self) -> Tensor:
         ((_, grad),) = self._grads()
         return grad
@@ -50,10 +55,21 @@ class Weight:
         for rows, grad in self._grads():
             grad.add_(update[rows], alpha=scale)
 
-    def add_linear_grad(self, dy: Tensor, x: Tensor, products: Products = PLAIN) -> None:
+    def operand(self, gemm: Gemm) -> Operand:
+        """The value as `gemm` reads it. An fp8 cast is made once, and serves until the weights change or go."""
+        bucket, offset, _ = self._segments[0]
+        if offset in bucket.operands:
+            return bucket.operands[offset]
+        value = self.value
+        if (operand := gemm.prepare(value)) is not value:
+            bucket.operands[offset] = operand
+        return operand
+
+    def add_wgrad(self, dy: Operand, x: Operand, gemm: Gemm) -> None:
         """For y = x @ value.T."""
-        for rows, grad in self._grads():
-            products.add_weight_grad(grad, dy[:, rows], x)
+        for (rows, grad), (bucket, offset, _) in zip(self._grads(), self._segments, strict=True):
+            gemm.wgrad(grad, dy, x, rows, is_zero=offset not in bucket.added_to)
+            bucket.added_to.add(offset)
 
     def _grads(self) -> Iterator[tuple[slice, Tensor]]:
         row = 0

@@ -33,7 +33,7 @@ class ShardedParameters:
             for block in bucket.plan.blocks:
                 self._buckets_of[block].append(bucket)
             for shard, offset in zip(bucket.plan.shards, bucket.plan.offsets, strict=False):
-                self._segments[shard.name] = Segment(bucket, offset, shard.box.shape[: len(shard.shape)])
+                self._segments[shard.name] = Segment(bucket, offset, shard.held_shape)
         self._visits: Sequence[Visit] = ()
         self._position = 0
         self._last_addition: dict[Bucket, int] = {}

@@ -1,10 +1,10 @@
 """The sizes of the buckets that `plan_buckets` makes, without listing every parameter."""
 
+import math
 from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
-from meshwright.planner.workload import widths
 from meshwright.spec.buckets import ALIGNMENT
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
@@ -41,7 +41,7 @@ def rank_buckets(
     vectors["tp" if tp > 1 else None] += has_output * model.hidden
     return RankBuckets(
         tuple(BucketSize(copies, padded(elements)) for copies, elements in matrices.items()),
-        padded(widths(model, tp, tp_index).vocab * model.hidden),
+        padded(math.prod(block_shards(model, Layout(tp=tp), tp_index, 0)[0].held_shape)),
         tuple(BucketSize(copies, padded(elements)) for copies, elements in vectors.items() if elements),
     )
 

@@ -50,7 +50,10 @@ def make_request(config: RunConfig, model: ModelSpec, precision: Precision, clus
     if graphs := config.train.cuda_graphs:
         _check_graphs(config, cluster, devices)
     check_device_count(config.layout, devices)
-    traits = Traits(one_pass_update=config.train.one_pass_update, cuda_graphs=graphs, overlaps_data_traffic=not graphs)
+    one_pass = config.train.one_pass_update
+    if one_pass is None:
+        one_pass = cluster.device.type == "cuda" if config.train.compile == "auto" else config.train.compile
+    traits = Traits(one_pass_update=one_pass, cuda_graphs=graphs, overlaps_data_traffic=not graphs)
     workload = Workload(model, seq_len, config.train.global_batch, precision, config.model.dropout > 0, traits)
     return Request(workload, config.layout, cluster, devices)
 

@@ -1,5 +1,6 @@
 """How one rank's shards are packed into flat buckets, and how ZeRO cuts those over dp x cp."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ class BucketPlan:
 
     @cached_property
     def offsets(self) -> list[int]:
-        return list(accumulate((shard.box.size for shard in self.shards), initial=0))
+        return list(accumulate((math.prod(shard.held_shape) for shard in self.shards), initial=0))
 
     @property
     def part_size(self) -> int:

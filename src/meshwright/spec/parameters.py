@@ -11,6 +11,8 @@ from meshwright.spec.shard import Box, Copies, Shard, whole_box
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
 OUTPUT = "lm_head.weight"
+VOCAB_ALIGNMENT = 8
+"""Tensor cores need rows of logits that are a multiple of 16 bytes."""
 
 
 def layer_prefix(layer: int) -> str:
@@ -26,6 +28,7 @@ def block_shards(model: ModelSpec, layout: Layout, tp_index: int, block: int) ->
         (model.vocab, model.hidden),
         Box(width_share(model.vocab, layout.tp, tp_index), range(model.hidden)),
         "tied" if model.tied and layout.pp > 1 else None,
+        VOCAB_ALIGNMENT,
     )
     return [table] if block == 0 else [_replicated(FINAL_NORM, model.hidden, layout.tp), table]
 

@@ -14,7 +14,7 @@ from meshwright.notices import tell
 from meshwright.spec.data_sources import DataSources
 from meshwright.spec.overrides import apply_override, flatten, warn_of_replaced_data
 from meshwright.spec.toml_file import Keys, TomlFile
-from meshwright.spec.values import AnyCase, Cadence, Commas, Count, Duration, Fraction, Real, Text, Whole
+from meshwright.spec.values import AnyCase, Cadence, Commas, Count, Duration, Fraction, Real, Switch, Text, Whole
 
 AXES = ("tp", "cp", "pp", "dp")
 Precision = Literal["fp32", "bf16", "fp8"]
@@ -52,7 +52,8 @@ class TrainSettings(Section):
     seed: Whole = 0
     precision: Annotated[Precision, AnyCase] | None = None
     deterministic: bool = False
-    one_pass_update: bool = False
+    compile: Switch = "auto"
+    one_pass_update: bool | None = None
     cuda_graphs: bool = False
     validate_every: Count | None = None
     validation_samples: Count | None = None

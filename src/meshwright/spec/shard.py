@@ -76,6 +76,13 @@ class Shard:
     """This rank's slice, before ZeRO cuts it further."""
     copies: Copies | None = None
     """The group, beside dp and cp, whose ranks all hold this slice. Each has a part of its gradient, to be summed."""
+    row_alignment: int = 1
+    """Its bucket holds rows of zeros after it, up to a multiple of this."""
+
+    @property
+    def held_shape(self) -> tuple[int, ...]:
+        rows, columns = self.box.shape
+        return (rows + -rows % self.row_alignment, columns)[: len(self.shape)]
 
     @property
     def is_vector(self) -> bool:

@@ -4,9 +4,9 @@ import os
 import re
 import sys
 from decimal import Decimal, InvalidOperation
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, TypeAdapter
 
 from meshwright.spec.durations import parse_duration
 
@@ -83,6 +83,15 @@ def _cadence(value: Any) -> int | str:
         raise ValueError("it must be auto, never, a number of steps, or a duration such as 30m") from None
 
 
+def _switch(value: Any) -> bool | str:
+    if _lower_case(value) == "auto":
+        return "auto"
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValueError:
+        raise ValueError("it must be auto, true or false") from None
+
+
 def _lower_case(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -96,4 +105,5 @@ Fraction = Annotated[Real, Field(lt=1)]
 Text = Annotated[str, BeforeValidator(_text)]
 Duration = Annotated[str, BeforeValidator(_duration)]
 """Kept as the user wrote it; `parse_duration` gives the seconds."""
+Switch = Annotated[bool | Literal["auto"], BeforeValidator(_switch)]
 Cadence = Annotated[int | str, BeforeValidator(_cadence)]

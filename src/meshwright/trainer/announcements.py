@@ -35,6 +35,7 @@ def announce_job(job: Job, folder: RunFolder, start: Start) -> None:
     for note in notes_on_data(job, start):
         folder.log_event(*note)
     _announce_layout(job, folder)
+    folder.log_event("compile", job.compiling.severity, job.compiling.message, compile=config.train.compile)
     if config.optimizer.warmup_steps > config.train.steps:
         message = f"The run ends at step {config.train.steps}, before the warm-up reaches optimizer.lr."
         folder.log_event("warmup", "warning", message)

@@ -1,7 +1,9 @@
 """One rank's share of a step's batch."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -26,6 +28,36 @@ class Batch:
     def attended_pairs(self) -> int:
         """On this rank, under the document mask. Without that it is 0."""
         return sum(batch.documents.attended_pairs for batch in self.micro_batches if batch.documents)
+
+
+class BatchReader:
+    """It reads each step's batch in a thread, while the step before runs. A failure shows when its batch is due."""
+
+    def __init__(self, mesh: Mesh, samples: Mixture, mask_at: int | None, last_step: int) -> None:
+        self._mesh, self._samples, self._mask_at, self._last_step = mesh, samples, mask_at, last_step
+        self._thread = ThreadPoolExecutor(1, "batch-reader", initializer=self._settle_in)
+        self._ahead: dict[tuple[range, int], Future[tuple[Batch, int]]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        self._thread.shutdown(wait=error is None)
+
+    def read(self, positions: range, step: int) -> tuple[Batch, int]:
+        """As `read_batch`."""
+        result = (self._ahead.pop((positions, step), None) or self._start(positions, step)).result()
+        following = range(positions.stop, positions.stop + len(positions)), step + 1
+        self._ahead = {following: self._start(*following)} if step < self._last_step else {}
+        return result
+
+    def _start(self, positions: range, step: int) -> Future[tuple[Batch, int]]:
+        return self._thread.submit(read_batch, self._mesh, self._samples, positions, step, self._mask_at)
+
+    def _settle_in(self) -> None:
+        # A new thread begins on the first card, and pinning memory would open a context there.
+        if self._mesh.device.type == "cuda":
+            torch.cuda.set_device(self._mesh.device)
 
 
 def read_batch(

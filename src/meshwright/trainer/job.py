@@ -1,5 +1,6 @@
 """From settings to a job: whatever was left out is filled in, and bad input is refused, before any rank starts."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -23,7 +24,9 @@ from meshwright.spec.model import ModelSpec
 from meshwright.spec.presets import PRESETS
 from meshwright.spec.settings import ModelSettings, Precision, RunConfig
 from meshwright.spec.source import ModelSource, open_model_source
+from meshwright.trainer.compiling import Compiling, Decide, decide_compiling
 from meshwright.trainer.job_data import open_job_data
+from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.validation_plan import check_validation_settings, plan_validation
 
 _HOPELESS = 1.1
@@ -50,6 +53,7 @@ class Job:
     generation_config: dict[str, Any] | None
     allow_data_change: bool
     """It holds for this command alone, so `config` never has it."""
+    compiling: Compiling
 
     @property
     def layout(self) -> Layout:
@@ -74,12 +78,20 @@ def run_dir_of(config: RunConfig) -> Path:
     return Path(config.run.dir or f"runs/{name}").expanduser().absolute()
 
 
-def resolve_job(config: RunConfig, cluster: Cluster, devices: int, launcher_ranks: Sequence[int] = ()) -> Job:
+def resolve_job(
+    config: RunConfig,
+    cluster: Cluster,
+    devices: int,
+    launcher_ranks: Sequence[int] = (),
+    decide: Decide = operator.call,
+) -> Job:
     """The cheap checks come first, so that a wrong layout is refused before a download or a tokenization."""
     source = open_model_source(config.model, TOKENIZER_FILES)
     if config.data.train is None:
         raise InputError("data.train is not set. Give a file, a folder or a glob of text or of token ids.")
     precision = choose_precision(config.train.precision, cluster.device.type)
+    compiling = decide_compiling(config.train, source.spec, cluster.device.type, RunFolder(run_dir_of(config)), decide)
+    config = config.replace(train=compiling.settings)
     request, prediction, cautions = plan_job(config, source.spec, precision, cluster, devices)
     seq_len = request.workload.seq_len
     samples, validation, end_id, tokenizer, tokenizer_name = open_job_data(config, source, seq_len)
@@ -101,7 +113,7 @@ def resolve_job(config: RunConfig, cluster: Cluster, devices: int, launcher_rank
     described = _describe_for_export(source, tokenizer if tokenizer_name != config.model.source else None)
     planned = (request, prediction, cautions, launcher_ranks)
     data = (samples, validation, end_id, tokenizer)
-    return Job(resolved, source, *data, pretrained, *planned, *described, config.data.allow_change)
+    return Job(resolved, source, *data, pretrained, *planned, *described, config.data.allow_change, compiling)
 
 
 def plan_job(

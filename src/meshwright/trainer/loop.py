@@ -1,6 +1,6 @@
 """The loop over steps, on one rank."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from meshwright.dashboards.choice import sinks_asked_for
 from meshwright.dashboards.keeper import sinks_running
 from meshwright.errors import RunError
 from meshwright.kernels.device import peak_memory_bytes
-from meshwright.trainer.batch import read_batch
+from meshwright.trainer.batch import BatchReader
 from meshwright.trainer.final_model import write_final_model
 from meshwright.trainer.garbage import collection_in_step
 from meshwright.trainer.job import Job
@@ -22,6 +22,7 @@ from meshwright.trainer.resume import restore
 from meshwright.trainer.roll_call import Answer, roll_call
 from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.saving import Checkpointer
+from meshwright.trainer.self_check import check_kernels
 from meshwright.trainer.step import Trainer
 from meshwright.trainer.tracing import traced
 from meshwright.trainer.validation import Validator
@@ -39,10 +40,13 @@ class Loop:
         self._step, self._position = start.step, start.position
         self._meter = Meter(mesh, model, job.seq_len, self._trainer.dtype, context.local_ranks)
         self._watchers = Watchers(job, mesh, self._trainer, context.store, start)
-        self._timer, self._timings = StepTimer(mesh.ledger.stopwatch, mesh.device), Timings()
+        self._timer = StepTimer(mesh.ledger.stopwatch, mesh.device)
+        self._last_timings: Callable[[], Timings] = Timings
         if mesh.rank == 0:
             open_attempt(job, self._folder, start)
             self._folder.log_event("peak", "info", self._meter.peak_note)
+        if start.step < config.train.steps:
+            self._check_kernels()
         self._validator = job.validation and Validator(job, job.validation, mesh, self._trainer, context.watchdog)
         if self._validator:
             self._validator.announce(start.step)
@@ -61,16 +65,27 @@ class Loop:
                 # No rank may leave while another still needs it.
                 self._mesh.barrier()
 
+    def _check_kernels(self) -> None:
+        job = self._job
+        kernels = check_kernels(
+            job.config, job.source.spec, self._mesh, self._trainer, self._context.store, job.mask_at
+        )
+        if self._mesh.rank == 0:
+            for warning in kernels.warnings:
+                self._folder.log_event("kernel_rejected", "warning", warning, step=self._step)
+            self._folder.log_event("kernels", "info", kernels.summary, step=self._step, **kernels._asdict())
+
     def _train(self, stop_after: int | None) -> None:
         steps, stopping = self._job.config.train.steps, False
         self._meter.restart_clock()
         with (
             progress_display(stop_after or steps, visible=self._mesh.rank == 0) as show,
             collection_in_step() as collect,
+            BatchReader(self._mesh, self._job.samples, self._job.mask_at, stop_after or steps) as batches,
         ):
             while self._step < steps and not stopping:
                 with self._profiling_if_asked():
-                    metrics, heard = self._train_one_step()
+                    metrics, heard = self._train_one_step(batches)
                 # Before the save, so that no resumed run passes a validation by.
                 metrics = metrics | self._validate_if_due()
                 if self._mesh.rank == 0:
@@ -83,12 +98,12 @@ class Loop:
                     if heard.wants_save or stopping or self._step == steps:
                         self._save(self._saves, heard)
 
-    def _train_one_step(self) -> tuple[dict[str, Any], Answer]:
+    def _train_one_step(self, batches: BatchReader) -> tuple[dict[str, Any], Answer]:
         step, saves = self._step + 1, self._saves
         positions = range(self._position, self._position + self._job.config.train.global_batch)
         self._watchers.before_step(step, positions)
         with self._timer.reading_data():
-            batch, digest = read_batch(self._mesh, self._job.samples, positions, step, self._job.mask_at)
+            batch, digest = batches.read(positions, step)
         with self._timer.stepping():
             result = self._trainer.step(batch)
         own = Answer(
@@ -99,8 +114,9 @@ class Loop:
             is_saving=saves is not None and saves.is_busy,
             attended_pairs=batch.attended_pairs,
         )
-        roll = roll_call(self._mesh, own, self._timings, self._watchers.replicas.checksums(step))
-        self._timings = self._timer.take()
+        # The last step's events are read only now, while the device is busy with this one.
+        roll = roll_call(self._mesh, own, self._last_timings(), self._watchers.replicas.checksums(step))
+        self._last_timings = self._timer.take()
         metrics = self._meter.measure(batch, result, roll, positions.stop)
         self._watchers.after_step(metrics, roll)
         self._context.watchdog.step_done(metrics["step_time_s"])

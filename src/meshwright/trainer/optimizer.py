@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from meshwright.kernels.adamw import StepScalars, adamw_pass
 from meshwright.kernels.device import to_device
@@ -28,15 +27,14 @@ class AdamW:
         found_inf, settings = skip.float(), self._settings
         grad_divisor = self._grad_divisor(grad_norm) if settings.clip else None
         for bucket, (exp_avg, exp_avg_sq), weight_decay in self._each_bucket():
-            steps_done = bucket.master.new_full((), step - 1)
-            adamw(
+            # The operator itself: torch.optim's wrapper imports the compiler, which costs every rank a second.
+            torch._fused_adamw_(
                 [bucket.master],
                 [bucket.owned_grad],
                 [exp_avg],
                 [exp_avg_sq],
                 [],
-                [steps_done],
-                fused=True,
+                [bucket.master.new_full((), step)],
                 grad_scale=grad_divisor,
                 found_inf=found_inf,
                 amsgrad=False,

@@ -39,8 +39,11 @@ class Trainer:
         layout, seq_len = mesh.layout, config.data.seq_len
         buckets = plan_buckets(model, layout, seq_len, mesh.tp.index, mesh.pp.index)
         self.parameters = ShardedParameters(buckets, mesh, self.dtype)
-        decoder = Decoder(model, mesh, self.parameters, config.train.precision, config.model.dropout, config.train.seed)
-        self.pipeline = Pipeline(mesh, decoder, stage_blocks(model, seq_len, layout.stages), self.parameters)
+        stages, train = stage_blocks(model, seq_len, layout.stages), config.train
+        decoder = Decoder(
+            model, mesh, self.parameters, stages, config.train.precision, config.model.dropout, train.seed
+        )
+        self.pipeline = Pipeline(mesh, decoder, stages, self.parameters)
         self._passes = (
             GraphedPasses(decoder, model.layers + 2, self.parameters) if config.train.cuda_graphs else self.pipeline
         )

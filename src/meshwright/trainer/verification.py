@@ -12,6 +12,7 @@ from meshwright.comm.group import Group
 from meshwright.comm.ledger import Ledger
 from meshwright.comm.mesh import Mesh, build_mesh
 from meshwright.errors import RunError
+from meshwright.kernels.choice import CHOICE
 from meshwright.kernels.device import DTYPES
 from meshwright.model.random_init import RandomWeights
 from meshwright.notices import tell
@@ -25,6 +26,7 @@ from meshwright.spec.shard import whole_box
 from meshwright.trainer.batch import read_batch
 from meshwright.trainer.job import Job
 from meshwright.trainer.rank_context import RankContext
+from meshwright.trainer.self_check import check_kernels
 from meshwright.trainer.step import Trainer
 from meshwright.trainer.verification_scope import Scope, unsplit_precisions
 from meshwright.trainer.verification_verdict import Comparison, Gradient, Pair, Verdict, judge, tolerance_of
@@ -88,6 +90,12 @@ class Verification:
         config = job.config.replace(optimizer={"clip": clip}, train={"precision": precision, **plain})
         trainer = Trainer(config, model, mesh)
         trainer.parameters.load(job.pretrained or RandomWeights(model, seed))
+        if mesh is self._mesh:
+            for warning in check_kernels(config, model, mesh, trainer, self._context.store, job.mask_at).warnings:
+                self._tell(f"warning: {warning}")
+        elif mesh.device.type == "cpu":
+            # Only a GPU needs the memory that fusing saves, and the reference is better for being plain.
+            CHOICE.compile = False
         batch, _ = read_batch(mesh, job.samples, range(self._scope.global_batch), 1, job.mask_at)
         result, buckets = trainer.step(batch), trainer.parameters.buckets
         if config.train.one_pass_update:

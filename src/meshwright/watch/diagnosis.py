@@ -28,6 +28,9 @@ def diagnose(earlier: Sequence[Heartbeat | None], later: Sequence[Heartbeat | No
     frozen = [rank for rank, (old, new) in enumerate(zip(earlier, later, strict=True)) if old == new]
     beats = {rank: beat for rank, beat in enumerate(later) if beat}
     lags = _lags(beats, set(frozen))
+    silent = [beats[rank].process for rank in frozen if rank in beats]
+    if frozen and (holding_up := _holding_up(beats, frozen, lags)):
+        frozen, lags = [], holding_up
     ahead = {lag.peer for lag in lags}
     # A rank that waits for another is a victim. On CUDA no host waits, but a victim has entered more than the culprit.
     behind = sorted({lag.rank for lag in lags}, key=lambda r: (beats[r].waiting_on is not None, r in ahead, r))
@@ -44,7 +47,18 @@ def diagnose(earlier: Sequence[Heartbeat | None], later: Sequence[Heartbeat | No
         message += f" It never entered the {lag.exchange}, where rank {lag.peer} waits for it."
     if len(frozen) > 1:
         message += f" In all, {name_ranks(frozen)} are silent."
-    return Hang(message, [beats[rank].process for rank in frozen if rank in beats])
+    return Hang(message, silent)
+
+
+def _holding_up(beats: dict[int, Heartbeat], frozen: list[int], lags: list[_Lag]) -> list[_Lag]:
+    """Where the silent ranks are behind nobody: the exchanges of theirs that a live rank stays out of, unhindered.
+
+    A launch into a full CUDA queue can block with the GIL held, which silences the victim of a hang.
+    """
+    if not beats.keys() >= set(frozen) or any(lag.rank in frozen for lag in lags):
+        return []
+    live = {rank for rank, beat in beats.items() if rank not in frozen and beat.waiting_on is None}
+    return [lag for lag in _lags(beats, set()) if lag.rank in live]
 
 
 def _lags(beats: dict[int, Heartbeat], frozen: set[int]) -> list[_Lag]:

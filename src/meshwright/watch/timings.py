@@ -2,8 +2,9 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -46,9 +47,14 @@ class StepTimer:
             yield
         self._cpu_s, self._preempted_s = time.thread_time() - cpu_s, _preempted_s() - preempted_s
 
-    def take(self) -> Timings:
-        """After the host has waited for the step."""
-        seconds = self._stopwatch.take()
+    def take(self) -> Callable[[], Timings]:
+        """What gives the timings of the step just run, at any time after the host has waited for it."""
+        return partial(self._timings, self._stopwatch.take(), self._data_s, self._cpu_s, self._preempted_s)
+
+    def _timings(
+        self, read: Callable[[], dict[str, float]], data_s: float, cpu_s: float, preempted_s: float
+    ) -> Timings:
+        seconds = read()
         waits = (
             seconds["tp"] + seconds["kv"],
             seconds["cp"],
@@ -57,9 +63,9 @@ class StepTimer:
             seconds["world"],
         )
         busy_s = seconds["step"] - sum(waits)
-        own_s = max(self._cpu_s, busy_s - self._preempted_s) if self._on_cpu else busy_s
-        preempted_s = self._preempted_s * self._on_cpu
-        return Timings(busy_s - seconds["optimizer"], seconds["optimizer"], *waits, self._data_s, own_s, preempted_s)
+        own_s = max(cpu_s, busy_s - preempted_s) if self._on_cpu else busy_s
+        preempted_s *= self._on_cpu
+        return Timings(busy_s - seconds["optimizer"], seconds["optimizer"], *waits, data_s, own_s, preempted_s)
 
 
 def _preempted_s() -> float:

@@ -1,0 +1,94 @@
+"""Meshwright's step with its default settings against transformers with compiled layers, on one CPU rank.
+
+python benchmarks/versus_transformers.py [--shapes small smollm2] [--precisions bf16 fp32] [--rounds 15] [--threads 1]
+
+Exits with status 1 if a speed-up is under its target, or if the two sides' losses or gradient norms differ.
+"""
+
+import argparse
+import sys
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import transformers
+from bare_step import BareStep, Shape, disagreement, take_turns, timed
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from meshwright.kernels.device import keep_freed_memory
+from meshwright.spec.shard import whole_box
+
+SHAPES = {
+    "small": Shape(576, 8, 1536, heads=9, kv_heads=3, vocab=8192, seq_len=512),
+    "smollm2": Shape(576, 30, 1536, heads=9, kv_heads=3, vocab=49_152, seq_len=512, tied=True),
+}
+TARGETS, TOLERANCES = {"bf16": 1.15, "fp32": 1.10}, {"bf16": 3e-2, "fp32": 1e-3}
+WARM_UP_STEPS = 2
+
+
+class TransformersStep:
+    """The twin of a `BareStep`: fp32 weights under autocast, compiled layers and loss, and the fused AdamW."""
+
+    def __init__(self, ours, shape):
+        self._ours, settings = ours, ours.config.optimizer
+        self._model = model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape.config(), use_cache=False))
+        for name, parameter in model.named_parameters():
+            parameter.detach().copy_(ours.weights(name, whole_box(parameter.shape)).view_as(parameter))
+        for layer in model.model.layers:
+            layer.compile()
+        self._loss = torch.compile(lambda x, y: torch.nn.functional.cross_entropy(x.flatten(0, 1).float(), y.flatten()))
+        groups = [
+            {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": settings.weight_decay},
+            {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+        ]
+        self._optimizer = torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps, fused=True)
+
+    def __call__(self):
+        ours = self._ours
+        with torch.autocast("cpu", torch.bfloat16, enabled=ours.config.train.precision == "bf16"):
+            loss = self._loss(self._model(ours.tokens).logits, ours.labels)
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(self._model.parameters(), ours.config.optimizer.clip, foreach=True)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return loss.item(), norm.item()
+
+
+def compare(shape, precision, rounds):
+    """Both sides' median seconds, the speed-up's quartiles, and how far the first steps' results differ."""
+    torch.compiler.reset()
+    ours = BareStep(shape, "train.global_batch=4", "layout.micro_batch=4", f"train.precision={precision}")
+    sides = {"ours": partial(timed, ours), "theirs": partial(timed, TransformersStep(ours, shape))}
+    turns = take_turns(sides, rounds, WARM_UP_STEPS)
+    difference = disagreement(*(own[:WARM_UP_STEPS] for own in turns.results.values()))
+    return turns.seconds, turns.speed_up("ours", "theirs"), difference
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--precisions", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be 1 or more.")
+    torch.set_num_threads(options.threads)
+    # `train` does this for itself. Here it speeds up both sides.
+    keep_freed_memory()
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    print(f"{'':14}{'Meshwright':>11}{'transformers':>14}{'speed-up':>10}{'middle half':>14}{'results differ by':>19}")
+    failed = False
+    for name in options.shapes:
+        for precision in options.precisions:
+            seconds, (low, median, high), difference = compare(SHAPES[name], precision, options.rounds)
+            fault = "  UNDER ITS TARGET" * (median < TARGETS[precision])
+            fault += "  NOT THE SAME WORK" * (not difference <= TOLERANCES[precision])
+            row = f"{name:9}{precision:5}{seconds['ours']:9.3f} s{seconds['theirs']:12.3f} s{median:9.2f}x"
+            print(f"{row}{low:7.2f} to{high:5.2f}{difference:18.0e}{fault}", flush=True)
+            failed |= bool(fault)
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

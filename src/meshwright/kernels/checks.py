@@ -1,0 +1,149 @@
+"""Kernels against plain torch. One that fails or disagrees is rejected, and the next takes its place."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from meshwright.kernels import cpu_gemm
+from meshwright.kernels.adamw import StepScalars, adamw_pass
+from meshwright.kernels.attention import KERNEL_NAMES, attend, attend_backward, kernel_for
+from meshwright.kernels.choice import CHOICE
+from meshwright.kernels.fp8 import SCALED_MM, Fp8Gemm
+from meshwright.kernels.fusion import intercepting
+from meshwright.kernels.gemm import FP32_WGRAD, PLAIN, Gemm
+from meshwright.kernels.packed import PACKED_FLASH, Packing, attend_packed, attend_packed_backward, takes_flash
+
+# Relative and by norm. Sound kernels stay under a third of these.
+_TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 2e-2}
+
+
+class KernelChecks:
+    """Each method returns the name of the kernel that the run is left with."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+        self._generator = torch.Generator().manual_seed(0)
+        self._signatures: set[str] = set()
+        self.compiled: set[str] = set()
+        """The compiled functions that have been met."""
+
+    def attention(self, queries: int, keys: int, heads: tuple[int, int, int], causal: bool) -> str:
+        """`heads` are the counts of query and KV heads, and their size."""
+        dout, q, k, v = self._attention_inputs(queries, keys, heads)
+
+        def both_passes() -> Any:
+            out, lse = attend(q, k, v, causal)
+            return out, lse, attend_backward(dout, q, k, v, out, lse, causal)
+
+        return self._settle(lambda: KERNEL_NAMES[kernel_for(q, k, causal)], KERNEL_NAMES["plain"], both_passes)
+
+    def packed_attention(self, tokens: int, heads: tuple[int, int, int]) -> str:
+        dout, q, k, v = (x[0] for x in self._attention_inputs(tokens + 8, tokens + 8, heads))
+        packing, last = Packing.of_documents([1, 7, tokens], self._device), "a call for each document"
+
+        def both_passes() -> Any:
+            out, lse = attend_packed(q, k, v, packing, True)
+            return out, lse, attend_packed_backward(dout, q, k, v, out, lse, packing, True)
+
+        return self._settle(lambda: PACKED_FLASH if takes_flash(q, k) else last, last, both_passes)
+
+    def gemms(self, tokens: int, inputs: int, outputs: int) -> str:
+        def chosen() -> str:
+            if self._device.type == "cpu":
+                return cpu_gemm.kernel_for(self._dtype) or last
+            return FP32_WGRAD if self._dtype != torch.float32 and CHOICE.allows(FP32_WGRAD) else last
+
+        last = "torch.mm"
+        return self._settle(chosen, last, self._three_gemms(PLAIN, tokens, inputs, outputs))
+
+    def fp8_gemms(self, tokens: int, inputs: int, outputs: int) -> str:
+        last, work = "torch.mm on widened fp8", self._three_gemms(Fp8Gemm(), tokens, inputs, outputs)
+        return self._settle(lambda: SCALED_MM if CHOICE.allows(SCALED_MM) else last, last, work)
+
+    def one_pass_update(self) -> None:
+        """For use while `compare_compiled` intercepts. The step is large, so that an error in it shows."""
+        master, grad, first, second = (x.float() for x in self._normal(*[(4096,)] * 4))
+        weights = None if self._dtype == torch.float32 else master.to(self._dtype)
+        numbers = (torch.tensor(value, device=self._device) for value in (0.5, 0.19, 0.0975, 1.5, False))
+        adamw_pass(master, grad, (first, second.square() + 1), weights, StepScalars(*numbers), (0.9, 0.95), 1e-8, 0.1)
+
+    def compare_compiled(self, name: str, plain: Callable[..., Any], compiled: Callable[..., Any]) -> Any:
+        """An interceptor of fused functions. It checks the first call with each kind and shape of arguments."""
+
+        def call(*args: Any) -> Any:
+            signature = f"{name} {tree_map_only(Tensor, lambda x: (x.shape, x.dtype), args)}"
+            if signature in self._signatures:
+                return compiled(*args)
+            self._signatures.add(signature)
+            self.compiled.add(name)
+            # Some overwrite their arguments, so those are compared too.
+            copies = tree_map_only(Tensor, torch.clone, args)
+            with intercepting(lambda name, plain, compiled: plain):
+                expected, results = plain(*copies), []
+            if self._passes(name, lambda: (results.append(compiled(*args)), results, args), ([expected], copies)):
+                return results[0]
+            for argument, copy in zip(_tensors(args), _tensors(copies), strict=True):
+                argument.copy_(copy)
+            return expected
+
+        return call
+
+    def _settle(self, chosen: Callable[[], str], last: str, work: Callable[[], Any]) -> str:
+        """`work` runs on the kernel that `chosen` names. The `last` in line is plain torch, and the reference."""
+        if chosen() == last:
+            return last
+        rejected = dict(CHOICE.rejected)
+        while (name := chosen()) != last:
+            CHOICE.rejected[name] = ""
+        expected, CHOICE.rejected = work(), rejected
+        while (name := chosen()) != last and not self._passes(name, work, expected):
+            pass
+        return name
+
+    def _passes(self, name: str, work: Callable[[], Any], expected: Any) -> bool:
+        try:
+            error = max(map(_relative_error, _tensors(work()), _tensors(expected)))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:
+            reason = next(iter(str(failure).strip().splitlines()), "")
+            CHOICE.rejected[name] = f"failed with {type(failure).__name__}: {reason}"
+            return False
+        if error > _TOLERANCE[self._dtype]:
+            CHOICE.rejected[name] = f"differs from plain torch by {error:.1e} of its result"
+        return CHOICE.allows(name)
+
+    def _three_gemms(self, gemm: Gemm, tokens: int, inputs: int, outputs: int) -> Callable[[], Any]:
+        x, weight, dy = self._normal((tokens, inputs), (outputs, inputs), (tokens, outputs))
+        return partial(_three_gemms, gemm, x, weight, dy)
+
+    def _attention_inputs(self, queries: int, keys: int, heads: tuple[int, int, int]) -> list[Tensor]:
+        return self._normal(*[(1, queries, heads[0], heads[2])] * 2, *[(1, keys, heads[1], heads[2])] * 2)
+
+    def _normal(self, *shapes: tuple[int, ...]) -> list[Tensor]:
+        return [torch.randn(shape, generator=self._generator).to(self._device, self._dtype) for shape in shapes]
+
+
+def _three_gemms(gemm: Gemm, x: Tensor, weight: Tensor, dy: Tensor) -> Any:
+    grad = torch.zeros_like(weight, dtype=torch.float32)
+    for is_zero in (True, False):
+        gemm.wgrad(grad, dy, x, is_zero=is_zero)
+    return gemm.fprop(x, weight), gemm.dgrad(dy, weight), grad
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    """Infinite where only one of the two is finite."""
+    actual, expected = actual.float(), expected.float()
+    is_finite = expected.isfinite()
+    if actual.shape != expected.shape or not torch.equal(actual.isfinite(), is_finite):
+        return torch.inf
+    distance, size = (x.where(is_finite, 0).norm().item() for x in (actual - expected, expected))
+    return float(distance / max(size, 1e-30))

@@ -1,0 +1,75 @@
+"""Whether a run compiles its fused functions. It changes the last bits, so a resumed run repeats what it did before."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from meshwright.checkpoint.manifest import DamagedCheckpoint, read_manifest
+from meshwright.spec.cluster import DeviceType
+from meshwright.spec.model import ModelSpec
+from meshwright.spec.parameters import parameter_count
+from meshwright.spec.settings import TrainSettings
+from meshwright.spec.toml_file import read_toml
+from meshwright.trainer.run_folder import RunFolder
+from meshwright.watch.finding import Severity
+
+Decide = Callable[[Callable[[], bool]], bool]
+"""Gives every process of the job the leader's answer."""
+LEAST_COMPILED_PARAMETERS = 3_000_000
+"""On a CPU. A smaller model is a trial, which is over before compiling has paid."""
+
+
+class Compiling(NamedTuple):
+    settings: dict[str, bool]
+    """`compile` and `one_pass_update`, resolved."""
+    severity: Severity
+    message: str
+
+
+def decide_compiling(
+    train: TrainSettings, model: ModelSpec, device_type: DeviceType, folder: RunFolder, decide: Decide
+) -> Compiling:
+    earlier = _earlier_settings(folder)
+    if earlier and earlier["run"]["device"] != device_type:
+        earlier = {}
+    if train.compile != "auto":
+        wanted, reason = train.compile, "as set"
+    elif earlier:
+        # Before the setting existed, CUDA runs compiled and CPU runs did not.
+        wanted, reason = earlier["train"].get("compile", device_type == "cuda"), "as earlier in this run"
+    elif device_type == "cuda":
+        wanted, reason = True, "as on every GPU"
+    else:
+        wanted = parameter_count(model) >= LEAST_COMPILED_PARAMETERS
+        reason = f"as for any model of {'at least' if wanted else 'under'} {LEAST_COMPILED_PARAMETERS:,} parameters"
+    missing = _missing_compiler(device_type) if wanted else None
+    compiles = decide(lambda: wanted and not missing)
+
+    one_pass = train.one_pass_update
+    if one_pass is None:
+        # Uncompiled, it is many passes, and slower than torch's own kernel.
+        one_pass = decide(lambda: compiles and earlier.get("train", {}).get("one_pass_update", True))
+    settings = {"compile": compiles, "one_pass_update": one_pass}
+    if missing:
+        return Compiling(settings, "warning", f"There is no {missing}, so the run goes on uncompiled, and slower.")
+    wait = " Compiling can take a minute or two." if compiles else ""
+    return Compiling(settings, "info", f"train.compile={str(compiles).lower()}, {reason}.{wait}")
+
+
+def _missing_compiler(device_type: DeviceType) -> str | None:
+    """Inductor builds CPU kernels with a C++ compiler, and Triton its launchers with a C compiler."""
+    language, variable, usual = ("C", "CC", "gcc") if device_type == "cuda" else ("C++", "CXX", "g++")
+    program = os.environ.get(variable, "clang++" if sys.platform == "darwin" else usual)
+    return None if shutil.which(program) else f"{language} compiler ({program} was not found; {variable} names another)"
+
+
+def _earlier_settings(folder: RunFolder) -> Mapping[str, Any]:
+    """Those of the state that the run goes on from, or of a run that has finished without a checkpoint."""
+    with suppress(OSError):
+        for step in folder.shelf.steps():
+            with suppress(DamagedCheckpoint):
+                return read_manifest(folder.shelf.folder(step)).state.settings
+    return read_toml(folder.settings) if folder.model.exists() and folder.settings.exists() else {}

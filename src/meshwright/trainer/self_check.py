@@ -1,0 +1,100 @@
+"""The self-check before an attempt's first step: which kernels the run uses, and whether each is right."""
+
+import json
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from meshwright.comm.mesh import Mesh
+from meshwright.kernels.checks import KernelChecks
+from meshwright.kernels.choice import CHOICE
+from meshwright.kernels.fusion import intercepting
+from meshwright.planner.workload import widths
+from meshwright.spec.model import ModelSpec
+from meshwright.spec.settings import RunConfig
+from meshwright.trainer.batch import cut_micro_batches
+from meshwright.trainer.step import Trainer
+
+_MOST_REHEARSED_TOKENS = 2048
+"""Up to here the rehearsal has the run's own shapes, and so compiles nothing that the run does not need."""
+_SMALL = 256
+
+
+class Kernels(NamedTuple):
+    in_use: dict[str, str]
+    """On this rank, by their job."""
+    rejected: dict[str, str]
+    """By name, what was wrong. One rank's finding holds for all, since replicas must round alike."""
+
+    @property
+    def summary(self) -> str:
+        return f"Kernels: {'; '.join(f'{job}: {name}' for job, name in self.in_use.items())}."
+
+    @property
+    def warnings(self) -> list[str]:
+        return [f"The kernel `{name}` {fault}. It is not used." for name, fault in self.rejected.items()]
+
+
+def check_kernels(
+    config: RunConfig, model: ModelSpec, mesh: Mesh, trainer: Trainer, store: dist.Store, mask_at: int | None
+) -> Kernels:
+    """All ranks call this. It changes no weight and no moment."""
+    CHOICE.reset(config.train.compile is True)
+    checks = KernelChecks(mesh.device, trainer.dtype)
+    with intercepting(checks.compare_compiled):
+        in_use = _check_library_kernels(checks, config, model, mesh)
+        if CHOICE.compile or mesh.device.type == "cuda":
+            _rehearse(config, model, mesh, trainer, mask_at)
+        if config.train.one_pass_update:
+            checks.one_pass_update()
+    for name, fault in CHOICE.rejected.items():
+        store.append("rejected kernels", json.dumps([name, f"{fault}, on rank {mesh.rank}"]) + "\n")
+    mesh.barrier()
+    if store.check(["rejected kernels"]):
+        CHOICE.rejected = dict(map(json.loads, reversed(store.get("rejected kernels").splitlines())))
+        in_use = _check_library_kernels(checks, config, model, mesh)
+    compiled = sorted(filter(CHOICE.allows, checks.compiled))
+    if mesh.device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(mesh.device)
+    return Kernels(in_use | {"compiled": ", ".join(compiled) or "nothing"}, dict(CHOICE.rejected))
+
+
+def _check_library_kernels(checks: KernelChecks, config: RunConfig, model: ModelSpec, mesh: Mesh) -> dict[str, str]:
+    assert config.data.seq_len is not None
+    share, own_positions = widths(model, mesh.tp.size, mesh.tp.index), config.data.seq_len // mesh.cp.size
+    heads, positions = (share.heads, share.kv_heads, model.head_dim), min(own_positions, _aligned_as(own_positions))
+    sizes = [_aligned_as(size) for size in (own_positions * mesh.layout.micro_batch, model.hidden, share.mlp)]
+    in_use = {"attention": checks.attention(positions, positions, heads, causal=True)}
+    if mesh.cp.size > 1:
+        blocks = (positions, positions // 2), (positions // 2, positions)
+        in_use["ring attention"] = " and ".join(dict.fromkeys(checks.attention(*b, heads, False) for b in blocks))
+    if config.data.document_mask:
+        in_use["short documents"] = checks.packed_attention(positions, heads)
+    in_use["GEMM"] = checks.gemms(*sizes)
+    if config.train.precision == "fp8":
+        in_use["fp8"] = checks.fp8_gemms(*sizes)
+    return in_use
+
+
+def _aligned_as(size: int) -> int:
+    """A small size that leaves a kernel the same last tile."""
+    return _SMALL + size % _SMALL
+
+
+def _rehearse(config: RunConfig, model: ModelSpec, mesh: Mesh, trainer: Trainer, mask_at: int | None) -> None:
+    """Passes over random tokens, with no update. They meet every compiled function in the forms that the run uses.
+
+    They also use every group once, so NCCL takes its buffers before torch's cache has grown over the free memory.
+    """
+    assert config.data.seq_len is not None
+    layout, seq_len = mesh.layout, config.data.seq_len
+    if layout.micro_batch * seq_len // layout.cp > _MOST_REHEARSED_TOKENS:
+        seq_len = min(seq_len, _SMALL * layout.cp)
+    rows = range(layout.micro_batch * min(layout.pp, layout.accumulation(config.train.global_batch)))
+    ids = torch.randint(model.vocab, (len(rows), seq_len + 1), generator=torch.Generator().manual_seed(0))
+    if mask_at is not None:
+        ids[:, seq_len // 3] = mask_at
+    trainer.pipeline.run(cut_micro_batches(mesh, ids[:, :-1], ids[:, 1:], rows, 0, mask_at), 1 / ids.numel())
+    trainer.parameters.finish_reduction()
