@@ -3,7 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install demo test lint check-wheel
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+CUDA_VENV ?= .venv-cuda
+
+.PHONY: install demo test test-slow lint check-wheel model-step
 
 install: $(INSTALLED)
 
@@ -18,7 +21,10 @@ demo: $(INSTALLED)
 		"data.train=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')/*.py"
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(PYTEST) -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(PYTEST) -m slow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -28,3 +34,12 @@ lint: $(INSTALLED)
 
 check-wheel: $(INSTALLED)
 	.ci/check-wheel $(BIN)/python
+
+# The CUDA build of torch takes 6 GB. It needs no card here.
+$(CUDA_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet torch==2.14.1 torchtitan==0.2.2 --editable .
+	touch $@
+
+model-step: $(CUDA_VENV)/.installed
+	$(CUDA_VENV)/bin/python benchmarks/modelled_step.py --profile

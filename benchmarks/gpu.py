@@ -80,7 +80,7 @@ def parse_options():
     add("--steps", type=int, default=6, help="timed steps, after a few to warm up")
     add("--loss-steps", type=int, help="300 by default")
     add("--text", default=f"{sysconfig.get_path('stdlib')}/*.py", help="data.train for fp8-loss, read as bytes")
-    add("--settings", nargs="*", default=["train.one_pass_update=true"], help="Meshwright's, except in switches")
+    add("--settings", nargs="*", default=[], help="Meshwright's, except in switches")
     options = parser.parse_args()
     options.device = torch.device("cpu") if options.tiny else torch.device("cuda", 0)
     options.micro_batches = options.micro_batches or ([2] if options.tiny else [1, 2, 4])

@@ -34,7 +34,7 @@ GEMM_FLOPS, FP8_FLOPS, ATTENTION_FLOPS, BYTES_PER_S, LAUNCH_S = 679e12, 1192e12,
 MICRO_BATCH = {"1B": 2, "8B-wide": 1}
 LEAST_SPEED_UP, MOST_QUANTIZING = 1.10, 0.07
 META, aten = torch.device("meta"), torch.ops.aten
-_FREE = ("empty", "new_empty", "_unsafe_view", "_local_scalar_dense", "_reshape_alias", "_conj")
+_FREE = ("empty", "new_empty", "_unsafe_view", "_reshape_alias", "_conj")
 _ONLY_WRITE = ("copy_", "zero_", "fill_")
 
 
@@ -57,9 +57,7 @@ class Account(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operator.overloadpacket.__name__
-        if name == "_local_scalar_dense":
-            return 0.0
-        result = kwargs["out"] if operator is aten.addmm.dtype_out else operator(*args, **kwargs)
+        result = kwargs["out"] if name.endswith("mm") and "out" in kwargs else operator(*args, **kwargs)
         if not operator.is_view and not name.startswith(_FREE) and any(x.is_meta for x in _tensors(args, result)):
             self.add(_label(name), _moved(name, args, kwargs, result), _arithmetic_s(name, args))
         return result
@@ -107,7 +105,7 @@ def meshwright_step(shape, micro_batch, precision):
     with patch.object(ShardedParameters, "load"):
         step = BareStep(shape, *settings, "train.compile=true", device=META)
     step.tokens, step.labels = step.tokens.to(META), step.labels.to(META)
-    step = patch.object(torch.Tensor, "is_cuda", True)(step.__call__)
+    step = patch.multiple(torch.Tensor, is_cuda=True, item=lambda _: 0.0)(step.__call__)
     step = patch.object(attention, "choose_kernel", lambda *_: "cudnn")(step)
     return patch.dict(LOSS_CHUNK_TOKENS, cpu=LOSS_CHUNK_TOKENS["cuda"])(step)
 
@@ -119,7 +117,10 @@ def torchtitan_step(shape, micro_batch):
     from torchtitan.models.llama3 import Transformer
     from torchtitan_side import model_arguments
 
-    # Neither autocast nor the choice of attention kernel knows meta tensors, so these two say what they would do.
+    # Autocast, the choice of attention kernel and nll_loss's autograd know no meta tensors. These do as they would.
+    torch.nn.functional.cross_entropy = lambda logits, labels, **_: aten.nll_loss_forward(
+        logits.log_softmax(1), labels, None, 2, -100
+    )[0]
     torch.nn.Linear.forward = lambda self, x: torch.nn.functional.linear(x.bfloat16(), self.weight.bfloat16())
     ScaledDotProductAttentionWrapper.forward = lambda self, q, k, v, **_: aten._scaled_dot_product_cudnn_attention(
         q, k, v, None, True, 0.0, True
@@ -130,6 +131,8 @@ def torchtitan_step(shape, micro_batch):
         model = Transformer(arguments)
     for name, layer in model.layers.items():
         model.layers[name] = torch.compile(layer, fullgraph=True)
+    # On CUDA this norm is one fused kernel each way.
+    model.norm = torch.compile(model.norm)
     loss, tokens = torch.compile(cross_entropy_loss), torch.zeros(micro_batch, shape.seq_len, dtype=int, device=META)
     weights = list(model.parameters())
 
@@ -167,7 +170,8 @@ def main():
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
 
     def account_of(label, step):
-        step()
+        with accounts[-1]:
+            step()
         accounts.append(account := Account())
         with account:
             step()
@@ -189,7 +193,9 @@ def main():
         # All that fp8 adds outside the GEMMs is quantizing, but for the wgrads that its kernel cannot accumulate.
         added_s, gemm_s = (fp8.total(kind)["seconds"] - bf16.total(kind)["seconds"] for kind in ("add_", "GEMM"))
         quantizing = (fp8_s - bf16.total()["seconds"] - gemm_s - added_s) / fp8_s
-        print(f"{name}: {speed_up:.3f}x torchtitan in bf16. In fp8, quantizing is {quantizing:.1%} of the step, ", end="")
+        print(
+            f"{name}: {speed_up:.3f}x torchtitan in bf16. In fp8, quantizing is {quantizing:.1%} of the step, ", end=""
+        )
         print(f"and adding up the wgrads {added_s / fp8_s:.1%}.", flush=True)
         missed |= speed_up < LEAST_SPEED_UP or quantizing >= MOST_QUANTIZING
     compile_every_form()

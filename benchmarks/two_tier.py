@@ -13,6 +13,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from meshwright.comm.mesh import join_world
+from meshwright.kernels.device import claim_device
+
 _ADDRESSES = ("10.77.0.1", "10.77.0.2")
 _PORTS = count(29_600)
 
@@ -88,7 +91,9 @@ def call_on_ranks(nodes, node_of_rank, function, *arguments):
 
 def _answer_call(module, name, arguments):
     function = getattr(importlib.import_module(module), name)
-    dist.init_process_group("gloo")
+    # As `train` sets a rank up. It speeds up any peer in the same process too.
+    device = claim_device("cpu", 0, 1)
+    join_world(*next(dist.rendezvous("env://")), device)
     print(json.dumps(function(*json.loads(arguments))))
     dist.barrier()
     dist.destroy_process_group()

@@ -1,8 +1,10 @@
-"""Meshwright's step against stock PyTorch's on CPU ranks, across a slow link and inside one node.
+"""Meshwright's step against compiled PyTorch's on CPU ranks, across a slow link and inside one node.
 
-sudo python benchmarks/versus_pytorch.py [--cases fsdp2 tensor] [--rate 400mbit] [--steps 7] [--compile]
+sudo python benchmarks/versus_pytorch.py [--cases fsdp2 tensor] [--links inside] [--rate 400mbit] [--steps 25]
 
-Exits with status 1 if Meshwright is slower in a case, or if the two sides' losses or gradient norms differ.
+Meshwright has its default settings. PyTorch's layers are compiled, except under zero-bubble, which cannot split a
+compiled backward pass. Exits with status 1 if a speed-up is under its target, or if the two sides' losses or
+gradient norms differ.
 """
 
 import argparse
@@ -24,35 +26,41 @@ CASES = {
 }
 WARM_UP_STEPS = 2
 TOLERANCE = 1e-4
+TARGETS = {("fsdp2", "inside"): 1.1, ("tensor", "inside"): 1.1, ("1f1b", "inside"): 1.1}
+"""Elsewhere the target is to be no slower."""
 
 
-def compare_on_rank(settings, steps, compiled):
+def compare_on_rank(settings, steps):
     ours = BareStep(SHAPE, "train.global_batch=8", *settings.split())
-    sides = {"ours": partial(timed, ours), "theirs": partial(timed, PyTorchStep(ours, compiled))}
-    seconds, results = take_turns(sides, steps, WARM_UP_STEPS)
-    return seconds["ours"], seconds["theirs"], disagreement(results["ours"], results["theirs"])
+    sides = {"ours": partial(timed, ours), "theirs": partial(timed, PyTorchStep(ours, compiled=True))}
+    turns = take_turns(sides, steps, WARM_UP_STEPS)
+    # Adam makes rounding grow, so only the first steps are compared.
+    difference = disagreement(*(own[: WARM_UP_STEPS + 1] for own in turns.results.values()))
+    return *turns.seconds.values(), turns.speed_up("ours", "theirs"), difference
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rate", default="400mbit")
-    parser.add_argument("--steps", type=int, default=7, help=f"timed steps, after {WARM_UP_STEPS} to warm up")
-    parser.add_argument("--compile", action="store_true", help="compile PyTorch's layers, except under zero-bubble")
+    parser.add_argument("--steps", type=int, default=25, help=f"timed steps, after {WARM_UP_STEPS} to warm up")
+    parser.add_argument("--links", nargs="+", choices=(*PAIR, "both"), default=(*PAIR, "both"))
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be 1 or more.")
     failed = False
     with two_nodes(options.rate) as nodes:
-        print(f"{'':13}{'link':8}{'Meshwright':>11}{'PyTorch':>10}{'speed-up':>10}{'results differ by':>19}")
+        print(f"{'':13}{'link':8}{'Meshwright':>11}{'PyTorch':>10}{'speed-up':>10}", end="")
+        print(f"{'middle half':>14}{'results differ by':>19}")
         for name in options.cases:
             placements, settings = CASES[name]
-            for link, node_of_rank in placements.items():
-                arguments = settings, options.steps, options.compile
-                ours, theirs, difference = call_on_ranks(nodes, node_of_rank, compare_on_rank, *arguments)
-                fault = "  NOT THE SAME WORK" if not difference <= TOLERANCE else "  SLOWER" if ours > theirs else ""
-                row = f"{name:13}{link:8}{ours:9.3f} s{theirs:8.3f} s{theirs / ours:9.2f}x{difference:19.0e}"
-                print(row + fault, flush=True)
+            for link in (link for link in options.links if link in placements):
+                answer = call_on_ranks(nodes, placements[link], compare_on_rank, settings, options.steps)
+                ours, theirs, (low, median, high), difference = answer
+                fault = "  UNDER ITS TARGET" * (median < TARGETS.get((name, link), 1))
+                fault += "  NOT THE SAME WORK" * (not difference <= TOLERANCE)
+                row = f"{name:13}{link:8}{ours:9.3f} s{theirs:8.3f} s{median:9.2f}x"
+                print(f"{row}{low:7.2f} to{high:5.2f}{difference:18.0e}{fault}", flush=True)
                 failed |= bool(fault)
     sys.exit(failed)
 

@@ -37,6 +37,7 @@ def test_a_run_learns_and_leaves_a_model(on_cards, tmp_path):
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
 def test_a_deterministic_run_resumes_bit_for_bit_from_overlapped_saves(on_cards, tmp_path, precision):
     words = ["model.source=tiny", f"data.train={textwrap.__file__}", "data.seq_len=512", "model.dropout=0.1"]
+    words += ["train.global_batch=2"]
     words += ["train.steps=8", "train.deterministic=true", f"train.precision={precision}", "checkpoint.every=3"]
 
     def train(name):

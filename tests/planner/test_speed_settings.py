@@ -60,6 +60,7 @@ def test_chunks_hide_tensor_traffic_until_launches_take_over():
 )
 def test_each_setting_shortens_its_own_part_of_the_step(setting, part, model):
     layout = "layout.dp=8 layout.zero=1 layout.micro_batch=1 layout.recompute=none data.seq_len=8192"
+    layout += " train.one_pass_update=false"
     assert best(f"{layout} {setting}", 8, model=model).time_s[part] < 0.95 * best(layout, 8, model=model).time_s[part]
 
 

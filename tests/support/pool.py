@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from meshwright.comm.mesh import join_world, leave_world
 from meshwright.kernels.choice import CHOICE
+from meshwright.kernels.device import keep_freed_memory
 from meshwright.launch.forkserver import end_with_parent, without_main_module
 from meshwright.launch.rendezvous import loopback_interface
 from tests.card import emulated_card
@@ -74,6 +75,7 @@ class RankPool:
 def _serve(pipe, rank, device_type):
     end_with_parent()
     gc.freeze()
+    keep_freed_memory()
     torch.set_num_threads(1)
     interface = loopback_interface()
     os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)

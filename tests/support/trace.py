@@ -58,11 +58,17 @@ def traced_peak(workload, layout, device_type, tp_index=0, pp_index=0):
             for group in (getattr(mesh, field.name) for field in fields(mesh)):
                 if isinstance(group, Group):
                     group._is_gloo = True
+        # It has no rule for fake tensors when it is given its output, and would really multiply.
+        stack.enter_context(patch.object(torch, "_scaled_mm", _scaled_mm))
         # Nothing may depend on when the collector happens to run.
         gc.disable()
         stack.callback(gc.enable)
         run_step(workload, mesh, trainer)
         return live.peak
+
+
+def _scaled_mm(left, right, *scales, out_dtype, use_fast_accum, out):
+    return left.new_empty(len(left), right.shape[1], dtype=out_dtype) if out is None else out
 
 
 class _PausableCount(LiveTensors):

@@ -57,7 +57,7 @@ def cast(
 
 
 class Fp8Gemm:
-    def prepare(self, matrix: Tensor, is_grad: bool = False) -> Operand:
+    def prepare(self, matrix: Operand, is_grad: bool = False) -> Operand:
         return cast(matrix, is_grad)
 
     def produce(self, function: Callable[..., R], *args: Any, is_grad: bool = False) -> tuple[R, Operand]:

@@ -49,7 +49,7 @@ def for_wgrad(operand: Operand) -> Operand:
 class Gemm(Protocol):
     """Each GEMM takes plain tensors too. Preparing an operand that two of them read saves work in fp8."""
 
-    def prepare(self, matrix: Tensor, is_grad: bool = False) -> Operand: ...
+    def prepare(self, matrix: Operand, is_grad: bool = False) -> Operand: ...
 
     def produce(self, function: Callable[..., R], *args: Any, is_grad: bool = False) -> tuple[R, Operand]:
         """Call a fused function, and prepare its first result while the kernel has it at hand."""
@@ -69,7 +69,7 @@ def first_result(result: Any) -> Tensor:
 class PlainGemm:
     """In the precision of the operands."""
 
-    def prepare(self, matrix: Tensor, is_grad: bool = False) -> Operand:
+    def prepare(self, matrix: Operand, is_grad: bool = False) -> Operand:
         return matrix
 
     def produce(self, function: Callable[..., R], *args: Any, is_grad: bool = False) -> tuple[R, Operand]:

@@ -27,21 +27,26 @@ def logit_summary(logits: Tensor, labels: Tensor, width: int) -> Tensor:
 
 
 def _summary(logits: Tensor, labels: Tensor, width: int) -> list[Tensor]:
-    inside = labels.clamp(0, width - 1)
-    picked = logits.gather(1, inside[:, None]).squeeze(1).float()
     # Written out, it compiles to an online softmax that reads each row once. `logsumexp` reads it twice.
     wide = _masked(logits, width)
     top = wide.amax(1, keepdim=True)
     lse = (wide - top).exp_().sum(1, keepdim=True).log() + top
-    return [lse.squeeze(1), torch.where(inside == labels, picked, 0.0)]
+    if torch.compiler.is_compiling():
+        # After a gather, the compiler would not overwrite the row in the same kernel.
+        return [lse.squeeze(1), wide.where(_is_label(logits, labels, width), 0.0).sum(1)]
+    inside = labels.clamp(0, width - 1)
+    return [lse.squeeze(1), wide.gather(1, inside[:, None]).squeeze(1).where(inside == labels, 0.0)]
+
+
+def _is_label(logits: Tensor, labels: Tensor, width: int) -> Tensor:
+    return torch.arange(logits.shape[1], device=logits.device) == labels.where(labels < width, -1)[:, None]
 
 
 @fused
 def logits_to_gradient(logits: Tensor, labels: Tensor, width: int, lse: Tensor, token_weights: Tensor) -> None:
     """Overwrite the logits with the gradient of the weighted loss. `lse` is over the whole vocabulary."""
     probabilities = _masked(logits, width).sub_(lse[:, None]).exp_()
-    is_label = torch.arange(logits.shape[1], device=logits.device) == labels.where(labels < width, -1)[:, None]
-    logits.copy_(probabilities.add_(is_label, alpha=-1).mul_(token_weights[:, None]))
+    logits.copy_(probabilities.add_(_is_label(logits, labels, width), alpha=-1).mul_(token_weights[:, None]))
 
 
 @fused

@@ -38,8 +38,10 @@ def rotation_table(rope: Rope, head_dim: int, positions: Tensor, device: torch.d
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Channel i pairs with channel i + head_dim / 2, as in transformers."""
-    first, second = x.float().chunk(2, dim=-1)
-    return torch.cat([(first * cos - second * sin).to(x.dtype), (second * cos + first * sin).to(x.dtype)], dim=-1)
+    # With no `cat`, the kernel needs no masked loads.
+    halves, signs = x.unflatten(-1, (2, -1)), torch.arange(-1, 2, 2, device=x.device)[:, None]
+    rotated = (halves * cos.unsqueeze(-2)).addcmul_(halves.flip(-2), sin.unsqueeze(-2) * signs)
+    return rotated.flatten(-2).to(x.dtype)  # type: ignore[no-any-return]
 
 
 def _split(qkv: Tensor, kv_heads: int, rotation: Rotation) -> tuple[Tensor, ...]:

@@ -71,7 +71,7 @@ class Decoder:
         normed, norm_scale = norm.forward(x)
         loss_sum, grad = output.loss_and_gradient(normed, batch.labels, scale)
         del normed
-        return loss_sum, norm.backward(grad, x, norm_scale)
+        return loss_sum, norm.backward(grad, x, norm_scale)[0]
 
     def postponing_weight_grads(self) -> AbstractContextManager[Callable[[], None]]:
         return self._tensor.postponing_weight_grads()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright.kernels.gemm import Operand, for_wgrad
+from meshwright.kernels.gemm import PLAIN, Gemm, Operand, for_wgrad
 from meshwright.kernels.residual import (
     Normed,
     Update,
@@ -43,10 +43,14 @@ class StreamNorm:
         normed, operand = produce(rms_norm, stream, *constants)
         return stream, operand, normed.scale
 
-    def backward(self, dy: Tensor, x: Tensor, scale: Tensor, skip_grad: Tensor | None = None) -> Tensor:
-        dx, weight_grad = rms_norm_backward(dy, x, self.weight.value, scale, skip_grad)
+    def backward(
+        self, dy: Tensor, x: Tensor, scale: Tensor, skip_grad: Tensor | None = None, gemm: Gemm = PLAIN
+    ) -> tuple[Tensor, Operand]:
+        """The gradient of `x`, and the same as an operand of `gemm`."""
+        arguments = dy, x, self.weight.value, scale, skip_grad
+        (dx, weight_grad), operand = gemm.produce(rms_norm_backward, *arguments, is_grad=True)
         self.weight.add_grad(weight_grad, self.tensor.stream_grad_share)
-        return dx
+        return dx, operand
 
 
 class Linear(NamedTuple):
@@ -88,22 +92,21 @@ class Branch:
         bias = self.down.bias.value if self.down.bias else None
         return Update(saved.x, self.tensor.row(mixed, self.down.weight), bias, self.positions.dropout(batch, self.name))
 
-    def backward(self, dy: Tensor, saved: _BranchSaved, batch: MicroBatch) -> Tensor:
+    def backward(self, dy: Tensor, prepared: Operand, saved: _BranchSaved, batch: MicroBatch) -> Tensor:
+        """As far as the gradient of the norm's output. `prepared` is `dy`, perhaps as a GEMM's operand already."""
         dropout = self.positions.dropout(batch, self.name)
         grad = dy if dropout is None else add_branch_backward(dy, dropout)
         if self.down.bias:
             self.down.bias.add_grad(grad.sum(0, dtype=torch.float32), self.tensor.stream_grad_share)
         mixed = self.mixer.output(saved.mixer) if saved.mixed is None else saved.mixed
-        grad = self.tensor.row_backward(grad, mixed, self.down.weight)
+        grad = self.tensor.row_backward(prepared if dropout is None else grad, mixed, self.down.weight)
         del mixed
         grad, operand = self.mixer.backward(grad, saved.mixer, batch)
         if self.up.bias:
             self.up.bias.add_grad(grad.sum(0, dtype=torch.float32))
         del grad
         normed = self.norm.forward(saved.x).value if saved.normed is None else saved.normed
-        grad = self.tensor.column_backward(operand, normed, self.up.weight)
-        del operand
-        return self.norm.backward(grad, saved.x, saved.scale, skip_grad=dy)
+        return self.tensor.column_backward(operand, normed, self.up.weight)
 
 
 @dataclass(frozen=True)
@@ -122,8 +125,11 @@ class Layer:
     def backward(self, dy: Tensor, saved: Tensor | list[_BranchSaved], batch: MicroBatch) -> Tensor:
         if isinstance(saved, Tensor):
             saved = self._expand_both(saved, batch)[1]
-        dy = self.mlp.backward(dy, saved.pop(), batch)
-        return self.attention.backward(dy, saved.pop(), batch)
+        prepared: Operand = dy
+        for branch, gemm in ((self.mlp, self.mlp.tensor.stream_gemm), (self.attention, PLAIN)):
+            own = saved.pop()
+            dy, prepared = branch.norm.backward(branch.backward(dy, prepared, own, batch), own.x, own.scale, dy, gemm)
+        return dy
 
     def _expand_both(self, x: Tensor | Update, batch: MicroBatch) -> tuple[Operand, list[_BranchSaved]]:
         """Everything but the last matrix product, which recomputation can leave out."""

@@ -54,14 +54,15 @@ class TensorParallel(Stream):
     def row(self, x: Operand, weight: Weight) -> Tensor:
         return self._summed(self.gemm.fprop, x, weight, dim=0).wait()
 
-    def row_backward(self, dstream: Tensor, x: Operand, weight: Weight) -> Tensor:
-        arrival, operand = self.gather(dstream, "layers"), weight.operand(self.gemm)
-        if len(arrival.chunks) == 1:
-            dy = self.gemm.prepare(arrival.wait()[: len(x)], is_grad=True)
-            dx = self.gemm.dgrad(dy, operand)
-        else:
+    def row_backward(self, dstream: Operand, x: Operand, weight: Weight) -> Tensor:
+        operand = weight.operand(self.gemm)
+        arrival = self.gather(plain(dstream), "layers") if self.is_split else None
+        if arrival and len(arrival.chunks) > 1:
             dx = _multiply_on_arrival(arrival, len(x), self.gemm.dgrad, operand, x.shape[1])
             dy = arrival.wait()[: len(x)]
+        else:
+            dy = self.gemm.prepare(arrival.wait()[: len(x)] if arrival else dstream, is_grad=True)
+            dx = self.gemm.dgrad(dy, operand)
         if self._postponed is None:
             weight.add_wgrad(dy, x, self.gemm)
         else:

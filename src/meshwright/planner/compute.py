@@ -16,7 +16,7 @@ _FP32_ATTENTION_SHARE = 0.4  # Of a matrix product's rate, as measured on a CPU.
 _OPTIMIZER_BYTES = 42  # AdamW 28, the norm 4, the clipped gradient 4, and 6 to refresh the working weights.
 _ONE_PASS_BYTES = 34  # The clipped gradient is not written, and the master weights are not read again.
 _FP8_SPEEDUP = 1192 / 679  # An H100's sustained TFLOP/s in fp8 and in bf16.
-_QUANTIZE_BYTES = 5  # An element is read for the scale, read again, and written in one byte.
+_QUANTIZE_BYTES = 4  # An element is read, and written in one byte in each of two layouts.
 
 
 class Passes(NamedTuple):
@@ -60,11 +60,10 @@ def matmul_s(device: Device, rows: float, columns: float, depth: float, item_byt
 
 
 def _fp8_matmul_s(device: Device, rows: float, columns: float, depth: float) -> float:
-    """With the scaling of both operands. A CPU has no fp8 arithmetic, and computes in fp32."""
-    scaling_s = _QUANTIZE_BYTES * depth * (rows + columns) / device.memory_bandwidth + 6 * device.kernel_overhead_s
+    """A CPU has no fp8 arithmetic, and computes in fp32."""
     if device.type == "cpu":
-        return constants.CPU_PASSES * scaling_s + matmul_s(device, rows, columns, depth, item_bytes=4)
-    return scaling_s + matmul_s(device, rows, columns, depth) / _FP8_SPEEDUP
+        return matmul_s(device, rows, columns, depth, item_bytes=4)
+    return matmul_s(device, rows, columns, depth) / _FP8_SPEEDUP
 
 
 def optimizer_s(
@@ -88,8 +87,8 @@ def host_s(workload: Workload, layout: Layout) -> float:
     if workload.traits.cuda_graphs:
         return 0.0
     collectives = layout.tp_chunks * (0 if layout.tp == 1 else 4 if layout.sequence_parallel else 2)
-    # Beyond one launch for each of the four products: further chunks, and the scaling of two operands for fp8.
-    chunks, scalings = 4 * (layout.tp_chunks - 1), 8 * (workload.precision == "fp8")
+    # Beyond one launch for each of the four products: further chunks, and the cast of an operand for fp8.
+    chunks, scalings = 4 * (layout.tp_chunks - 1), 4 * (workload.precision == "fp8")
     forward = 11 + collectives + chunks + scalings + 3 * (layout.cp - 1)
     backward = 18 + 1.5 * collectives + chunks + 2.5 * scalings + 6 * (layout.cp - 1)
     launches = forward * (2 if layout.recompute == "full" else 1) + backward
@@ -116,18 +115,17 @@ def work(
     def product(inputs: int, outputs: int, chunks: int = 1, in_fp8: bool = False) -> Product:
         rows, accumulate_s = tokens / chunks, 8 * inputs * outputs / device.memory_bandwidth
         if in_fp8:
-            # The weight gradient is written out in fp32, and added in a pass of its own.
+            # x and dy are cast once each. The weight gradient is written out in fp32, and added in a pass of its own.
+            cast_x_s, cast_dy_s = (pointwise_s(tokens * n * _QUANTIZE_BYTES / item_bytes, 3) for n in (inputs, outputs))
             return Product(
-                chunks * _fp8_matmul_s(device, rows, outputs, inputs),
-                chunks * _fp8_matmul_s(device, rows, inputs, outputs),
+                chunks * _fp8_matmul_s(device, rows, outputs, inputs) + cast_x_s,
+                chunks * _fp8_matmul_s(device, rows, inputs, outputs) + cast_dy_s,
                 _fp8_matmul_s(device, outputs, inputs, tokens) + 1.5 * accumulate_s,
             )
-        # The CPU has no product that takes bf16 and accumulates into fp32.
-        grad_bytes = 4 if device.type == "cpu" else item_bytes
         return Product(
             chunks * matmul_s(device, rows, outputs, inputs, item_bytes),
             chunks * matmul_s(device, rows, inputs, outputs, item_bytes),
-            max(matmul_s(device, outputs, inputs, tokens, grad_bytes), accumulate_s),
+            max(matmul_s(device, outputs, inputs, tokens, item_bytes), accumulate_s),
         )
 
     matrices = ((hidden, qkv_width), (share.heads * model.head_dim, hidden), (hidden, up_width), (share.mlp, hidden))

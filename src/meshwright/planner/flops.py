@@ -3,6 +3,7 @@
 from meshwright.planner.workload import Workload, widths
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import HEAD_ALIGNMENT, ModelSpec
+from meshwright.spec.parameters import VOCAB_ALIGNMENT
 
 
 def flops_per_token(model: ModelSpec, seq_len: int, causal: bool = False, gated_mlp: bool = True) -> int:
@@ -13,7 +14,7 @@ def flops_per_token(model: ModelSpec, seq_len: int, causal: bool = False, gated_
 
 
 def step_flops(workload: Workload, layout: Layout) -> int:
-    """The matrix products and attention of all ranks in one step, with recomputation and copied KV heads."""
+    """The matrix products and attention of all ranks in one step, with recomputation, copied KV heads and padding."""
     model = workload.model
     kv_heads = sum(widths(model, layout.tp, index).kv_heads for index in range(layout.tp))
     attention = 2 * (model.heads + kv_heads) * model.head_dim * model.hidden
@@ -23,7 +24,9 @@ def step_flops(workload: Workload, layout: Layout) -> int:
     if layout.recompute == "full":
         # The backward pass needs the input of the layer's last product, and not its result.
         layer += 2 * (attention + up + workload.traits.recomputes_last_product * down)
-    return workload.tokens_per_step * (model.layers * layer + 6 * model.output_parameters)
+    shares = (widths(model, layout.tp, index).vocab for index in range(layout.tp))
+    padded_vocab = sum(share + -share % VOCAB_ALIGNMENT for share in shares)
+    return workload.tokens_per_step * (model.layers * layer + 6 * padded_vocab * model.hidden)
 
 
 def _attention_flops_per_token(workload: Workload, layout: Layout) -> int:

@@ -76,6 +76,9 @@ def _rank_peak(
     matrices = layers * layer + buckets.table * ((is_first or is_last) if model.tied else is_first + is_last)
 
     weights = (matrices // (shards if zero == 3 else 1) + vectors) * item
+    # In fp8 a layer's matrices are also held in two layouts, for as long as they are whole.
+    casts = 2 * (workload.precision == "fp8")
+    weights += casts * layer * (min(1, layers) if zero == 3 else layers)
     gradients = (matrices // (shards if zero >= 2 else 1) + vectors) * _FP32
     optimizer = (matrices + vectors) // shards * _FP32 * (3 if item < _FP32 else 2)
 

@@ -38,7 +38,7 @@ def footprint(workload: Workload, layout: Layout, share: Widths, device_type: De
 
 
 class _Tensors:
-    """Sizes are in bytes, and counts in elements. On CPU nothing is fused, so fp32 intermediates count too."""
+    """Sizes are in bytes, and counts in elements. A CPU run may be uncompiled, so its fp32 intermediates count too."""
 
     def __init__(self, workload: Workload, layout: Layout, share: Widths, device_type: DeviceType) -> None:
         model, item = workload.model, workload.item_bytes
@@ -48,6 +48,9 @@ class _Tensors:
         self._eager = device_type == "cpu"
         self._widened = _FP32 if self._eager and item < _FP32 else 0
         """Bytes an element for the fp32 copy of an operand."""
+        self._fp8 = workload.precision == "fp8"
+        self._operand = 1 if self._fp8 else item
+        """Bytes an element for what is kept of a GEMM's operand."""
         self._lean = layout.recompute == "selective" and workload.traits.fused_attention
 
         self._stream_count = stream_rows(workload, layout) * model.hidden
@@ -61,6 +64,7 @@ class _Tensors:
         self._whole = self._whole_count * item
         is_split = layout.sequence_parallel and layout.tp > 1
         self._gathered = self._whole if is_split else 0
+        self._stream_operand = self.stream if is_split else self._stream_count * self._operand
         # gloo's reduce-scatter receives every rank's term before it adds them.
         self._scattered = self.stream + self._eager * self._whole if is_split else 0
 
@@ -69,22 +73,30 @@ class _Tensors:
         saved = self._branch_saved() + qkv + self._q_count * self._item
         if self._workload.model.qk_norm and not self._lean:
             saved += qkv
+        if self._fp8 and not self._lean:
+            saved += self._q_count
         if self._workload.traits.fused_attention:
             return saved + self._tokens * self._share.heads * _FP32
         return saved + (0 if self._layout.recompute == "selective" else self._scores())
 
     def mlp_saved(self) -> int:
-        return self._branch_saved() + (self._up_count + (0 if self._lean else self._mlp_count)) * self._item
+        return (
+            self._branch_saved() + self._up_count * self._item + (0 if self._lean else self._mlp_count) * self._operand
+        )
 
     def postponed(self) -> int:
         """Both operands of each of the four products."""
-        return 4 * self.stream + (2 * self._q_count + self._kv_count + self._up_count + self._mlp_count) * self._item
+        channels = 2 * self._q_count + self._kv_count + self._up_count + self._mlp_count
+        return 4 * self._stream_operand + channels * self._operand
 
     def mlp_work(self) -> int:
         mixed, up = self._mlp_count * self._item, self._up_count * self._item
         down = self._gathered + (1 + self._lean) * mixed + self._weight_grad_work(self._mlp_count)
         # Unfused, SwiGLU's backward holds four fp32 tensors at once.
         gate = mixed + (4 * _FP32 * self._mlp_count + self._widened * self._up_count if self._eager else up)
+        if self._fp8:
+            # Its gradient, and that in both fp8 layouts.
+            gate = max(gate, mixed + 2 * up)
         return self.stream + max(down, gate, self._up_work(self._up_count), self._norm_work())
 
     def attention_work(self) -> int:
@@ -115,7 +127,7 @@ class _Tensors:
     def _branch_saved(self) -> int:
         """The input, its norm and, in trainers that cannot make it again, the dropout mask."""
         stores_mask = self._workload.dropout and not self._workload.traits.fused_attention
-        return self.stream * (1 if self._lean else 2) + stores_mask * self._stream_count
+        return self.stream + (0 if self._lean else self._stream_operand) + stores_mask * self._stream_count
 
     def _scores(self) -> int:
         """Unfused attention's softmax, and with dropout its mask and its result."""
@@ -128,12 +140,12 @@ class _Tensors:
         return operands + self._whole + self._scattered + self._weight_grad_work(count)
 
     def _weight_grad_work(self, count: int) -> int:
-        """Between the stream and `count` elements. fp8 makes copies of both, and a gradient that is then added."""
+        """Between the stream and `count` elements. fp8 makes a gradient that is then added."""
         operands = count + self._whole_count
-        if self._workload.precision != "fp8":
+        if not self._fp8:
             return self._widened * operands
         gradient = count // self._tokens * self._workload.model.hidden * _FP32
-        return operands + max(gradient, self._eager * 2 * _FP32 * max(count, self._whole_count))
+        return self._whole_count + max(gradient, self._eager * 2 * _FP32 * max(count, self._whole_count))
 
     def _norm_work(self) -> int:
         unfused = (3 * _FP32 + self._widened) * self._stream_count
