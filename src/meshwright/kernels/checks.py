@@ -83,9 +83,9 @@ class KernelChecks:
             # Some overwrite their arguments, so those are compared too.
             copies = tree_map_only(Tensor, torch.clone, args)
             with intercepting(lambda name, plain, compiled: plain):
-                expected, results = plain(*copies), []
-            if self._passes(name, lambda: (results.append(compiled(*args)), results, args), ([expected], copies)):
-                return results[0]
+                expected = plain(*copies)
+            if outcome := self._if_right(name, lambda: (compiled(*args), args), (expected, copies)):
+                return outcome[0]
             for argument, copy in zip(_tensors(args), _tensors(copies), strict=True):
                 argument.copy_(copy)
             return expected
@@ -100,22 +100,24 @@ class KernelChecks:
         while (name := chosen()) != last:
             CHOICE.rejected[name] = ""
         expected, CHOICE.rejected = work(), rejected
-        while (name := chosen()) != last and not self._passes(name, work, expected):
+        while (name := chosen()) != last and not self._if_right(name, work, expected):
             pass
         return name
 
-    def _passes(self, name: str, work: Callable[[], Any], expected: Any) -> bool:
+    def _if_right(self, name: str, work: Callable[[], Any], expected: Any) -> Any:
+        """The results of `work`, or None once the kernel is rejected."""
         try:
-            error = max(map(_relative_error, _tensors(work()), _tensors(expected)))
+            results = work()
+            error = max(map(_relative_error, _tensors(results), _tensors(expected)))
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:
             reason = next(iter(str(failure).strip().splitlines()), "")
             CHOICE.rejected[name] = f"failed with {type(failure).__name__}: {reason}"
-            return False
+            return None
         if error > _TOLERANCE[self._dtype]:
             CHOICE.rejected[name] = f"differs from plain torch by {error:.1e} of its result"
-        return CHOICE.allows(name)
+        return results if CHOICE.allows(name) else None
 
     def _three_gemms(self, gemm: Gemm, tokens: int, inputs: int, outputs: int) -> Callable[[], Any]:
         x, weight, dy = self._normal((tokens, inputs), (outputs, inputs), (tokens, outputs))

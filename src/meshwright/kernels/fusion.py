@@ -41,7 +41,7 @@ def fused(function: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate
         if torch.compiler.is_compiling() or not CHOICE.compiles(name, first.device):
             return function(first, *args, **kwargs)
         intercept, compiled = _interceptor.get(), compiled_form(function)
-        chosen = intercept(name, function, compiled) if intercept else compiled
+        chosen: Callable[..., R] = intercept(name, function, compiled) if intercept else compiled
         return chosen(first, *args, **kwargs)
 
     return dispatch

@@ -63,7 +63,7 @@ class Gemm(Protocol):
 
 
 def first_result(result: Any) -> Tensor:
-    return result if isinstance(result, Tensor) else result[0]  # type: ignore[no-any-return]
+    return result if isinstance(result, Tensor) else result[0]
 
 
 class PlainGemm:

@@ -1,6 +1,6 @@
 """Attention over sequences of different lengths, end to end. Tensors are [tokens, heads, head_dim]."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ PACKED_FLASH = "variable-length flash attention"
 LONG_DOCUMENT = 2048
 """From this many tokens on, a document gets a call of its own: cuDNN is then 1.7 times as fast as flash attention."""
 _aten = torch.ops.aten
+_Pass = Callable[..., Sequence[Tensor]]
 
 
 class Packing(NamedTuple):
@@ -51,23 +52,13 @@ class Packing(NamedTuple):
         sides = (like_q, self.query_lengths), (like_k, self.key_lengths)
         return zip(*(x[None].split(lengths, dim=1) for side, lengths in sides for x in side), strict=True)
 
-    def each_run(self, *tensors: Tensor) -> Iterator[tuple["Packing | int", list[Tensor]]]:
-        sizes = [run if isinstance(run, int) else sum(run.query_lengths) for run in self.runs]
-        for run, *parts in zip(self.runs, *(x.split(sizes) for x in tensors), strict=True):
-            yield run, parts
-
 
 def attend_packed(q: Tensor, k: Tensor, v: Tensor, packing: Packing, causal: bool) -> Sequence[Tensor]:
     """One call of flash attention's variable-length kernel. Where that cannot run, one call for each sequence."""
     if not takes_flash(q, k):
         return _joined([_first(attend(q, k, v, causal)) for q, k, v in packing.each([q], [k, v])])
     if _splits_into_runs(q, k, packing):
-        return _joined(
-            [
-                _first(attend(*_padded(parts), True), run) if isinstance(run, int) else attend_packed(*parts, run, True)  # type: ignore[call-arg, arg-type]
-                for run, parts in packing.each_run(q, k, v)
-            ]
-        )
+        return _run_by_run(packing, attend, attend_packed, q, k, v)
     head_dim = q.shape[-1]
     out, lse, *_ = _aten._flash_attention_forward(
         *aligned(q, k, v), *packing.bounds, *packing.longest, 0.0, causal, False, scale=head_dim**-0.5
@@ -82,14 +73,7 @@ def attend_packed_backward(
         each = packing.each([dout, q, out, lse], [k, v])
         return _joined([_first(attend_backward(dout, q, k, v, out, lse, causal)) for dout, q, out, lse, k, v in each])
     if _splits_into_runs(q, k, packing):
-        return _joined(
-            [
-                _first(attend_backward(*_padded(parts), True), run)  # type: ignore[call-arg, arg-type]
-                if isinstance(run, int)
-                else attend_packed_backward(*parts, run, True)  # type: ignore[call-arg, arg-type]
-                for run, parts in packing.each_run(dout, q, k, v, out, lse)
-            ]
-        )
+        return _run_by_run(packing, attend_backward, attend_packed_backward, dout, q, k, v, out, lse)
     head_dim, lse = q.shape[-1], lse.new_empty(lse.t().shape).copy_(lse.t())
     no_dropout = q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.int64)
     tensors = (*aligned(dout, q, k, v, out), lse, *packing.bounds)
@@ -104,6 +88,15 @@ def takes_flash(q: Tensor, k: Tensor) -> bool:
 
 def _splits_into_runs(q: Tensor, k: Tensor, packing: Packing) -> bool:
     return bool(packing.runs) and kernel_for(q[None, :2], k[None, :2], True) == "cudnn"
+
+
+def _run_by_run(packing: Packing, if_long: _Pass, if_short: _Pass, *tensors: Tensor) -> list[Tensor]:
+    sizes = [run if isinstance(run, int) else sum(run.query_lengths) for run in packing.runs]
+    results = [
+        _first(if_long(*_padded(parts), True), run) if isinstance(run, int) else if_short(*parts, run, True)
+        for run, *parts in zip(packing.runs, *(x.split(sizes) for x in tensors), strict=True)
+    ]
+    return _joined(results)
 
 
 def _padded(document: Sequence[Tensor]) -> list[Tensor]:

@@ -21,6 +21,7 @@ def agreed_job(config: RunConfig, ranks: Ranks) -> Job:
     streams = [(stream.fingerprint, stream.proportions) for stream in (job.samples, job.validation) if stream]
     ranks.agree_on("the data", repr((streams, job.end_id, job.config.data.document_mask)))
     ranks.agree_on("the model", repr(job.source.spec))
+    ranks.agree_on("the settings for compiling", repr((config.train.compile, config.train.one_pass_update)))
     shared = {"model": {"dropout", "init"}, "data": {"seq_len"}, "train": True, "optimizer": True, "layout": True}
     ranks.agree_on("the settings", job.config.model_dump_json(include=shared | {"checkpoint": True}))  # type: ignore[arg-type]
     return job

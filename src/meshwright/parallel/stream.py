@@ -13,7 +13,7 @@ from torch import Tensor
 from meshwright.comm.group import Group, Pending
 from meshwright.kernels.gemm import Operand
 
-Rows = TypeVar("Rows", bound=Operand)
+Rows = TypeVar("Rows", Tensor, Operand)
 
 
 class Arrival(NamedTuple):

@@ -59,7 +59,7 @@ class TensorParallel(Stream):
         arrival = self.gather(plain(dstream), "layers") if self.is_split else None
         if arrival and len(arrival.chunks) > 1:
             dx = _multiply_on_arrival(arrival, len(x), self.gemm.dgrad, operand, x.shape[1])
-            dy = arrival.wait()[: len(x)]
+            dy: Operand = arrival.wait()[: len(x)]
         else:
             dy = self.gemm.prepare(arrival.wait()[: len(x)] if arrival else dstream, is_grad=True)
             dx = self.gemm.dgrad(dy, operand)

@@ -48,10 +48,10 @@ def decide_compiling(
     missing = _missing_compiler(device_type) if wanted else None
     compiles = decide(lambda: wanted and not missing)
 
-    one_pass = train.one_pass_update
-    if one_pass is None:
-        # Uncompiled, it is many passes, and slower than torch's own kernel.
-        one_pass = decide(lambda: compiles and earlier.get("train", {}).get("one_pass_update", True))
+    # Uncompiled, it is many passes, and slower than torch's own kernel.
+    one_pass = decide(lambda: compiles and earlier.get("train", {}).get("one_pass_update", True))
+    if train.one_pass_update is not None:
+        one_pass = train.one_pass_update
     settings = {"compile": compiles, "one_pass_update": one_pass}
     if missing:
         return Compiling(settings, "warning", f"There is no {missing}, so the run goes on uncompiled, and slower.")

@@ -91,8 +91,9 @@ def resolve_job(
         raise InputError("data.train is not set. Give a file, a folder or a glob of text or of token ids.")
     precision = choose_precision(config.train.precision, cluster.device.type)
     compiling = decide_compiling(config.train, source.spec, cluster.device.type, RunFolder(run_dir_of(config)), decide)
-    config = config.replace(train=compiling.settings)
-    request, prediction, cautions = plan_job(config, source.spec, precision, cluster, devices)
+    request, prediction, cautions = plan_job(
+        config.replace(train=compiling.settings), source.spec, precision, cluster, devices
+    )
     seq_len = request.workload.seq_len
     samples, validation, end_id, tokenizer, tokenizer_name = open_job_data(config, source, seq_len)
     if validation:
@@ -106,7 +107,7 @@ def resolve_job(
             "seq_len": seq_len,
             "tokenizer": _anchored(tokenizer_name),
         },
-        train={"precision": precision},
+        train={"precision": precision, **compiling.settings},
         layout=asdict(prediction.layout),
         run={"dir": run_dir_of(config), "device": cluster.device.type, "cluster": _anchored(config.run.cluster)},
     )

@@ -49,7 +49,8 @@ def check_kernels(
         if config.train.one_pass_update:
             checks.one_pass_update()
     for name, fault in CHOICE.rejected.items():
-        store.append("rejected kernels", json.dumps([name, f"{fault}, on rank {mesh.rank}"]) + "\n")
+        line = json.dumps([name, f"{fault}, on rank {mesh.rank}"])
+        store.append("rejected kernels", f"{line}\n")  # type: ignore[attr-defined]
     mesh.barrier()
     if store.check(["rejected kernels"]):
         CHOICE.rejected = dict(map(json.loads, reversed(store.get("rejected kernels").splitlines())))
