@@ -31,6 +31,7 @@ def test_a_profile_counts_each_moment_once():
     assert (+totals, span) == ({"outer": 11, "overlapping": 2}, 21)
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_at_toy_size():
     script = Path(__file__).parents[1] / "benchmarks" / "gpu.py"
     command = [sys.executable, script, "--tiny", "--steps", "1", "--settings", "--parts", "ring", "70b"]

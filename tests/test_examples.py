@@ -29,6 +29,7 @@ def test_settings_fit_when_planned_as_their_own_comment_says(name, tmp_path, mon
     assert best["mfu"] > 0.35
 
 
+@pytest.mark.slow
 def test_the_python_example_trains_resumes_and_exports(tmp_path):
     assert "Step 10 at pp=2" in run(sys.executable, ROOT / "examples/python_api.py", tmp_path).stdout
     assert [line["step"] for line in read_lines(tmp_path / "run/metrics.jsonl")] == list(range(1, 11))

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from tests.card import libraries
 from tests.card.streams import current_stream, host_waits_for
@@ -32,7 +31,11 @@ def is_on_card(tensor):
 
 
 def tensors_in(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    if isinstance(tree, dict):
+        tree = list(tree.values())
+    if isinstance(tree, list | tuple):
+        return [tensor for branch in tree for tensor in tensors_in(branch)]
+    return [tree] if isinstance(tree, torch.Tensor) else []
 
 
 @contextmanager

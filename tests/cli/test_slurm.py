@@ -76,6 +76,7 @@ def requeues(stage):
     return log.read_text().count("requeue 7\n") if log.exists() else 0
 
 
+@pytest.mark.slow
 def test_a_job_saves_at_the_signal_is_requeued_and_finishes(tmp_path):
     (tmp_path / "run.toml").write_text("train.steps = 100000")
     script = slurm("run.toml", *BASE, "run.device=cpu", "layout.tp=2", "--nodes=2").stdout

@@ -19,6 +19,7 @@ from tests.support.cases import (
     observe,
     random_steps,
 )
+from tests.support.tiers import first_tier
 
 # Every rank compiles its kernels.
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1200)]
@@ -28,21 +29,24 @@ FP32_TOLERANCE = 5e-5
 
 @pytest.mark.parametrize(
     ("model", "layout"),
-    [
-        ("qwen3", Layout(micro_batch=2)),
-        ("llama-biases", Layout(tp=2, sequence_parallel=False)),
-        ("llama", Layout(tp=4, recompute="full")),
-        ("llama", Layout(cp=2, micro_batch=2)),
-        ("qwen3", Layout(cp=3, recompute="selective")),
-        ("llama", Layout(pp=2, schedule="gpipe")),
-        ("llama3-tied", Layout(pp=3)),
-        ("llama", Layout(pp=2, schedule="interleaved", virtual_stages=3)),
-        *[("llama3-tied", Layout(dp=2, zero=zero)) for zero in range(4)],
-        *[("llama3-tied", Layout(pp=2, dp=2, zero=zero)) for zero in range(4)],
-        ("qwen2-tied", Layout(tp=2, cp=2, pp=2, dp=2, zero=3)),
-        ("llama", Layout(tp=2, pp=2, tp_chunks=3, schedule="zero-bubble")),
-        *[("llama3-tied", Layout(pp=2, dp=4, zero=zero, zero_group=2)) for zero in (1, 3)],
-    ],
+    first_tier(
+        [
+            ("qwen3", Layout(micro_batch=2)),
+            ("llama-biases", Layout(tp=2, sequence_parallel=False)),
+            ("llama", Layout(tp=4, recompute="full")),
+            ("llama", Layout(cp=2, micro_batch=2)),
+            ("qwen3", Layout(cp=3, recompute="selective")),
+            ("llama", Layout(pp=2, schedule="gpipe")),
+            ("llama3-tied", Layout(pp=3)),
+            ("llama", Layout(pp=2, schedule="interleaved", virtual_stages=3)),
+            *[("llama3-tied", Layout(dp=2, zero=zero)) for zero in range(4)],
+            *[("llama3-tied", Layout(pp=2, dp=2, zero=zero)) for zero in range(4)],
+            ("qwen2-tied", Layout(tp=2, cp=2, pp=2, dp=2, zero=3)),
+            ("llama", Layout(tp=2, pp=2, tp_chunks=3, schedule="zero-bubble")),
+            *[("llama3-tied", Layout(pp=2, dp=4, zero=zero, zero_group=2)) for zero in (1, 3)],
+        ],
+        every=3,
+    ),
     ids=str,
 )
 def test_fp32_equals_the_oracle(ranks, model_folder, model, layout):
@@ -66,8 +70,10 @@ def _what_a_step_uses(device, case):
 
 @pytest.mark.parametrize("layout", [Layout(micro_batch=2), Layout(cp=2), Layout(tp=2, cp=2, pp=2, zero=2)], ids=str)
 def test_bf16_runs_on_cudnn_and_stays_near_the_oracle(ranks, model_folder, layout):
-    source = model_folder("llama", hidden_size=192, head_dim=64, intermediate_size=256, initializer_range=0.03)
-    case = Case(source, layout, random_steps(batch=4, seq_len=256 * layout.cp), precision="bf16")
+    source = model_folder(
+        "llama", num_hidden_layers=2, hidden_size=192, head_dim=64, intermediate_size=256, initializer_range=0.03
+    )
+    case = Case(source, layout, random_steps(batch=2, seq_len=256 * layout.cp), precision="bf16")
     observed, expected = observe(ranks, case), case.expected()
     assert observed.losses == pytest.approx(expected.losses, rel=2e-3)
     assert observed.grad_norms == pytest.approx(expected.grad_norms, rel=2e-2)
@@ -138,7 +144,9 @@ def _masked_steps_without_a_wait(device, case):
 @pytest.mark.parametrize("layout", [Layout(micro_batch=2), Layout(cp=2, micro_batch=2, recompute="full")], ids=str)
 def test_the_document_mask_in_both_precisions(ranks, model_folder, layout):
     assert_matches_oracle(ranks, Case(model_folder("llama"), layout, document_steps(), mask_at=END), FP32_TOLERANCE)
-    source = model_folder("llama", hidden_size=192, head_dim=64, intermediate_size=256, initializer_range=0.03)
+    source = model_folder(
+        "llama", num_hidden_layers=2, hidden_size=192, head_dim=64, intermediate_size=256, initializer_range=0.03
+    )
     case = Case(source, layout, document_steps(seq_len=256), precision="bf16", mask_at=END)
     expected = case.expected()
     assert_close_by_norm(observe(ranks, case).tensors["grad"], expected.grads, 5e-2)

@@ -15,6 +15,7 @@ from tests.support.program import MESHWRIGHT, ROOT, Program, read_lines, run
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 
 
+@pytest.mark.slow
 def test_a_run_learns_and_leaves_a_model(on_cards, tmp_path):
     text, run_dir = Path(textwrap.__file__), tmp_path / "run"
     words = ["model.source=tiny", f"data.train={text}", "data.seq_len=128", "train.steps=40", "optimizer.lr=3e-3"]

@@ -9,7 +9,7 @@ from meshwright.kernels import attention, cpu_gemm, fusion
 from meshwright.kernels.checks import KernelChecks
 from meshwright.kernels.choice import CHOICE
 from meshwright.kernels.fp8 import Fp8Gemm
-from meshwright.kernels.loss import logits_to_gradient
+from meshwright.kernels.loss import cross_entropy_in_place, logits_to_gradient
 from meshwright.kernels.swiglu import swiglu
 from tests.kernels.attention_cases import SHAPES, assert_merged_blocks_are_right, attention_inputs
 from tests.kernels.calls import assert_near, fused_calls, normal, outcome
@@ -75,13 +75,28 @@ def test_without_its_kernel_fp8_gives_the_same_numbers():
         (swiglu, lambda gate_up: swiglu.__wrapped__(gate_up).flip(0)),
         (swiglu, refuse),
         (logits_to_gradient, lambda logits, *rest: logits.zero_()),
+        (cross_entropy_in_place, refuse),
     ],
 )
 def test_a_miscompiled_function_runs_plain_from_its_first_call_on(function, miscompiled):
     arguments = fused_calls(torch.float32)[function.__name__][1]
     expected, CHOICE.compile = outcome(function, arguments), True
+    (own := checks()).compiled.add("another function")
     with patch.object(fusion, "compiled_form", lambda _: miscompiled):
-        with fusion.intercepting(checks().compare_compiled):
+        with fusion.intercepting(own.compare_compiled):
             assert_near(outcome(function, arguments)[0], expected[0], 0)
         assert_near(outcome(function, arguments), expected, 0)
     assert list(CHOICE.rejected) == [function.__name__]
+
+
+def test_a_bf16_loss_that_forgets_the_probabilities_is_rejected():
+    def miscompiled(logits, labels, width, lse, weights):
+        logits_to_gradient.__wrapped__(logits, labels, width, lse + 99, weights)
+
+    CHOICE.compile, own = True, checks(torch.bfloat16)
+    with (
+        patch.object(fusion, "compiled_form", lambda plain: miscompiled if "gradient" in plain.__name__ else plain),
+        fusion.intercepting(own.compare_compiled),
+    ):
+        own.loss(50_257, is_split=True)
+    assert (list(CHOICE.rejected), own.compiled) == (["logits_to_gradient"], {"logit_summary"})

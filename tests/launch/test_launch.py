@@ -25,6 +25,7 @@ def words(tmp_path):
     return ["train", "model.source=tiny", f"data.train={data}", "data.seq_len=16", f"run.dir={tmp_path / 'run'}"]
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_and_srun_tasks_equal_a_local_launch(tmp_path, words):
     def losses(name):
         return [line["loss"] for line in read_lines(tmp_path / name / "metrics.jsonl")]
@@ -82,6 +83,7 @@ def test_a_killed_rank_is_named(tmp_path, words):
 
 
 @pytest.mark.parametrize("launcher", ["local", "torchrun"])
+@pytest.mark.slow
 def test_an_error_on_one_rank_is_shown_once(tmp_path, words, launcher):
     env = planted(tmp_path, "if (step, rank) == (2, 3): raise ZeroDivisionError('planted ' + 'fault')")
     start = MESHWRIGHT if launcher == "local" else [*torchrun(free_port(), 1, 0, 4), "-m", "meshwright"]

@@ -31,6 +31,7 @@ def test_tensor_groups_land_inside_a_host_and_a_forced_bad_order_is_named_before
     assert stderr.index(warning) < stderr.index("step 2/2")
 
 
+@pytest.mark.slow
 def test_the_probe_finds_both_tiers_and_its_file_plans_a_run_that_resumes_on_fewer_ranks(tmp_path, words):
     on_hosts(tmp_path, "abab", "probe", "--out", tmp_path / "cluster.toml")
     cluster = load_cluster(str(tmp_path / "cluster.toml"))

@@ -51,6 +51,7 @@ def job(tmp_path, settings):
     return Job(tmp_path, settings)
 
 
+@pytest.mark.slow
 def test_kills_and_freezes_change_no_number(job, uninterrupted):
     with Program(*MESHWRIGHT, *job.words, "run.hang_timeout=3s", env=job.env) as program:
         blows = [(0, signal.SIGKILL), (2, signal.SIGSTOP), (3, signal.SIGKILL)]
@@ -66,6 +67,7 @@ def test_kills_and_freezes_change_no_number(job, uninterrupted):
     assert third.startswith("Rank 3 was killed by signal 9")
 
 
+@pytest.mark.slow
 def test_a_rank_that_lives_but_is_stuck_is_named_with_the_collective_that_it_skipped(job, uninterrupted):
     env = job.planting(
         "if (step, rank) == (5, 3) and os.path.exists(os.environ['BRAKE']):",
@@ -81,6 +83,7 @@ def test_a_rank_that_lives_but_is_stuck_is_named_with_the_collective_that_it_ski
     assert numbers(job.path) == uninterrupted
 
 
+@pytest.mark.slow
 def test_a_frozen_single_rank_is_restarted(job):
     alone = ["layout.tp=1", "layout.dp=1", "run.hang_timeout=2s"]
     with Program(*MESHWRIGHT, *job.words, *alone, env=job.env) as program:
@@ -90,6 +93,7 @@ def test_a_frozen_single_rank_is_restarted(job):
         assert "Rank 0 has given no sign of life" in program.finish().stderr
 
 
+@pytest.mark.slow
 def test_a_slow_first_step_and_slow_saves_are_no_hang(job):
     env = job.planting(
         "if (step, rank) == (1, 1):",
@@ -101,6 +105,7 @@ def test_a_slow_first_step_and_slow_saves_are_no_hang(job):
     assert (events(job.path, "hang"), len(events(job.path, "checkpoint"))) == ([], 2)
 
 
+@pytest.mark.slow
 def test_each_stop_signal_saves_and_a_second_job_is_kept_out(job, uninterrupted):
     command = [*MESHWRIGHT, *job.words, "checkpoint.every=1000"]
     stops = [
@@ -127,6 +132,7 @@ def test_each_stop_signal_saves_and_a_second_job_is_kept_out(job, uninterrupted)
 
 
 @pytest.mark.parametrize("launcher", ["local", "torchrun"])
+@pytest.mark.slow
 def test_running_out_of_memory_is_not_retried(job, launcher):
     env = job.planting("if (step, rank) == (5, 1): torch.empty(2**60, dtype=torch.uint8)")
     start = (
@@ -136,6 +142,7 @@ def test_running_out_of_memory_is_not_retried(job, launcher):
     assert (stderr.count("Rank 1 ran out of memory"), len(events(job.path, "start"))) == (1, 1)
 
 
+@pytest.mark.slow
 def test_two_nodes_survive_a_death_on_either_and_a_freeze(job, uninterrupted):
     port = free_port()
     commands = [

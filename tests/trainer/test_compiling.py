@@ -69,13 +69,13 @@ def test_without_a_compiler_the_run_says_so_and_goes_on(words, tmp_path):
     assert events(tmp_path / "run", "kernels")[0].endswith("compiled: nothing.")
 
 
-@pytest.mark.slow
 def test_a_compiler_that_fails_is_found_before_step_1_and_changes_no_number(words, tmp_path):
     broken = {"CXX": "false", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
-    command = *MESHWRIGHT, "train", *words, "train.one_pass_update=false"
+    validation = f"data.validation={save_tokens(tmp_path / 'held-out.npy', 20)}"
+    command = *MESHWRIGHT, "train", *words, validation, "train.one_pass_update=false"
     console = run(*command, "train.compile=true", f"run.dir={tmp_path / 'broken'}", env=broken).stderr
     run(*command, f"run.dir={tmp_path / 'plain'}")
-    assert "warning: The kernel `swiglu` failed with" in console
+    assert "warning: The kernel `torch.compile` failed with" in console
     assert "Traceback" not in console
     assert numbers(tmp_path / "broken") == numbers(tmp_path / "plain")
 

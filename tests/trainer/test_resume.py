@@ -16,6 +16,7 @@ from meshwright.trainer import saving
 from meshwright.trainer.run_folder import RunFolder
 from tests.support.attempts import Run, numbers
 from tests.support.program import save_tokens
+from tests.support.tiers import first_tier
 
 STEPS = 16
 
@@ -37,12 +38,15 @@ def uninterrupted(new_run):
 
 @pytest.mark.parametrize(
     "settings",
-    [
-        "layout.tp=2 layout.dp=2",
-        "layout.pp=2 layout.cp=2 layout.zero=3 train.precision=bf16",
-        "layout.tp=3 layout.dp=2 layout.zero=0 optimizer.schedule=wsd",
-        "layout.dp=4 layout.zero=2 layout.zero_group=2 train.precision=fp8 train.one_pass_update=true",
-    ],
+    first_tier(
+        [
+            "layout.tp=2 layout.dp=2",
+            "layout.pp=2 layout.cp=2 layout.zero=3 train.precision=bf16",
+            "layout.tp=3 layout.dp=2 layout.zero=0 optimizer.schedule=wsd",
+            "layout.dp=4 layout.zero=2 layout.zero_group=2 train.precision=fp8 train.one_pass_update=true",
+        ],
+        every=4,
+    ),
 )
 def test_resumes_in_warm_up_in_decay_and_around_an_epoch_change_no_bit(new_run, settings):
     whole, broken = (new_run(*settings.split(), "checkpoint.every=4") for _ in range(2))

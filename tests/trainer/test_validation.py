@@ -90,6 +90,7 @@ def test_a_subset_is_the_same_whatever_the_layout_the_seed_and_the_batch(new_run
         ("", "pp=2 dp=2 zero=3 micro_batch=3"),
     ],
 )
+@pytest.mark.slow
 def test_training_keeps_every_bit_also_across_resumes(new_run, settings, layout):
     settings += " train.steps=7 checkpoint.every=2"
     without = new_run(settings, layout, validates=False).attempt()
@@ -111,11 +112,11 @@ def validation_that_takes_an_hour():
         hours.append(3600)
         return evaluate(*args)
 
-    def counted(loop):
+    def counted(loop, batches):
         watchdog = loop._context.watchdog
         watchdogs.append(watchdog)
         watchdog.ledger.clear()
-        result = train_one_step(loop)
+        result = train_one_step(loop, batches)
         assert not watchdog._patient
         traffic.append({kind: size for kind, size in watchdog.ledger.bytes.items() if kind.group != "world"})
         assert traffic[-1] == traffic[0]

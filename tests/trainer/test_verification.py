@@ -40,7 +40,8 @@ def _verify_on_rank(device, job, fault, stop_request):
     stop = Event()
     if stop_request and dist.get_rank() == 1:
         stop.set()
-    context = SimpleNamespace(device=device, watchdog=SimpleNamespace(ledger=Ledger()), stop_request=stop)
+    store = dist.distributed_c10d._get_default_store()
+    context = SimpleNamespace(device=device, store=store, watchdog=SimpleNamespace(ledger=Ledger()), stop_request=stop)
     with patch.object(*fault) if fault else nullcontext():
         try:
             return Verification(job, choose_scope(job.request, job.layout), context).run()

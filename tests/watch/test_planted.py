@@ -22,6 +22,7 @@ from meshwright.watch.replicas import STEPS_TO_COVER_ALL
 from tests.support.attempts import Run
 from tests.support.cases import Case, held_pieces, merge_pieces
 from tests.support.program import read_lines, save_tokens
+from tests.support.tiers import first_tier
 
 
 @pytest.fixture
@@ -175,8 +176,9 @@ def test_a_slow_rank_is_named_and_the_ranks_that_wait_for_it_are_not(new_run):
 
 @contextmanager
 def slow_storage_on_rank_1():
+    """Slower than a step, or reading ahead would hide it."""
     read = samples.Samples.read
-    with patch.object(samples.Samples, "read", lambda *args: (time.sleep(0.15 * dist.get_rank()), read(*args))[1]):
+    with patch.object(samples.Samples, "read", lambda *args: (time.sleep(0.5 * dist.get_rank()), read(*args))[1]):
         yield
 
 
@@ -282,7 +284,7 @@ HEALTHY = [
 ]
 
 
-@pytest.mark.parametrize("layout", HEALTHY)
+@pytest.mark.parametrize("layout", first_tier(HEALTHY, every=5))
 def test_a_healthy_run_raises_no_alarm(new_run, layout):
     number = HEALTHY.index(layout)
     extras = f"train.precision={'bf16' if number % 3 else 'fp32'} train.seed={number} model.dropout={number % 2 / 10}"

@@ -11,12 +11,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from meshwright.kernels import cpu_gemm
 from meshwright.kernels.adamw import StepScalars, adamw_pass
 from meshwright.kernels.attention import KERNEL_NAMES, attend, attend_backward, kernel_for
-from meshwright.kernels.choice import CHOICE
+from meshwright.kernels.choice import CHOICE, COMPILER
 from meshwright.kernels.fp8 import SCALED_MM, Fp8Gemm
-from meshwright.kernels.fusion import intercepting
 from meshwright.kernels.gemm import FP32_WGRAD, PLAIN, Gemm
+from meshwright.kernels.loss import cross_entropy_in_place, logit_summary, logits_to_gradient
 from meshwright.kernels.packed import PACKED_FLASH, Packing, attend_packed, attend_packed_backward, takes_flash
+from meshwright.spec.parameters import VOCAB_ALIGNMENT
 
+_LOSS_ROWS = 16
 # Relative and by norm. Sound kernels stay under a third of these.
 _TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 2e-2}
 
@@ -29,7 +31,7 @@ class KernelChecks:
         self._generator = torch.Generator().manual_seed(0)
         self._signatures: set[str] = set()
         self.compiled: set[str] = set()
-        """The compiled functions that have been met."""
+        """The compiled functions that have passed."""
 
     def attention(self, queries: int, keys: int, heads: tuple[int, int, int], causal: bool) -> str:
         """`heads` are the counts of query and KV heads, and their size."""
@@ -64,8 +66,19 @@ class KernelChecks:
         last, work = "torch.mm on widened fp8", self._three_gemms(Fp8Gemm(), tokens, inputs, outputs)
         return self._settle(lambda: SCALED_MM if CHOICE.allows(SCALED_MM) else last, last, work)
 
+    def loss(self, vocab: int, is_split: bool) -> None:
+        """For use while `compare_compiled` intercepts. A new model's probabilities are too small to show an error."""
+        logits = 5 * self._normal((_LOSS_ROWS, vocab + -vocab % VOCAB_ALIGNMENT))[0]
+        labels = torch.arange(_LOSS_ROWS, device=self._device)
+        weights = torch.ones_like(labels, dtype=torch.float32)
+        lse = logit_summary(logits, labels, vocab)[0]
+        if is_split:
+            logits_to_gradient(logits, labels, vocab, lse, weights)
+        else:
+            cross_entropy_in_place(logits, labels, vocab, weights)
+
     def one_pass_update(self) -> None:
-        """For use while `compare_compiled` intercepts. The step is large, so that an error in it shows."""
+        """Likewise. The step is large, so that an error in it shows."""
         master, grad, first, second = (x.float() for x in self._normal(*[(4096,)] * 4))
         weights = None if self._dtype == torch.float32 else master.to(self._dtype)
         numbers = (torch.tensor(value, device=self._device) for value in (0.5, 0.19, 0.0975, 1.5, False))
@@ -79,13 +92,16 @@ class KernelChecks:
             if signature in self._signatures:
                 return compiled(*args)
             self._signatures.add(signature)
-            self.compiled.add(name)
             # Some overwrite their arguments, so those are compared too.
             copies = tree_map_only(Tensor, torch.clone, args)
-            with intercepting(lambda name, plain, compiled: plain):
+            with CHOICE.only_plain_torch():
                 expected = plain(*copies)
             if outcome := self._if_right(name, lambda: (compiled(*args), args), (expected, copies)):
+                self.compiled.add(name)
                 return outcome[0]
+            if not self.compiled and CHOICE.rejected[name].startswith("failed"):
+                # With nothing built yet, the fault is the toolchain's, such as a missing Triton or Python.h.
+                CHOICE.rejected[COMPILER] = CHOICE.rejected.pop(name)
             for argument, copy in zip(_tensors(args), _tensors(copies), strict=True):
                 argument.copy_(copy)
             return expected
@@ -93,13 +109,11 @@ class KernelChecks:
         return call
 
     def _settle(self, chosen: Callable[[], str], last: str, work: Callable[[], Any]) -> str:
-        """`work` runs on the kernel that `chosen` names. The `last` in line is plain torch, and the reference."""
+        """`work` runs on the kernel that `chosen` names. The `last` in line needs no check."""
         if chosen() == last:
             return last
-        rejected = dict(CHOICE.rejected)
-        while (name := chosen()) != last:
-            CHOICE.rejected[name] = ""
-        expected, CHOICE.rejected = work(), rejected
+        with CHOICE.only_plain_torch():
+            expected = work()
         while (name := chosen()) != last and not self._if_right(name, work, expected):
             pass
         return name

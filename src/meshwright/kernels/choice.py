@@ -1,8 +1,13 @@
 """Which kernels this process may use. The self-check narrows the choice before the first step."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
+
+COMPILER = "torch.compile"
+"""Under this name, all fused functions are rejected at once."""
 
 
 @dataclass
@@ -11,12 +16,21 @@ class KernelChoice:
     """Whether the fused functions are compiled. Until a run decides, they are on CUDA alone."""
     rejected: dict[str, str] = field(default_factory=dict)
     """By a kernel's name, what was wrong with it."""
+    _is_plain: bool = False
 
     def allows(self, name: str) -> bool:
-        return name not in self.rejected
+        return not self._is_plain and name not in self.rejected
 
-    def compiles(self, name: str, device: torch.device) -> bool:
-        return self.allows(name) and (device.type == "cuda" if self.compile is None else self.compile)
+    def compiles_on(self, device: torch.device) -> bool:
+        return self.allows(COMPILER) and (device.type == "cuda" if self.compile is None else self.compile)
+
+    @contextmanager
+    def only_plain_torch(self) -> Iterator[None]:
+        outer, self._is_plain = self._is_plain, True
+        try:
+            yield
+        finally:
+            self._is_plain = outer
 
     def reset(self, compile: bool | None = None) -> None:
         self.compile, self.rejected = compile, {}

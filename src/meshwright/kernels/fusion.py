@@ -38,8 +38,12 @@ def fused(function: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate
 
     @functools.wraps(function)
     def dispatch(first: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.compiler.is_compiling() or not CHOICE.compiles(name, first.device):
+        if torch.compiler.is_compiling() or not CHOICE.compiles_on(first.device):
             return function(first, *args, **kwargs)
+        if not CHOICE.allows(name):
+            # The fused functions inside it have not been checked on their own.
+            with CHOICE.only_plain_torch():
+                return function(first, *args, **kwargs)
         intercept, compiled = _interceptor.get(), compiled_form(function)
         chosen: Callable[..., R] = intercept(name, function, compiled) if intercept else compiled
         return chosen(first, *args, **kwargs)

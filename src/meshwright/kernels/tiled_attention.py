@@ -21,7 +21,9 @@ def takes(q: Tensor) -> bool:
     """A thread's task is a whole head, so it needs as many heads as threads."""
     has_arithmetic = has_feature("avx512dq") if q.dtype == torch.float32 else has_feature("avx512_bf16")
     is_better = has_arithmetic and not (q.dtype == torch.bfloat16 and has_feature("amx_bf16"))
-    return bool(CHOICE.compile) and is_better and q.shape[3] % _TILE == 0 and q.shape[1] >= torch.get_num_threads()
+    return (
+        CHOICE.compiles_on(q.device) and is_better and q.shape[3] % _TILE == 0 and q.shape[1] >= torch.get_num_threads()
+    )
 
 
 def tiled_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:

@@ -16,9 +16,10 @@ from meshwright.spec.settings import RunConfig
 from meshwright.trainer.batch import cut_micro_batches
 from meshwright.trainer.step import Trainer
 
-_MOST_REHEARSED_TOKENS = 2048
-"""Up to here the rehearsal has the run's own shapes, and so compiles nothing that the run does not need."""
 _SMALL = 256
+_MOST_REHEARSED_TOKENS = {"cpu": 2048, "cuda": _SMALL}
+"""Up to here the rehearsal has the run's own shapes, whose kernels the run needs anyway. A card has no room to spare
+for the plain functions at full size."""
 
 
 class Kernels(NamedTuple):
@@ -46,16 +47,19 @@ def check_kernels(
         in_use = _check_library_kernels(checks, config, model, mesh)
         if CHOICE.compile or mesh.device.type == "cuda":
             _rehearse(config, model, mesh, trainer, mask_at)
+            checks.loss(widths(model, mesh.tp.size, mesh.tp.index).vocab, is_split=mesh.tp.size > 1)
         if config.train.one_pass_update:
             checks.one_pass_update()
     for name, fault in CHOICE.rejected.items():
         line = json.dumps([name, f"{fault}, on rank {mesh.rank}"])
         store.append("rejected kernels", f"{line}\n")  # type: ignore[attr-defined]
+    # `append` does not wait for the store's answer, and this does.
+    store.check(["rejected kernels"])
     mesh.barrier()
     if store.check(["rejected kernels"]):
         CHOICE.rejected = dict(map(json.loads, reversed(store.get("rejected kernels").splitlines())))
         in_use = _check_library_kernels(checks, config, model, mesh)
-    compiled = sorted(filter(CHOICE.allows, checks.compiled))
+    compiled = sorted(filter(CHOICE.allows, checks.compiled)) if CHOICE.compiles_on(mesh.device) else []
     if mesh.device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(mesh.device)
@@ -90,12 +94,12 @@ def _rehearse(config: RunConfig, model: ModelSpec, mesh: Mesh, trainer: Trainer,
     They also use every group once, so NCCL takes its buffers before torch's cache has grown over the free memory.
     """
     assert config.data.seq_len is not None
-    layout, seq_len = mesh.layout, config.data.seq_len
-    if layout.micro_batch * seq_len // layout.cp > _MOST_REHEARSED_TOKENS:
-        seq_len = min(seq_len, _SMALL * layout.cp)
-    rows = range(layout.micro_batch * min(layout.pp, layout.accumulation(config.train.global_batch)))
-    ids = torch.randint(model.vocab, (len(rows), seq_len + 1), generator=torch.Generator().manual_seed(0))
+    layout, seq_len, sequences = mesh.layout, config.data.seq_len, mesh.layout.micro_batch
+    if sequences * seq_len // layout.cp > _MOST_REHEARSED_TOKENS[mesh.device.type]:
+        seq_len, sequences = min(seq_len, _SMALL * layout.cp), 1
+    ids = torch.randint(model.vocab, (sequences, seq_len + 1), generator=torch.Generator().manual_seed(0))
     if mask_at is not None:
         ids[:, seq_len // 3] = mask_at
-    trainer.pipeline.run(cut_micro_batches(mesh, ids[:, :-1], ids[:, 1:], rows, 0, mask_at), 1 / ids.numel())
+    micro_batch = cut_micro_batches(mesh, ids[:, :-1], ids[:, 1:], range(sequences), 0, mask_at)
+    trainer.pipeline.run(micro_batch * min(layout.pp, layout.accumulation(config.train.global_batch)), 1 / ids.numel())
     trainer.parameters.finish_reduction()
