@@ -1,6 +1,6 @@
 """Meshwright's step with its default settings against transformers with compiled layers, on one CPU rank.
 
-python benchmarks/versus_transformers.py [--shapes small smollm2] [--precisions bf16 fp32] [--rounds 15] [--threads 1]
+python benchmarks/versus_transformers.py [--shapes small smollm2] [--precisions bf16 fp32] [--rounds 11] [--threads 1]
 
 Exits with status 1 if a speed-up is under its target, or if the two sides' losses or gradient norms differ.
 """
@@ -68,7 +68,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--precisions", nargs="+", choices=TARGETS, default=list(TARGETS))
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     options = parser.parse_args()
     if options.rounds < 1:

@@ -82,7 +82,7 @@ def test_a_miscompiled_function_runs_plain_from_its_first_call_on(function, misc
     arguments = fused_calls(torch.float32)[function.__name__][1]
     expected, CHOICE.compile = outcome(function, arguments), True
     (own := checks()).compiled.add("another function")
-    with patch.object(fusion, "compiled_form", lambda _: miscompiled):
+    with patch.object(fusion, "compiled_form", lambda *_: miscompiled):
         with fusion.intercepting(own.compare_compiled):
             assert_near(outcome(function, arguments)[0], expected[0], 0)
         assert_near(outcome(function, arguments), expected, 0)
@@ -95,7 +95,7 @@ def test_a_bf16_loss_that_forgets_the_probabilities_is_rejected():
 
     CHOICE.compile, own = True, checks(torch.bfloat16)
     with (
-        patch.object(fusion, "compiled_form", lambda plain: miscompiled if "gradient" in plain.__name__ else plain),
+        patch.object(fusion, "compiled_form", lambda plain, _: miscompiled if "gradient" in plain.__name__ else plain),
         fusion.intercepting(own.compare_compiled),
     ):
         own.loss(50_257, is_split=True)

@@ -1,10 +1,12 @@
 """The fused functions, traced as a run would trace them, short of generating code."""
 
+import functools
 import importlib
 import pkgutil
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from meshwright import kernels
 from meshwright.kernels import fusion
@@ -27,9 +29,9 @@ def graphs(monkeypatch):
         torch, "compile", lambda f, options, real=torch.compile, **keys: real(f, backend=record, **keys)
     )
     monkeypatch.setattr(CHOICE, "compile", True)
-    fusion.compiled_form.cache_clear()
+    as_on_cuda = functools.cache(lambda function, _, real=fusion.compiled_form.__wrapped__: real(function, False))
+    monkeypatch.setattr(fusion, "compiled_form", as_on_cuda)
     yield traced
-    fusion.compiled_form.cache_clear()
     torch.compiler.reset()
 
 
@@ -48,6 +50,18 @@ def test_one_graph_that_equals_eager(name, graphs, monkeypatch):
     monkeypatch.undo()
     assert len(graphs) == 1
     assert_near(actual, outcome(function, arguments), 0)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_cpu_traces_it_once_for_each_kind_of_arguments(name, monkeypatch):
+    traced, (function, arguments) = [], CALLS[name]
+    expected = outcome(function, arguments)
+    monkeypatch.setattr("torch._inductor.compile", lambda graph, _: traced.append(graph) or graph)
+    monkeypatch.setattr(fusion, "compiled_form", functools.cache(fusion.compiled_form.__wrapped__))
+    CHOICE.compile = True
+    outcome(function, tree_map_only(torch.Tensor, torch.ones_like, arguments))
+    assert_near(outcome(function, arguments), expected, 0)
+    assert len(traced) == 1
 
 
 def test_more_shapes_than_torch_allows_by_default(graphs):

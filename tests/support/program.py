@@ -24,7 +24,9 @@ _TAG = "MESHWRIGHT_TEST_PROGRAM"
 
 
 class Program:
-    """A command in the background. `python -m` is forked from a warm server, unless `cold` is set.
+    """A command in the background. `python -m` is forked from a warm server.
+
+    `cold` starts it afresh, for an environment that Python or torch reads as it loads.
 
     Its descendants are known by their session or by a tag in their environment, even as orphans.
     """

@@ -73,7 +73,7 @@ def test_a_compiler_that_fails_is_found_before_step_1_and_changes_no_number(word
     broken = {"CXX": "false", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     validation = f"data.validation={save_tokens(tmp_path / 'held-out.npy', 20)}"
     command = *MESHWRIGHT, "train", *words, validation, "train.one_pass_update=false"
-    console = run(*command, "train.compile=true", f"run.dir={tmp_path / 'broken'}", env=broken).stderr
+    console = run(*command, "train.compile=true", f"run.dir={tmp_path / 'broken'}", env=broken, cold=True).stderr
     run(*command, f"run.dir={tmp_path / 'plain'}")
     assert "warning: The kernel `torch.compile` failed with" in console
     assert "Traceback" not in console

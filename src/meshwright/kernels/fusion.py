@@ -1,4 +1,4 @@
-"""Fused functions: pointwise work and reductions that `torch.compile` turns into one or a few kernels."""
+"""Fused functions: pointwise work and reductions that Inductor turns into one or a few kernels."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from meshwright.kernels.choice import CHOICE
+from meshwright.kernels.traced import traced
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -26,7 +27,9 @@ _interceptor: ContextVar[Interceptor | None] = ContextVar("interceptor", default
 
 
 @functools.cache
-def compiled_form(function: Callable[P, R]) -> Callable[P, R]:
+def compiled_form(function: Callable[P, R], on_cpu: bool) -> Callable[P, R]:
+    if on_cpu:
+        return traced(function)
     config = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, _MOST_GRAPHS)
     return torch.compile(function, fullgraph=True, dynamic=False, options=_INDUCTOR_OPTIONS)
@@ -44,7 +47,7 @@ def fused(function: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate
             # The fused functions inside it have not been checked on their own.
             with CHOICE.only_plain_torch():
                 return function(first, *args, **kwargs)
-        intercept, compiled = _interceptor.get(), compiled_form(function)
+        intercept, compiled = _interceptor.get(), compiled_form(function, first.is_cpu)
         chosen: Callable[..., R] = intercept(name, function, compiled) if intercept else compiled
         return chosen(first, *args, **kwargs)
 
