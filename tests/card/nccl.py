@@ -6,7 +6,7 @@ from collections import namedtuple
 import torch.distributed as dist
 
 from meshwright.comm import group as groups
-from meshwright.comm.mesh import _polite_threads
+from meshwright.comm.mesh import batch_scheduled_threads
 from tests.card.streams import Event, Stream, current_stream, on_stream
 from tests.card.tensors import as_it_really_is, is_on_card, state
 
@@ -59,12 +59,12 @@ def _transfer(real, is_send):
 
 def _join(backend, *, real=dist.init_process_group, **options):
     assert backend == "nccl"
-    with _polite_threads("gloo"):
+    with batch_scheduled_threads("gloo"):
         real("gloo", **options)
 
 
 def _new_group(*args, real=dist.new_group, **options):
-    with _polite_threads("gloo"):
+    with batch_scheduled_threads("gloo"):
         return real(*args, **options)
 
 

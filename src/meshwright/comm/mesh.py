@@ -60,12 +60,12 @@ def join_world(store: dist.Store, rank: int, world_size: int, device: torch.devi
         # Else a collective queues behind the GEMM that it should overlap.
         os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
     backend = "nccl" if device.type == "cuda" else "gloo"
-    with _polite_threads(backend):
+    with batch_scheduled_threads(backend):
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=TRANSPORT_TIMEOUT)
 
 
 @contextmanager
-def _polite_threads(backend: str) -> Iterator[None]:
+def batch_scheduled_threads(backend: str) -> Iterator[None]:
     """gloo's threads that start inside inherit SCHED_BATCH, so they do not preempt the thread that wakes them.
 
     Otherwise its socket loop spins for a whole time slice on a lock that the preempted thread holds.
@@ -97,7 +97,7 @@ def join_groups(name: str, groups: Sequence[list[int]], ledger: Ledger) -> Group
     mine = Group(name, [rank], rank, None, ledger)
     for ranks in groups:
         if len(ranks) > 1:
-            with _polite_threads(dist.get_backend()):
+            with batch_scheduled_threads(dist.get_backend()):
                 handle = dist.new_group(ranks, TRANSPORT_TIMEOUT, group_desc=name)
             if rank in ranks:
                 mine = Group(name, ranks, rank, handle, ledger)

@@ -17,9 +17,8 @@ def _host_zeros(count: int, dtype: torch.dtype, pinned: bool) -> Tensor:
     zeros, runtime = torch.frombuffer(pages, dtype=dtype).zero_(), torch.cuda.cudart()
     torch.cuda.check_error(runtime.cudaHostRegister(zeros.data_ptr(), zeros.nbytes, 0))
     # The finalizer holds `pages`, so that they are unpinned before they are unmapped.
-    weakref.finalize(
-        zeros, lambda address, _: runtime.cudaHostUnregister(address), zeros.data_ptr(), pages
-    ).atexit = False
+    unpin = weakref.finalize(zeros, lambda address, _: runtime.cudaHostUnregister(address), zeros.data_ptr(), pages)
+    unpin.atexit = False
     return zeros
 
 
