@@ -153,6 +153,7 @@ def compile_every_form():
     sys.path.append(str(Path(__file__).parents[1]))
     from tests.kernels.calls import fused_calls
 
+    CHOICE.reset()
     for calls in [fused_calls(dtype) for dtype in (torch.bfloat16, torch.float32)]:
         CHOICE.reset(compile=True)
         for function, arguments in calls.values():
