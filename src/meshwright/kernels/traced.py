@@ -49,4 +49,4 @@ def _compile(function: Callable[..., Any], args: tuple[Any, ...], tensors: list[
         graph = make_fx(flat, tracing_mode="fake")(*examples)
     finally:
         torch.compiler._is_compiling_flag = False
-    return compile_graph(graph, examples), structures[0]
+    return compile_graph(graph, [*examples]), structures[0]
