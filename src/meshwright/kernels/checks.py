@@ -19,12 +19,12 @@ from meshwright.kernels.packed import PACKED_FLASH, Packing, attend_packed, atte
 from meshwright.spec.parameters import VOCAB_ALIGNMENT
 
 _LOSS_ROWS = 16
-# Relative and by norm. Sound kernels stay under a third of these.
+# Relative and by norm. They are set from the CPU's kernels, and have not been tried on a card.
 _TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 2e-2}
 
 
 class KernelChecks:
-    """Each method returns the name of the kernel that the run is left with."""
+    """The checks of one attempt. Those of attention and GEMMs return the name of the kernel that is left in use."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype

@@ -54,7 +54,7 @@ class Packing(NamedTuple):
 
 
 def attend_packed(q: Tensor, k: Tensor, v: Tensor, packing: Packing, causal: bool) -> Sequence[Tensor]:
-    """One call of flash attention's variable-length kernel. Where that cannot run, one call for each sequence."""
+    """Flash attention's variable-length kernel, with cuDNN for long documents. Else one call for each sequence."""
     if not takes_flash(q, k):
         return _joined([_first(attend(q, k, v, causal)) for q, k, v in packing.each([q], [k, v])])
     if _splits_into_runs(q, k, packing):

@@ -1,6 +1,6 @@
 """What stands between a branch's two matrices: attention, or the gated activation. Neither involves the tensor group.
 
-With `lean` set, a mixer keeps only what matrix products and attention made, and redoes the pointwise work.
+The branch decides whether a mixer's output is kept. With `lean` set, attention also redoes its QK norm.
 """
 
 from collections.abc import Sequence
