@@ -14,16 +14,16 @@ import torch
 import torch.distributed as dist
 
 from meshwright.comm.mesh import build_mesh
-from meshwright.kernels.choice import CHOICE
-from meshwright.kernels.device import synchronize
-from meshwright.model.random_init import RandomWeights
+from meshwright.config.settings import RunConfig
+from meshwright.models.random_init import RandomWeights
+from meshwright.models.source import open_model_source
+from meshwright.ops.choice import CHOICE
+from meshwright.ops.device import synchronize
+from meshwright.runlog.folder import RunFolder
 from meshwright.spec.layout import check_layout, simplest_layout
 from meshwright.spec.partition import even_share
-from meshwright.spec.settings import RunConfig
-from meshwright.spec.source import open_model_source
 from meshwright.trainer.batch import Batch, cut_micro_batches
 from meshwright.trainer.compiling import decide_compiling
-from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.step import Trainer
 
 CPU = torch.device("cpu")

@@ -23,16 +23,16 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from meshwright import RunConfig
+from meshwright.cluster.nominal import nominal_cluster
 from meshwright.comm.mesh import build_mesh
-from meshwright.kernels.device import choose_device_type, device_name, synchronize
 from meshwright.launch.rendezvous import loopback_interface
 from meshwright.launch.survey import locate, survey_hardware
-from meshwright.model.random_init import RandomWeights
-from meshwright.planner.nominal import nominal_cluster
-from meshwright.spec.presets import PRESETS
+from meshwright.models.presets import PRESETS
+from meshwright.models.random_init import RandomWeights
+from meshwright.ops.device import choose_device_type, device_name, synchronize
+from meshwright.runlog.folder import RunFolder
 from meshwright.trainer.batch import read_batch
 from meshwright.trainer.job import resolve_job
-from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.saving import Checkpointer
 from meshwright.trainer.step import Trainer
 

@@ -26,7 +26,7 @@ import gpu_runs
 import torch
 from bare_step import Shape
 
-from meshwright.kernels.device import device_name
+from meshwright.ops.device import device_name
 
 SHAPES = {
     "1B": Shape(2048, 16, 8192),

@@ -10,11 +10,11 @@ import torch.distributed as dist
 from bare_step import BareStep, take_turns, timed
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from meshwright.cluster.presets import datasheet_peak_flops
 from meshwright.comm.group import Group, Pending
-from meshwright.kernels.device import device_name, peak_memory_bytes
+from meshwright.ops.device import device_name, peak_memory_bytes
 from meshwright.parallel.context import ring_attention, ring_attention_backward
 from meshwright.planner.flops import flops_per_token
-from meshwright.planner.peaks import datasheet_peak_flops
 
 CP, TP, DP = 8, 8, 8
 RING_TARGET = 1.15

@@ -13,13 +13,13 @@ from pathlib import Path
 from meshwright.checkpoint.index import Index, describe_groups
 from meshwright.checkpoint.manifest import KINDS, NAME, Manifest, seal
 from meshwright.checkpoint.reader import Checkpoint
+from meshwright.config.settings import AXES, RunConfig
+from meshwright.config.units import format_bytes
+from meshwright.models.llama.config import parse_config
+from meshwright.models.llama.spec import parameter_count, parameter_shapes
+from meshwright.models.presets import PRESETS
 from meshwright.spec.buckets import plan_buckets
-from meshwright.spec.hf_config import parse_config
 from meshwright.spec.layout import Layout
-from meshwright.spec.parameters import parameter_count, parameter_shapes
-from meshwright.spec.presets import PRESETS
-from meshwright.spec.settings import AXES, RunConfig
-from meshwright.spec.sizes import format_bytes
 
 PRESET, SEQ_LEN = "llama3-405b", 8192
 MODEL = parse_config(PRESETS[PRESET], PRESET)

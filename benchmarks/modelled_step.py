@@ -23,8 +23,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from meshwright.kernels import attention
-from meshwright.kernels.choice import CHOICE
+from meshwright.ops import attention
+from meshwright.ops.choice import CHOICE
 from meshwright.parallel.zero import ShardedParameters
 from meshwright.spec.partition import LOSS_CHUNK_TOKENS
 
@@ -151,7 +151,7 @@ def torchtitan_step(shape, micro_batch):
 def compile_every_form():
     """Of every fused function, as the tests call them: with biases, dropout, QK norm, a ring and a split vocabulary."""
     sys.path.append(str(Path(__file__).parents[1]))
-    from tests.kernels.calls import fused_calls
+    from tests.ops.calls import fused_calls
 
     CHOICE.reset()
     for calls in [fused_calls(dtype) for dtype in (torch.bfloat16, torch.float32)]:

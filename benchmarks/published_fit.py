@@ -9,8 +9,8 @@ from unittest.mock import patch
 import numpy as np
 
 from benchmarks.published_rows import Row, Run, cluster_of
+from meshwright.cluster.presets import DEVICES
 from meshwright.planner import compute, constants, timing
-from meshwright.spec.cluster_presets import DEVICES
 
 Values = Mapping[str, float]
 Sample = tuple[Row, Run, float]

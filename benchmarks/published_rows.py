@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from meshwright.cluster.hardware import Cluster, Device, Tier
+from meshwright.cluster.presets import CLUSTERS, DEVICES, NETWORK_EFFICIENCY
 from meshwright.planner.flops import flops_per_token
 from meshwright.planner.memory import peak_memory
 from meshwright.planner.timing import step_time
-from meshwright.planner.workload import Traits, Workload
-from meshwright.spec.cluster import Cluster, Device, Tier
-from meshwright.spec.cluster_presets import CLUSTERS, DEVICES, NETWORK_EFFICIENCY
 from meshwright.spec.layout import Layout, divisors
 from meshwright.spec.model import ModelSpec
+from meshwright.spec.workload import Traits, Workload
 
 Row = Mapping[str, str]
 GIB = 2**30

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleavedZeroBubble
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Shard, Replicate
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInput,
@@ -19,8 +19,8 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.nn import functional
 
+from meshwright.spec.params import whole_box
 from meshwright.spec.partition import stage_blocks
-from meshwright.spec.shard import whole_box
 
 
 class Attention(nn.Module):

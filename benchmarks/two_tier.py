@@ -14,7 +14,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from meshwright.comm.mesh import join_world
-from meshwright.kernels.device import claim_device
+from meshwright.ops.device import claim_device
 
 _ADDRESSES = ("10.77.0.1", "10.77.0.2")
 _PORTS = count(29_600)

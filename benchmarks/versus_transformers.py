@@ -15,8 +15,8 @@ import transformers
 from bare_step import BareStep, Shape, disagreement, take_turns, timed
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from meshwright.kernels.device import keep_freed_memory
-from meshwright.spec.shard import whole_box
+from meshwright.ops.device import keep_freed_memory
+from meshwright.spec.params import whole_box
 
 SHAPES = {
     "small": Shape(576, 8, 1536, heads=9, kv_heads=3, vocab=8192, seq_len=512),

@@ -16,7 +16,7 @@ import time
 from collections import Counter
 
 from meshwright import RunConfig
-from meshwright.comm.stopwatch import Stopwatch
+from meshwright.comm.ledger import Stopwatch
 from meshwright.launch.ranks import open_ranks
 from meshwright.launch.training import agreed_job
 from meshwright.parallel.bucket import Bucket

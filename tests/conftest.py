@@ -22,14 +22,14 @@ def _private_token_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _every_kernel_allowed():
     yield
-    if choice := sys.modules.get("meshwright.kernels.choice"):
+    if choice := sys.modules.get("meshwright.ops.choice"):
         choice.CHOICE.reset()
 
 
 @pytest.fixture(scope="session")
 def smollm2():
     from meshwright import InputError
-    from meshwright.spec.hub import locate_folder
+    from meshwright.config.files import locate_folder
 
     try:
         locate_folder(name := "HuggingFaceTB/SmolLM2-135M", ["*.json", "model.safetensors"])

@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from meshwright.cli.main import app
-from tests.spec.published_configs import PUBLISHED
+from tests.models.published_configs import PUBLISHED
 from tests.support.program import read_lines, run
 
 ROOT = Path(__file__).parents[1]

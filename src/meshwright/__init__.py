@@ -4,9 +4,9 @@ The names in `__all__` are the public interface. Everything else is private.
 """
 
 from meshwright.api import ExportResult, TrainResult, export, plan, train
+from meshwright.config.settings import RunConfig
 from meshwright.errors import InputError, RunError
 from meshwright.planner.result import AxisPlan, LayoutPlan, PlanResult
-from meshwright.spec.settings import RunConfig
 
 __all__ = [
     "AxisPlan",

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
+from meshwright.cluster.file import load_cluster
+from meshwright.cluster.presets import CLUSTERS
+from meshwright.config.settings import RunConfig, WeightPrecision
 from meshwright.errors import InputError
 from meshwright.launch.ranks import open_ranks
+from meshwright.models.source import open_model_source
 from meshwright.planner.request import make_request
 from meshwright.planner.result import PlanResult, make_plan
-from meshwright.spec.cluster_file import load_cluster
-from meshwright.spec.cluster_presets import CLUSTERS
 from meshwright.spec.layout import devices_named
-from meshwright.spec.settings import RunConfig, WeightPrecision
-from meshwright.spec.source import open_model_source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,8 +81,8 @@ def export(
     precision: WeightPrecision | None = None,
 ) -> ExportResult:
     """Write a Hugging Face folder from a checkpoint: by default the newest sound one, in the run's precision."""
+    from meshwright.runlog.folder import RunFolder
     from meshwright.trainer.exporting import export_checkpoint
-    from meshwright.trainer.run_folder import RunFolder
 
     if precision not in (None, *get_args(WeightPrecision)):
         raise InputError(f"precision={precision!r}: it should be {' or '.join(get_args(WeightPrecision))}.")

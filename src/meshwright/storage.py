@@ -1,7 +1,9 @@
-"""Writes that survive a power cut."""
+"""Writing files: so that they survive a power cut, and as safetensors without a whole file in memory."""
 
+import json
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -33,3 +35,19 @@ def replace_file(path: Path, content: bytes) -> None:
         file.write(content)
     partial.replace(path)
     sync(path.parent)
+
+
+_TYPE_NAMES = {4: "F32", 2: "BF16"}
+
+
+def safetensors_header(shapes: Mapping[str, tuple[int, ...]], item_bytes: int, **metadata: str) -> bytes:
+    """To be followed by the tensors' bytes, in the order of `shapes` and without gaps."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
+    offset = 0
+    for name, shape in shapes.items():
+        end = offset + math.prod(shape) * item_bytes
+        entries[name] = {"dtype": _TYPE_NAMES[item_bytes], "shape": shape, "data_offsets": [offset, end]}
+        offset = end
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

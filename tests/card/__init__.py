@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import torch
 
-from meshwright.kernels.fusion import compiled_form
+from meshwright.ops.fusion import compiled_form
 from tests.card import graphs, libraries, nccl, streams, tensors
 
 _PROPERTIES = SimpleNamespace(name="NVIDIA H100 80GB HBM3", total_memory=85_017_493_504, major=9, minor=0)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from meshwright.cli.main import main
-from meshwright.trainer.run_folder import RunFolder
+from meshwright.runlog.folder import RunFolder
 
 
 @pytest.fixture

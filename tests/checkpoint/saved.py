@@ -11,12 +11,12 @@ from meshwright.checkpoint.index import describe_groups
 from meshwright.checkpoint.manifest import KINDS, NAME, Manifest, RunState, seal
 from meshwright.checkpoint.saver import Publisher, Saver
 from meshwright.checkpoint.shard_file import Piece
+from meshwright.config.settings import RunConfig
+from meshwright.models.llama.config import parse_config
+from meshwright.models.llama.spec import parameter_shapes
 from meshwright.spec.buckets import plan_buckets
-from meshwright.spec.hf_config import parse_config
 from meshwright.spec.layout import Layout
-from meshwright.spec.parameters import parameter_shapes
-from meshwright.spec.settings import RunConfig
-from meshwright.spec.shard import whole_box
+from meshwright.spec.params import whole_box
 
 SEQ_LEN = 16
 TINY = {
@@ -50,7 +50,7 @@ def boxes_of(model, layout, rank, saving):
     ]
 
 
-def save(shelf, step, layout=Layout(tp=2), config=TINY, tensors=None, keep=9):  # noqa: B008
+def save(checkpoints, step, layout=Layout(tp=2), config=TINY, tensors=None, keep=9):  # noqa: B008
     """The ranks write one after another, rank 0 last, so that the order of all operations repeats."""
     model, tensors = parse_config(config, "test"), tensors or known_tensors(config, step)
     state = RunState(
@@ -75,7 +75,7 @@ def save(shelf, step, layout=Layout(tp=2), config=TINY, tensors=None, keep=9):  
             if (kind, name) in tensors
         ]
         publisher = None if rank else Publisher(describe, keep, outcomes.append)
-        saver = Saver(shelf, store, "attempt", rank, layout.devices, pieces, publisher)
+        saver = Saver(checkpoints, store, "attempt", rank, layout.devices, pieces, publisher)
         saver.start(state, lambda: None)
         saver.wait()
     return outcomes.pop()

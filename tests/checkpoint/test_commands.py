@@ -12,23 +12,23 @@ import torch
 from safetensors.torch import load_file
 
 import meshwright
-from meshwright.spec.hf_config import parse_config
+from meshwright.models.llama.config import parse_config
+from meshwright.models.llama.spec import parameter_shapes
 from meshwright.spec.layout import Layout
-from meshwright.spec.parameters import parameter_shapes
-from meshwright.spec.shard import whole_box
+from meshwright.spec.params import whole_box
 from tests.checkpoint.saved import TINY, contents, flip, known_tensors, reseal, save, split_shard
 
 
 @pytest.fixture
 def out(run, tmp_path):
     """A place to export to, beside a run with two checkpoints."""
-    save(run.shelf, 1)
-    save(run.shelf, 2, Layout(dp=3))
+    save(run.checkpoints, 1)
+    save(run.checkpoints, 2, Layout(dp=3))
     return tmp_path / "out"
 
 
 def damage_weights(run, step):
-    path = run.shelf.folder(step) / "rank-00001.safetensors"
+    path = run.checkpoints.folder(step) / "rank-00001.safetensors"
     flip(path, 8 * (8 + len(split_shard(path)[0])))
     return path
 
@@ -43,7 +43,7 @@ def assert_holds_step(out, step, dtype=torch.float32):
 
 
 def test_inspect_lists_sound_checkpoints(run, out, cli):
-    run.shelf.scratch(3, "unfinished").mkdir()
+    run.checkpoints.scratch(3, "unfinished").mkdir()
     first, second = cli("inspect", run.path).out.splitlines()
     assert first.startswith("step-00000001  ok")
     assert first.endswith("in 2 file(s), saved at tp=2 cp=1 pp=1 dp=1")
@@ -53,7 +53,7 @@ def test_inspect_lists_sound_checkpoints(run, out, cli):
         (1, True, 2, None),
         (2, True, 3, None),
     ]
-    assert listed[1]["bytes"] == sum(path.stat().st_size for path in run.shelf.folder(2).glob("*.safetensors"))
+    assert listed[1]["bytes"] == sum(path.stat().st_size for path in run.checkpoints.folder(2).glob("*.safetensors"))
 
 
 def test_inspect_names_the_damage_and_changes_nothing(run, out, cli):
@@ -69,7 +69,7 @@ def test_inspect_names_the_damage_and_changes_nothing(run, out, cli):
 
 
 def test_a_checkpoint_under_another_steps_name_is_damaged(run, out, cli):
-    run.shelf.folder(1).rename(run.shelf.folder(3))
+    run.checkpoints.folder(1).rename(run.checkpoints.folder(3))
     assert "holds step 1, not the step in its name" in cli("inspect", run.path, status=3).out
     assert cli("export", run.path, out).out.startswith("Exported step 2")
 
@@ -127,13 +127,13 @@ def test_export_to_a_full_disk_leaves_no_half_model(run, out, cli, monkeypatch):
     def no_space(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("meshwright.model.export.write_description", no_space)
+    monkeypatch.setattr("meshwright.models.export.write_description", no_space)
     assert "No space left" in cli("export", run.path, out, status=1).err
     assert not out.exists()
 
 
 def test_export_warns_of_a_lost_tokenizer(run, out, cli):
-    reseal(run.shelf.folder(2), lambda content: content["state"]["data"].update(tokenizer="abc"))
+    reseal(run.checkpoints.folder(2), lambda content: content["state"]["data"].update(tokenizer="abc"))
     assert "the export has no tokenizer" in cli("export", run.path, out).err
     assert_holds_step(out, 2)
 
@@ -142,7 +142,7 @@ def test_export_needs_less_memory_than_the_largest_tensor(run, tmp_path, monkeyp
     config = TINY | {"hidden_size": 1024, "vocab_size": 2**17, "tie_word_embeddings": True}
     shapes = parameter_shapes(parse_config(config, "test"))
     tensors = {("weight", name): np.broadcast_to(np.float32(1), whole_box(shapes[name]).shape) for name in shapes}
-    save(run.shelf, 1, config=config, tensors=tensors)
+    save(run.checkpoints, 1, config=config, tensors=tensors)
     process, resident = psutil.Process(), []
 
     def pread(*arguments, real=os.pread):

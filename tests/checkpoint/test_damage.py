@@ -14,9 +14,9 @@ import pytest
 from meshwright.checkpoint.manifest import KINDS, NAME, DamagedCheckpoint, seal
 from meshwright.checkpoint.reader import Checkpoint
 from meshwright.errors import InputError
-from meshwright.spec.hf_config import parse_config
+from meshwright.models.llama.config import parse_config
+from meshwright.models.llama.spec import parameter_shapes
 from meshwright.spec.layout import Layout
-from meshwright.spec.parameters import parameter_shapes
 from meshwright.trainer.exporting import export_checkpoint
 from meshwright.trainer.inspection import inspect_checkpoints
 from tests.checkpoint.saved import TINY, boxes_of, flip, manifest_of, reseal, reseal_header, save, split_shard
@@ -29,9 +29,9 @@ ABSENT = object()
 
 @pytest.fixture
 def folder(run):
-    save(run.shelf, 1, LAYOUT)
-    load(run.shelf.folder(1))
-    return run.shelf.folder(1)
+    save(run.checkpoints, 1, LAYOUT)
+    load(run.checkpoints.folder(1))
+    return run.checkpoints.folder(1)
 
 
 def load(folder, layout=Layout(dp=3)):  # noqa: B008
@@ -45,11 +45,11 @@ def load(folder, layout=Layout(dp=3)):  # noqa: B008
 
 def assert_caught(run, message):
     with pytest.raises(DamagedCheckpoint, match=message):
-        load(run.shelf.folder(1))
+        load(run.checkpoints.folder(1))
     found = inspect_checkpoints(run)[0]
     assert (found.ok, found.damaged) == (False, True)
     with pytest.raises(DamagedCheckpoint, match=message):
-        Checkpoint(run.shelf.folder(1)).verify()
+        Checkpoint(run.checkpoints.folder(1)).verify()
 
 
 def places(value, path=()):
@@ -104,8 +104,8 @@ def test_a_truncated_extended_or_missing_file_is_caught(run, folder, name):
 
 
 def test_a_missing_shard_that_held_nothing_is_caught(run):
-    save(run.shelf, 1, Layout(dp=16))
-    path = run.shelf.folder(1) / "rank-00015.safetensors"
+    save(run.checkpoints, 1, Layout(dp=16))
+    path = run.checkpoints.folder(1) / "rank-00015.safetensors"
     assert split_shard(path)[1] == b""
     path.unlink()
     assert_caught(run, path.name)
@@ -121,8 +121,8 @@ def test_swapped_shards_are_caught(run, folder, first, second):
 
 @pytest.mark.parametrize("name", SHARDS)
 def test_a_shard_from_another_step_is_caught(run, folder, name):
-    save(run.shelf, 2, LAYOUT)
-    shutil.copy(run.shelf.folder(2) / name, folder)
+    save(run.checkpoints, 2, LAYOUT)
+    shutil.copy(run.checkpoints.folder(2) / name, folder)
     assert_caught(run, f"{name}: the header does not match")
 
 
@@ -141,10 +141,10 @@ def test_a_tokenizer_outside_the_run_is_refused(run, folder):
 
 
 def test_a_newer_version_is_refused_and_is_not_taken_for_damage(run, folder, tmp_path, cli):
-    save(run.shelf, 2)
-    reseal(run.shelf.folder(2), lambda content: content.update(version=2, groups="something new"))
+    save(run.checkpoints, 2)
+    reseal(run.checkpoints.folder(2), lambda content: content.update(version=2, groups="something new"))
     with pytest.raises(InputError, match="version 2, newer than 1") as refusal:
-        load(run.shelf.folder(2))
+        load(run.checkpoints.folder(2))
     assert not isinstance(refusal.value, DamagedCheckpoint)
     assert "step-00000002  UNSUPPORTED" in cli("inspect", run.path, status=3).out
     assert "Upgrade Meshwright" in cli("export", run.path, tmp_path / "out", status=2).err

@@ -15,13 +15,13 @@ from meshwright.checkpoint.manifest import KINDS
 from meshwright.checkpoint.reader import Checkpoint
 from meshwright.checkpoint.shard_file import ShardWriter
 from meshwright.comm.mesh import build_mesh
+from meshwright.config.settings import RunConfig
 from meshwright.errors import InputError
+from meshwright.runlog.folder import RunFolder
 from meshwright.spec.layout import Layout
-from meshwright.spec.settings import RunConfig
-from meshwright.spec.shard import whole_box
+from meshwright.spec.params import whole_box
 from meshwright.trainer.batch import read_batch
 from meshwright.trainer.resume import restore
-from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.saving import Checkpointer
 from meshwright.trainer.step import Trainer
 from tests.checkpoint.saved import SEQ_LEN, TINY, contents, known_tensors, save
@@ -140,7 +140,7 @@ def test_each_element_is_stored_once_and_comes_back_on_other_layouts(on, run, nu
     precision = ("fp32", "bf16")[number % 2]
     saved = on(LAYOUTS[number], train_and_save, precision)
     assert all(tensor.any() for (_, name), tensor in saved.items() if "k_proj.bias" not in name)
-    stored, counts = read_with_safetensors(run.shelf.folder(1))
+    stored, counts = read_with_safetensors(run.checkpoints.folder(1))
     assert [key for key, count in counts.items() if (count != 1).any()] == []
     assert_same_bits(stored, saved)
     for distance in (0, 1, 3):
@@ -190,9 +190,9 @@ def test_stale_gradients_moments_and_weights_change_nothing(on, zero):
 def test_shards_that_lack_one_kind_of_one_tensor_are_refused(run, kind):
     tensors = known_tensors(TINY, 0)
     del tensors[kind, "model.norm.weight"]
-    save(run.shelf, 1, tensors=tensors)
+    save(run.checkpoints, 1, tensors=tensors)
     with pytest.raises(InputError, match=f"the {kind} of model.norm.weight"):
-        Checkpoint(run.shelf.folder(1)).verify()
+        Checkpoint(run.checkpoints.folder(1)).verify()
 
 
 def save_behind_three_steps(rank):
@@ -217,7 +217,7 @@ def save_behind_three_steps(rank):
 @pytest.mark.parametrize("layout", [Layout(), Layout(tp=2, dp=2, zero=0)], ids=str)
 def test_a_save_that_training_overtakes_equals_a_synchronous_one(on, run, layout):
     at_step_1 = on(layout, train_and_save)
-    synchronous = contents(run.shelf.set_aside(1))
+    synchronous = contents(run.checkpoints.set_aside(1))
     at_step_4 = on(layout, save_behind_three_steps)
     assert not torch.equal(at_step_4["weight", "model.norm.weight"], at_step_1["weight", "model.norm.weight"])
-    assert contents(run.shelf.folder(1)) == synchronous
+    assert contents(run.checkpoints.folder(1)) == synchronous

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from benchmarks import large_manifest
+from meshwright.checkpoint.directory import CheckpointDir
 from meshwright.checkpoint.manifest import KINDS, NAME
 from meshwright.checkpoint.reader import Checkpoint
-from meshwright.checkpoint.shelf import Shelf
-from meshwright.spec.hf_config import parse_config
+from meshwright.models.llama.config import parse_config
+from meshwright.models.llama.spec import parameter_shapes
 from meshwright.spec.layout import Layout
-from meshwright.spec.parameters import parameter_shapes
-from meshwright.spec.shard import whole_box
+from meshwright.spec.params import whole_box
 from tests.checkpoint.saved import TINY, boxes_of, save
 
 # One layer of Llama 3.2 1B. The three kinds are stored alike, so the weights stand for all.
@@ -29,16 +29,16 @@ SAVED_ON = Layout(tp=2, dp=4)
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    shelf, random = Shelf(tmp_path_factory.mktemp("wide")), np.random.default_rng(0)
+    checkpoints, random = CheckpointDir(tmp_path_factory.mktemp("wide")), np.random.default_rng(0)
     # Overlapping views of one short array: no two rows are alike, and they take no memory.
     line = random.random(2**15, dtype=np.float32)
     tensors = {
         (KINDS[0], name): np.lib.stride_tricks.sliding_window_view(line[start:], whole_box(shape).shape[1])[: shape[0]]
         for start, (name, shape) in enumerate(parameter_shapes(parse_config(WIDE, "test")).items())
     }
-    save(shelf, 1, SAVED_ON, WIDE, tensors)
-    yield shelf.folder(1), tensors
-    shutil.rmtree(shelf.path)
+    save(checkpoints, 1, SAVED_ON, WIDE, tensors)
+    yield checkpoints.folder(1), tensors
+    shutil.rmtree(checkpoints.path)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from meshwright.cli.main import main
-from meshwright.spec.presets import PRESETS
+from meshwright.models.presets import PRESETS
 from tests.support.program import save_tokens
 
 

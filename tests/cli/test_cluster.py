@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from meshwright.cli.cluster import cluster
+from meshwright.cluster.file import load_cluster
 from meshwright.errors import InputError
-from meshwright.spec.cluster_file import load_cluster
 
 HARDWARE = Path(__file__).parents[1] / "fixtures/hardware"
 

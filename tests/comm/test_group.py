@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from meshwright.comm.mesh import build_mesh
-from meshwright.spec.hf_config import parse_config
+from meshwright.models.llama.config import parse_config
+from meshwright.models.presets import PRESETS
 from meshwright.spec.layout import Layout
-from meshwright.spec.presets import PRESETS
 
 TINY = parse_config(PRESETS["tiny"], "tiny")
 

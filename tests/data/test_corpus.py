@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import tokenizers
 
-from meshwright.data import encode, preparing, progress, scan, writer
 from meshwright.data.corpus import open_corpus
+from meshwright.data.prepare import encode, preparing, progress, scan, writer
 from meshwright.data.tokenizer import load_tokenizer
 from meshwright.errors import InputError
 
@@ -140,7 +140,9 @@ def test_ranks_that_start_together_tokenize_once_and_import_no_torch(tmp_path, t
     script = """
 import sys, time
 from pathlib import Path
-from meshwright.data import corpus, samples, tokenizer
+from meshwright.data import corpus
+from meshwright.data.sample import samples
+from meshwright.data import tokenizer
 
 class Slow(tokenizer.ByteTokenizer):
     def encode(self, pieces):

@@ -2,8 +2,7 @@ import os
 
 import pytest
 
-from meshwright.data.discover import find_files
-from meshwright.data.formats import format_of
+from meshwright.data.read.formats import find_files, format_of
 from meshwright.errors import InputError
 
 

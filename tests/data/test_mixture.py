@@ -6,9 +6,8 @@ import numpy as np
 import psutil
 import pytest
 
-from meshwright.data.interleave import Interleaving, whole_weights
-from meshwright.data.mixture import Mixture
-from meshwright.data.samples import Samples
+from meshwright.data.sample.mixture import Interleaving, Mixture, whole_weights
+from meshwright.data.sample.samples import Samples
 from meshwright.errors import InputError
 
 

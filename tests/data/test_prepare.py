@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import tokenizers
 
-from meshwright.data import encode, pieces, preparing, writer
-from meshwright.data.destination import prepare_folder
+from meshwright.data.prepare import encode, preparing, writer
+from meshwright.data.prepare.destination import prepare_folder
+from meshwright.data.read import pieces
 from meshwright.data.tokenizer import ByteTokenizer
 from meshwright.errors import InputError
 from tests.support.program import MESHWRIGHT, Program, run
@@ -19,7 +20,9 @@ from tests.support.program import MESHWRIGHT, Program, run
 STALLING = """
 import itertools, time
 from meshwright.cli.main import main
-from meshwright.data import encode, preparing, writer
+from meshwright.data.prepare import encode
+from meshwright.data.prepare import preparing
+from meshwright.data.prepare import writer
 encode.BATCH_CHARS, writer.SHARD_TOKENS, preparing.SAVE_EVERY_S = 500, 1000, 0
 append, count = writer.TokenWriter.append, itertools.count()
 def stall(self, tokens):

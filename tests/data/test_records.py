@@ -10,8 +10,8 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
-from meshwright.data import compression, pieces, records
-from meshwright.data.documents import read_pieces
+from meshwright.data.read import compression, pieces, records
+from meshwright.data.read.documents import read_pieces
 from meshwright.errors import InputError
 
 TEXTS = ['a "quoted" \\ line\r\nand {[more', "", "naïve 数据 🙂\u2028\x85\0", "some words " * 9, " "]

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import xxhash
 
-from meshwright.data import writer
-from meshwright.data.samples import Samples, digest
+from meshwright.data.prepare import writer
+from meshwright.data.sample.samples import Samples, digest
 from meshwright.errors import InputError
 
 

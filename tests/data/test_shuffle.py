@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshwright.data.shuffle import permute
+from meshwright.data.sample.samples import permute
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)

@@ -2,7 +2,7 @@ import codecs
 
 import pytest
 
-from meshwright.data import compression, pieces
+from meshwright.data.read import compression, pieces
 from meshwright.data.tokenizer import load_tokenizer
 from meshwright.errors import InputError
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from meshwright.data import megatron
-from meshwright.data.samples import Samples
+from meshwright.data.read import token_files
+from meshwright.data.sample.samples import Samples
 from meshwright.errors import InputError
 from tests.fixtures.megatron.build import DOCUMENTS, WIDE
 
@@ -34,7 +34,7 @@ def pair(tmp_path):
     ],
 )
 def test_reads_what_megatrons_builder_wrote(stream, monkeypatch, name, ids):
-    monkeypatch.setattr(megatron, "CHUNK_SEQUENCES", 2)
+    monkeypatch.setattr(token_files, "CHUNK_SEQUENCES", 2)
     assert stream(FIXTURE / name) == ids
 
 

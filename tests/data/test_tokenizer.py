@@ -3,7 +3,7 @@ import json
 import pytest
 import tokenizers
 
-from meshwright.data.pieces import Piece
+from meshwright.data.read.pieces import Piece
 from meshwright.data.tokenizer import has_tokenizer, load_tokenizer
 from meshwright.errors import InputError
 

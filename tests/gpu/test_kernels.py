@@ -3,20 +3,20 @@
 import pytest
 import torch
 
-from meshwright.kernels.attention import choose_kernel
-from meshwright.kernels.dropout import Dropout, token_keys
-from meshwright.kernels.gemm import PLAIN
-from meshwright.kernels.loss import cross_entropy_in_place, logit_summary, logits_to_gradient, loss_chunk_tokens
-from meshwright.kernels.norm import sum_of_squares
-from meshwright.kernels.residual import add_branch_backward
-from tests.kernels.attention_cases import (
+from meshwright.ops.attention import choose_kernel
+from meshwright.ops.dropout import Dropout, token_keys
+from meshwright.ops.gemm import PLAIN
+from meshwright.ops.loss import cross_entropy_in_place, logit_summary, logits_to_gradient, loss_chunk_tokens
+from meshwright.ops.norm import add_branch_backward
+from meshwright.ops.update import sum_of_squares
+from tests.ops.attention_cases import (
     SHAPES,
     assert_merged_blocks_are_right,
     assert_whole_block_is_right,
     attention_inputs,
 )
-from tests.kernels.calls import assert_near, fused_calls, normal, outcome
-from tests.kernels.segment_cases import PATTERNS, assert_segments_are_right
+from tests.ops.calls import assert_near, fused_calls, normal, outcome
+from tests.ops.segment_cases import PATTERNS, assert_segments_are_right
 
 pytestmark = pytest.mark.gpu
 each_precision = pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 1e-2)])

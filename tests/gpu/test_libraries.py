@@ -5,19 +5,19 @@ import gc
 import pytest
 import torch
 
-from meshwright.kernels import packed
-from meshwright.kernels.attention import KERNEL_NAMES
-from meshwright.kernels.choice import CHOICE
-from meshwright.kernels.gemm import PLAIN
-from meshwright.kernels.staging import HostCopies
+from meshwright.ops import packed
+from meshwright.ops.attention import KERNEL_NAMES
+from meshwright.ops.choice import CHOICE
+from meshwright.ops.gemm import PLAIN
+from meshwright.ops.staging import HostCopies
 from tests.card.tensors import is_pinned, pinned_ranges
-from tests.kernels.attention_cases import (
+from tests.ops.attention_cases import (
     SHAPES,
     assert_merged_blocks_are_right,
     assert_whole_block_is_right,
     attention_inputs,
 )
-from tests.kernels.segment_cases import PATTERNS, assert_segments_are_right, whole_rectangles, whole_sequences
+from tests.ops.segment_cases import PATTERNS, assert_segments_are_right, whole_rectangles, whole_sequences
 
 pytestmark = pytest.mark.gpu
 each_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from meshwright.kernels import attention
+from meshwright.ops import attention
 from meshwright.spec.layout import Layout
 from tests.card import libraries
 from tests.support.cases import (

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from meshwright.planner.memory import peak_memory
-from meshwright.planner.workload import Workload
 from meshwright.spec.layout import Layout
+from meshwright.spec.workload import Workload
 from tests.support.memory_errors import preset
 from tests.support.pool import RankPool
 from tests.support.trace import build_trainer, run_step

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from meshwright.comm.group import Pending
-from meshwright.comm.stopwatch import Stopwatch
-from meshwright.kernels.staging import HostCopies
+from meshwright.comm.ledger import Stopwatch
+from meshwright.ops.staging import HostCopies
 from meshwright.spec.layout import Layout
 from tests.card import nccl, streams
 from tests.card.streams import Race

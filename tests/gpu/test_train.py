@@ -53,7 +53,7 @@ def test_a_deterministic_run_resumes_bit_for_bit_from_overlapped_saves(on_cards,
 
 
 WRONG_CUDNN = """
-from meshwright.kernels import attention
+from meshwright.ops import attention
 class Operators:
     def __getattr__(self, name):
         real = getattr(torch.ops.aten, name)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from meshwright.spec.cluster_file import load_cluster
+from meshwright.cluster.file import load_cluster
 from tests.support.attempts import events
 from tests.support.hosts import on_hosts
 from tests.support.program import MESHWRIGHT, Program, read_lines, run, save_tokens, srun_tasks

@@ -6,8 +6,7 @@ import signal
 
 import pytest
 
-from meshwright.launch.failure import Failure
-from meshwright.launch.restarts import RestartPolicy
+from meshwright.launch.failure import Failure, RestartPolicy
 from tests.support.attempts import Run, events, numbers
 from tests.support.program import MESHWRIGHT, Program, free_port, planted, read_lines, run, save_tokens, torchrun
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from meshwright.model import mixers
+from meshwright.models.llama import mixers
 from meshwright.parallel import context
 from meshwright.parallel.documents import DocumentFinder
 from meshwright.spec.layout import Layout

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
+from meshwright.models.presets import PRESETS
 from meshwright.spec.layout import Layout
-from meshwright.spec.presets import PRESETS
 from tests.support.cases import Case, random_steps
 from tests.support.memory import LiveTensors
 

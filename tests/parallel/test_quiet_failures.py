@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from meshwright.kernels.dropout import Dropout, drop, token_keys
+from meshwright.ops.dropout import Dropout, drop, token_keys
 from meshwright.parallel import vocabulary
 from meshwright.spec.layout import Layout
 from meshwright.spec.partition import zigzag_positions

@@ -3,9 +3,9 @@
 import pytest
 
 from meshwright.comm.ledger import Traffic
+from meshwright.models.llama.spec import parameter_count
+from meshwright.models.source import open_model_source
 from meshwright.spec.layout import Layout
-from meshwright.spec.parameters import parameter_count
-from meshwright.spec.source import open_model_source
 from tests.support.cases import Case, observe, random_steps
 
 LAYERS, MICRO_BATCHES, SEQ_LEN, HIDDEN = 5, 4, 24, 24

@@ -2,12 +2,12 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from meshwright.config.settings import ModelSettings
+from meshwright.models.source import open_model_source
 from meshwright.planner.flops import flops_per_token, step_flops
-from meshwright.planner.workload import Traits, Workload
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.settings import ModelSettings
-from meshwright.spec.source import open_model_source
+from meshwright.spec.workload import Traits, Workload
 from tests.support.oracle import load_model
 
 

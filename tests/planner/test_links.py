@@ -1,8 +1,8 @@
 import pytest
 
+from meshwright.cluster.hardware import Cluster, Device, Tier
+from meshwright.cluster.presets import DEVICES
 from meshwright.planner.links import best_route, exposed_s, route, slowest_tier
-from meshwright.spec.cluster import Cluster, Device, Tier
-from meshwright.spec.cluster_presets import DEVICES
 from meshwright.spec.layout import Layout
 
 TIERS = (Tier("node", 8, 400e9, 1e-6), Tier("rack", 32, 25e9, 10e-6), Tier("spine", None, 2e9, 50e-6))

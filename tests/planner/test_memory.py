@@ -7,11 +7,11 @@ from itertools import accumulate, product
 import pytest
 
 from meshwright.planner.memory import heaviest_tp_index, peak_memory
-from meshwright.planner.memory_pipeline import heavy_ranks, held_layers
-from meshwright.planner.workload import Traits, Workload
+from meshwright.planner.memory_peaks import heavy_ranks, held_layers
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.schedule import pass_order
+from meshwright.spec.workload import Traits, Workload
 from tests.support.memory import LiveTensors
 from tests.support.memory_errors import QUICK, preset
 from tests.support.trace import build_trainer, run_step, traced_peak

@@ -9,12 +9,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from meshwright import InputError, RunConfig
+from meshwright.cluster.presets import CLUSTERS
+from meshwright.config.settings import AXES, ModelSettings
+from meshwright.models.source import open_model_source
 from meshwright.planner.request import make_request
 from meshwright.planner.search import price, search
-from meshwright.spec.cluster_presets import CLUSTERS
 from meshwright.spec.layout import Layout, check_layout, divisors, simplest_layout
-from meshwright.spec.settings import AXES, ModelSettings
-from meshwright.spec.source import open_model_source
 
 
 def request_for(model, devices, batch, seq_len, **layout):

@@ -3,8 +3,8 @@
 import pytest
 
 from meshwright import InputError, RunConfig, plan
+from meshwright.cluster.presets import CLUSTERS
 from meshwright.planner.links import route, zero_routes
-from meshwright.spec.cluster_presets import CLUSTERS
 from meshwright.spec.layout import Layout
 
 H100 = CLUSTERS["dgx-h100"]

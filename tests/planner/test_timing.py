@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
+from meshwright.cluster.hardware import Cluster, Device, Tier
+from meshwright.cluster.presets import CLUSTERS, DEVICES
+from meshwright.config.settings import AXES
 from meshwright.planner.compute import matmul_s
 from meshwright.planner.timing import compute_floor_s, step_time
-from meshwright.planner.workload import Traits, Workload
-from meshwright.spec.cluster import Cluster, Device, Tier
-from meshwright.spec.cluster_presets import CLUSTERS, DEVICES
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.settings import AXES
+from meshwright.spec.workload import Traits, Workload
 
 H100 = CLUSTERS["dgx-h100"]
 MODEL = ModelSpec(layers=32, hidden=4096, heads=32, kv_heads=8, head_dim=128, mlp_width=14336, vocab=128256)

@@ -8,9 +8,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from meshwright.planner.flops import step_flops
 from meshwright.planner.traffic import axis_bytes, step_traffic
-from meshwright.planner.workload import Workload
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
+from meshwright.spec.workload import Workload
 from tests.support.trace import build_trainer, run_step
 
 aten = torch.ops.aten

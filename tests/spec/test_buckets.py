@@ -4,12 +4,12 @@ from itertools import combinations, product
 import numpy as np
 import pytest
 
+from meshwright.models.llama.spec import parameter_shapes
 from meshwright.spec.buckets import ALIGNMENT, plan_buckets
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.parameters import parameter_shapes
+from meshwright.spec.params import Box, whole_box
 from meshwright.spec.partition import head_share
-from meshwright.spec.shard import Box, whole_box
 
 PLAIN = ModelSpec(layers=4, hidden=12, heads=6, kv_heads=3, head_dim=4, mlp_width=37, vocab=101)
 RICH = replace(PLAIN, tied=True, qkv_bias=True, out_bias=True, mlp_bias=True, qk_norm=True)

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from meshwright.config.settings import AXES, LayoutSettings
 from meshwright.errors import InputError
 from meshwright.spec.layout import Layout, check_device_count, check_layout, simplest_layout
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.settings import AXES, LayoutSettings
 
 MODEL = ModelSpec(layers=5, hidden=24, heads=6, kv_heads=3, head_dim=8, mlp_width=37, vocab=101)
 

@@ -3,8 +3,7 @@ from itertools import accumulate, product
 
 import pytest
 
-from meshwright.spec.schedule import Action, Pass, Phase, ScheduleError, build_table, simulate
-from meshwright.spec.schedule_check import validate_table
+from meshwright.spec.schedule import Action, Pass, Phase, ScheduleError, build_table, simulate, validate_table
 
 SCHEDULES = [("gpipe", 1), ("1f1b", 1), ("interleaved", 2), ("interleaved", 3)]
 

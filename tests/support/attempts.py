@@ -5,17 +5,17 @@ from types import SimpleNamespace
 
 import torch.distributed as dist
 
+from meshwright.cluster.nominal import nominal_cluster
+from meshwright.cluster.placement import Location
+from meshwright.config.settings import RunConfig
 from meshwright.errors import MeshwrightError
 from meshwright.launch.survey import survey_hardware
-from meshwright.planner.nominal import nominal_cluster
-from meshwright.planner.placement import Location
+from meshwright.runlog.folder import RunFolder
 from meshwright.spec.layout import devices_named
-from meshwright.spec.settings import RunConfig
 from meshwright.trainer.compatibility import has_work_left
 from meshwright.trainer.job import resolve_job
 from meshwright.trainer.loop import Loop
 from meshwright.trainer.rank_context import RankContext
-from meshwright.trainer.run_folder import RunFolder
 from meshwright.watch.watchdog import Watchdog
 from tests.support.program import read_lines
 
@@ -76,7 +76,7 @@ class Run:
         return events(self.path, kind)
 
     def saved_steps(self):
-        return sorted(RunFolder(self.path).shelf.steps())
+        return sorted(RunFolder(self.path).checkpoints.steps())
 
 
 def events(run_dir, kind):

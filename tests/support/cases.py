@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from meshwright.comm.mesh import build_mesh
-from meshwright.model.pretrained import open_pretrained
-from meshwright.model.random_init import RandomWeights
+from meshwright.config.settings import RunConfig
+from meshwright.models.pretrained import open_pretrained
+from meshwright.models.random_init import RandomWeights
+from meshwright.models.source import open_model_source
 from meshwright.spec.layout import Layout, check_layout
+from meshwright.spec.params import whole_box
 from meshwright.spec.partition import even_share
-from meshwright.spec.settings import RunConfig
-from meshwright.spec.shard import whole_box
-from meshwright.spec.source import open_model_source
 from meshwright.trainer.batch import Batch, cut_micro_batches
 from meshwright.trainer.step import Trainer
 from tests.support.oracle import train_reference

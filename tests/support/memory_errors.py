@@ -1,10 +1,10 @@
 """Predicted peak memory beside a trace. `python -m tests.support.memory_errors` prints the table in the docs."""
 
+from meshwright.config.settings import ModelSettings
+from meshwright.models.source import open_model_source
 from meshwright.planner.memory import heaviest_tp_index, peak_memory
-from meshwright.planner.workload import Workload
 from meshwright.spec.layout import Layout
-from meshwright.spec.settings import ModelSettings
-from meshwright.spec.source import open_model_source
+from meshwright.spec.workload import Workload
 from tests.support.trace import traced_peak
 
 

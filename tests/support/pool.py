@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 
 from meshwright.comm.mesh import join_world, leave_world
-from meshwright.kernels.choice import CHOICE
-from meshwright.kernels.device import keep_freed_memory
 from meshwright.launch.forkserver import end_with_parent, without_main_module
 from meshwright.launch.rendezvous import loopback_interface
+from meshwright.ops.choice import CHOICE
+from meshwright.ops.device import keep_freed_memory
 from tests.card import emulated_card
 
 

@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 from meshwright.comm.group import Group
 from meshwright.comm.mesh import build_mesh
-from meshwright.kernels.fusion import fused
-from meshwright.kernels.gemm import PLAIN
-from meshwright.kernels.loss import loss_chunk_tokens
+from meshwright.config.settings import RunConfig
+from meshwright.ops.fusion import fused
+from meshwright.ops.gemm import PLAIN
+from meshwright.ops.loss import loss_chunk_tokens
 from meshwright.spec.layout import check_layout
-from meshwright.spec.settings import RunConfig
 from meshwright.trainer.batch import Batch, cut_micro_batches
 from meshwright.trainer.step import Trainer
 from tests.support.memory import LiveTensors

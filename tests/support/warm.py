@@ -21,7 +21,7 @@ from pathlib import Path
 
 _PRELOADED = (
     "meshwright.cli.main",
-    "meshwright.launch.seated",
+    "meshwright.launch.external",
     "meshwright.launch.training",
     "torch.distributed.run",
     "torch._dynamo",

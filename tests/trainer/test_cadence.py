@@ -2,9 +2,9 @@ import math
 
 import pytest
 
+from meshwright.config.settings import CheckpointSettings
+from meshwright.config.units import format_duration, parse_duration
 from meshwright.planner.checkpoints import estimate_mtbf_s
-from meshwright.spec.durations import format_duration, parse_duration
-from meshwright.spec.settings import CheckpointSettings
 from meshwright.trainer.cadence import Cadence
 
 

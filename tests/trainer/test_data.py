@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from meshwright import InputError, RunConfig
-from meshwright.data.destination import prepare_folder
+from meshwright.data.prepare.destination import prepare_folder
 from tests.support.attempts import Run, local_job
 from tests.support.program import save_tokens
 

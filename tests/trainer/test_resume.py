@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from meshwright import InputError, RunError
 from meshwright.checkpoint.shard_file import ShardWriter
+from meshwright.runlog.folder import RunFolder
 from meshwright.trainer import saving
-from meshwright.trainer.run_folder import RunFolder
 from tests.support.attempts import Run, numbers
 from tests.support.program import save_tokens
 from tests.support.tiers import first_tier

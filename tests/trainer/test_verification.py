@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 
 from meshwright.comm.ledger import Ledger
+from meshwright.config.settings import RunConfig
 from meshwright.errors import InputError, RunError
-from meshwright.kernels.fp8 import Fp8Gemm
+from meshwright.ops.fp8 import Fp8Gemm
 from meshwright.parallel.bucket import Bucket
 from meshwright.parallel.zero import ShardedParameters
-from meshwright.spec.settings import RunConfig
 from meshwright.trainer.step import Trainer
 from meshwright.trainer.verification import Verification
 from meshwright.trainer.verification_scope import choose_scope

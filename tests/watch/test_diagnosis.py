@@ -2,8 +2,7 @@
 
 import pytest
 
-from meshwright.watch.diagnosis import diagnose
-from meshwright.watch.heartbeat import Heartbeat
+from meshwright.watch.heartbeat import Heartbeat, diagnose
 
 
 def beat(rank, number, entered, waiting_on):

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from meshwright import RunConfig
-from meshwright.spec.source import open_model_source
-from meshwright.watch.attention_load import relative_load
-from meshwright.watch.pace import PaceWatcher
+from meshwright.models.source import open_model_source
+from meshwright.watch.pace import PaceWatcher, relative_load
 from meshwright.watch.timings import Timings
 
 MODEL, SEQ_LEN = open_model_source(RunConfig(model={"source": "llama3-8b"}).model).spec, 131_072

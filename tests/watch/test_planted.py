@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from meshwright import InputError, RunError
 from meshwright.checkpoint.manifest import seal
-from meshwright.data import samples
+from meshwright.data.sample import samples
 from meshwright.parallel.bucket import Bucket
 from meshwright.spec.layout import Layout
 from meshwright.trainer import loop
@@ -231,7 +231,7 @@ class _HostReads(TorchDispatchMode):
 
 @contextmanager
 def forbid_host_reads_before_the_roll_call():
-    step, roll_call, reads = Trainer.step, loop.roll_call, _HostReads()
+    step, gather_step_reports, reads = Trainer.step, loop.gather_step_reports, _HostReads()
 
     def watched_step(*args):
         reads.__enter__()
@@ -241,9 +241,9 @@ def forbid_host_reads_before_the_roll_call():
         reads.__exit__(None, None, None)
         if reads.seen:
             raise RunError(f"the host read {reads.seen}")
-        return roll_call(*args)
+        return gather_step_reports(*args)
 
-    with patch.object(Trainer, "step", watched_step), patch.object(loop, "roll_call", checked_roll_call):
+    with patch.object(Trainer, "step", watched_step), patch.object(loop, "gather_step_reports", checked_roll_call):
         yield
 
 

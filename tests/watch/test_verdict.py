@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from meshwright import RunConfig
+from meshwright.cluster.presets import CLUSTERS
+from meshwright.models.source import open_model_source
 from meshwright.planner.request import make_request
 from meshwright.planner.result import predicted_mfu
 from meshwright.planner.search import search
-from meshwright.spec.cluster_presets import CLUSTERS
-from meshwright.spec.source import open_model_source
 from meshwright.watch.pace import PaceWatcher, Window
 from meshwright.watch.timings import Timings
 from meshwright.watch.verdict import give_verdict

@@ -10,7 +10,7 @@ from meshwright.checkpoint.manifest import BucketRecord, GroupRecord
 from meshwright.spec.buckets import plan_buckets
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.shard import Box
+from meshwright.spec.params import Box
 
 
 def describe_groups(model: ModelSpec, layout: Layout, seq_len: int) -> list[GroupRecord]:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from meshwright.checkpoint.directory import CheckpointDir
 from meshwright.checkpoint.index import Index
 from meshwright.checkpoint.manifest import NAME, DamagedCheckpoint, read_manifest
 from meshwright.checkpoint.shard_file import Tile, Values, read_tiles
-from meshwright.checkpoint.shelf import Shelf
-from meshwright.spec.hf_config import parse_config
-from meshwright.spec.parameters import parameter_shapes
-from meshwright.spec.shard import Box, whole_box
+from meshwright.models.llama.config import parse_config
+from meshwright.models.llama.spec import parameter_shapes
+from meshwright.spec.params import Box, whole_box
 
 # Enough for one row of tiles of the widest matrix, which consecutive reads share.
 _CACHED_TILES = 128
@@ -63,8 +63,8 @@ class Checkpoint:
                     self.read(kind, name, band)
 
 
-def open_step(shelf: Shelf, step: int) -> Checkpoint:
-    checkpoint = Checkpoint(shelf.folder(step))
+def open_step(checkpoints: CheckpointDir, step: int) -> Checkpoint:
+    checkpoint = Checkpoint(checkpoints.folder(step))
     if (held := checkpoint.manifest.state.step) != step:
         raise DamagedCheckpoint(f"{checkpoint.folder} holds step {held}, not the step in its name.")
     return checkpoint

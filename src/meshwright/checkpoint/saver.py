@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from meshwright.checkpoint.directory import CheckpointDir
 from meshwright.checkpoint.manifest import FileRecord, Manifest, RunState
 from meshwright.checkpoint.shard_file import Piece, ShardWriter
-from meshwright.checkpoint.shelf import Shelf
 
 _POLL_S = 0.01
 
@@ -41,7 +41,7 @@ class Publisher(NamedTuple):
 class Saver:
     def __init__(
         self,
-        shelf: Shelf,
+        checkpoints: CheckpointDir,
         store: dist.Store,
         attempt: str,
         rank: int,
@@ -49,7 +49,13 @@ class Saver:
         pieces: Iterable[Piece],
         publisher: Publisher | None,
     ) -> None:
-        self._shelf, self._store, self._attempt, self._rank, self._world_size = shelf, store, attempt, rank, world_size
+        self._checkpoints, self._store, self._attempt, self._rank, self._world_size = (
+            checkpoints,
+            store,
+            attempt,
+            rank,
+            world_size,
+        )
         self._writer, self._publisher = ShardWriter(pieces), publisher
         self._running: Future[None] | None = None
         self._last_step = 0
@@ -92,7 +98,7 @@ class Saver:
 
     def _save(self, state: RunState, when_ready: Callable[[], None]) -> None:
         began, key = time.perf_counter(), f"save/{state.step}"
-        scratch = self._shelf.scratch(state.step, self._attempt)
+        scratch = self._checkpoints.scratch(state.step, self._attempt)
         path = scratch / f"rank-{self._rank:05d}.safetensors"
         # Until it is known to be a record, the report is an error: rank 0 waits for one in any case.
         report: str | dict[str, object] = f"rank {self._rank} failed while writing {path}"
@@ -127,12 +133,12 @@ class Saver:
         if error is None:
             files = [FileRecord.model_validate(report) for report in reports]
             error = _try(lambda: self._check_visible(scratch, files)) or _try(
-                lambda: self._shelf.publish(scratch, publisher.describe(state, files))
+                lambda: self._checkpoints.publish(scratch, publisher.describe(state, files))
             )
         if error is not None:
             shutil.rmtree(scratch, ignore_errors=True)
             return error, None
-        return None, _try(lambda: self._shelf.prune(publisher.keep))
+        return None, _try(lambda: self._checkpoints.prune(publisher.keep))
 
     @staticmethod
     def _check_visible(scratch: Path, files: list[FileRecord]) -> None:

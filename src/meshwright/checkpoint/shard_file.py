@@ -15,9 +15,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from meshwright.checkpoint.manifest import DamagedCheckpoint, FileRecord
-from meshwright.spec.shard import Box
-from meshwright.spec.tensor_header import safetensors_header
-from meshwright.storage import durable_file
+from meshwright.spec.params import Box
+from meshwright.storage import durable_file, safetensors_header
 
 Values = NDArray[np.float32]
 TILE_SHAPE = (256, 512)
@@ -58,7 +57,7 @@ class ShardWriter:
             for key, values in self._tiles.items():
                 tile = scratch[: values.size]
                 tile.reshape(values.shape)[...] = values
-                # Such a checkpoint could never be trained from, and would push a good one off the shelf.
+                # Such a checkpoint could never be trained from, and would push a good one off the checkpoints.
                 if not np.isfinite(tile).all():
                     raise FloatingPointError(f"{key} is not finite")
                 data = tile.data.cast("B")

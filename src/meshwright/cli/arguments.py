@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from meshwright.config.settings import RunConfig
 from meshwright.errors import InputError
-from meshwright.spec.settings import RunConfig
 
 Settings = Annotated[
     list[str] | None,

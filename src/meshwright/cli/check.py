@@ -3,16 +3,16 @@ from typing import Any
 import typer
 
 from meshwright.cli.arguments import Nproc, Settings, load_settings
+from meshwright.config.units import format_duration
 from meshwright.errors import CHECK_FAILED, RunError
 from meshwright.launch.ranks import open_ranks
-from meshwright.spec.durations import format_duration
 
 
 def check(settings: Settings = None, nproc: Nproc = None) -> None:
     """Run a few real steps and one save, and judge the speed. Only the cache of tokens is kept."""
     config = load_settings(settings)
     with open_ranks(config, nproc) as ranks:
-        from meshwright.launch.checking import check_on
+        from meshwright.launch.training import check_on
 
         events = check_on(ranks, config)
     if ranks.is_leader and not _print_verdict(events):

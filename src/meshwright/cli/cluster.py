@@ -15,8 +15,8 @@ def cluster(
     out: Annotated[Path | None, typer.Option(help="A new file to write. By default, standard output.")] = None,
 ) -> None:
     """Write a cluster file from a preset and from files that you already have."""
-    from meshwright.planner.importers.build import build_cluster
-    from meshwright.spec.cluster_file import cluster_to_toml
+    from meshwright.cluster.file import cluster_to_toml
+    from meshwright.cluster.importers.build import build_cluster
 
     built, notes = build_cluster(base, topo, slurm_topology, nccl_tests or [])
     text = cluster_to_toml(built)

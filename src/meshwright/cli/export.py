@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from meshwright import api
-from meshwright.spec.settings import WeightPrecision
+from meshwright.config.settings import WeightPrecision
 
 
 def export(

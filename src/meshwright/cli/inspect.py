@@ -5,15 +5,15 @@ from pathlib import Path
 import typer
 
 from meshwright.cli.arguments import AsJson
+from meshwright.config.settings import AXES
+from meshwright.config.units import format_bytes
 from meshwright.errors import CHECK_FAILED
-from meshwright.spec.settings import AXES
-from meshwright.spec.sizes import format_bytes
 
 
 def inspect(run_dir: Path, as_json: AsJson = False) -> None:
     """List a run's checkpoints and verify every byte of them."""
+    from meshwright.runlog.folder import RunFolder
     from meshwright.trainer.inspection import inspect_checkpoints
-    from meshwright.trainer.run_folder import RunFolder
 
     found = inspect_checkpoints(RunFolder(run_dir))
     if as_json:

@@ -27,7 +27,7 @@ def plan(
     """Rank the layouts for a model, a batch and a cluster. Any layout.* key that is set stays fixed."""
     result = api.plan(load_settings(settings), cluster, devices=devices, tokens=_count(tokens) if tokens else None)
     if report:
-        from meshwright.report.page import plan_page, write_page
+        from meshwright.runlog.report.page import plan_page, write_page
 
         write_page(plan_page(result), report)
     if as_json:

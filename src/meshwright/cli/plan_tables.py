@@ -3,10 +3,9 @@
 from rich.table import Table
 
 from meshwright.cli.tables import bar, output, table
+from meshwright.config.units import format_bytes, format_duration
 from meshwright.planner.advice import PART_NAMES
 from meshwright.planner.result import LayoutPlan, PlanResult
-from meshwright.spec.durations import format_duration
-from meshwright.spec.sizes import format_bytes
 
 
 def print_plan(plan: PlanResult) -> None:

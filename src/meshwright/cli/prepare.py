@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from meshwright.spec.settings import DataSettings
+from meshwright.config.settings import DataSettings
 
 
 def prepare(
@@ -19,7 +19,7 @@ def prepare(
     ] = DataSettings().text_field,
 ) -> None:
     """Tokenize a corpus once. After a kill, the same command goes on."""
-    from meshwright.data.destination import prepare_folder
+    from meshwright.data.prepare.destination import prepare_folder
 
     manifest = prepare_folder(inputs, tokenizer, text_field, Path(os.path.expanduser(out)))  # noqa: PTH111
     print(f"Prepared {sum(manifest.shards.values()):,} tokens of {manifest.documents:,} document(s) in {out}")

@@ -11,8 +11,8 @@ def report(
     out: Annotated[Path | None, typer.Option(help="By default report.html in the run's folder.")] = None,
 ) -> None:
     """Write one offline HTML page about a run, finished or not."""
-    from meshwright.report.page import run_page, write_page
-    from meshwright.report.records import INPUTS, read_run
+    from meshwright.runlog.report.page import run_page, write_page
+    from meshwright.runlog.report.records import INPUTS, read_run
 
     run, out = read_run(run_dir), out or run_dir / "report.html"
     if out.resolve() in [(run_dir / name).resolve() for name in INPUTS]:

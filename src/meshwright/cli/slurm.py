@@ -36,8 +36,8 @@ def slurm(
     if pipe := next((word for word in settings or [] if word.startswith(("/dev/fd/", "/dev/stdin", "/proc/"))), None):
         raise InputError(f"{pipe} will be gone when the job starts. Save the settings in a file.")
 
+    from meshwright.launch.failure import DEFAULT_MAX_RESTARTS
     from meshwright.launch.preflight import check_before_queueing
-    from meshwright.launch.restarts import DEFAULT_MAX_RESTARTS
     from meshwright.launch.sbatch import Allocation, batch_script
     from meshwright.trainer.job import run_dir_of
 

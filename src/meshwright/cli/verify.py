@@ -17,7 +17,7 @@ def verify(settings: Settings = None, nproc: Nproc = None) -> None:
     """Compare this layout's loss and gradients with those of one unsplit process."""
     config = load_settings(settings)
     with open_ranks(config, nproc) as ranks:
-        from meshwright.launch.verifying import verify_on
+        from meshwright.launch.training import verify_on
 
         job, scope, verdict = verify_on(ranks, config)
         # Before any rank exits, because a launcher then ends the others.

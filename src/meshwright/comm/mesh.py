@@ -1,10 +1,11 @@
-"""One rank's view of a layout: its device and the groups that it belongs to."""
+"""One rank's view of a job: its device, the store through which ranks meet, and the groups that it belongs to."""
 
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 
 import torch
@@ -12,10 +13,17 @@ import torch.distributed as dist
 
 from meshwright.comm.group import Group
 from meshwright.comm.ledger import Ledger
-from meshwright.comm.store import TRANSPORT_TIMEOUT
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.partition import head_share
+
+TRANSPORT_TIMEOUT = timedelta(hours=1)
+"""Of the store and of every group. It is the watchdog that tells a hang from a wait, and long before this."""
+
+
+def another_connection(store: dist.Store) -> dist.Store:
+    """For another thread: a blocking call holds its whole connection."""
+    return store.clone()  # type: ignore[attr-defined, no-any-return]
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from meshwright.data.cache import cache_root, locked
-from meshwright.data.discover import find_files
-from meshwright.data.formats import Format, format_of
-from meshwright.data.megatron import megatron_shard
-from meshwright.data.prepared import JOURNAL, damaged, is_prepared, read_prepared
-from meshwright.data.preparing import Preparation
-from meshwright.data.scan import Scan, scan
-from meshwright.data.shards import Shard, npy_shard
+from meshwright.data.prepare.cache import cache_root, locked
+from meshwright.data.prepare.prepared import JOURNAL, damaged, is_prepared, read_prepared
+from meshwright.data.prepare.preparing import Preparation
+from meshwright.data.prepare.scan import Scan, scan
+from meshwright.data.read.formats import Format, find_files, format_of
+from meshwright.data.read.token_files import Param, megatron_shard, npy_shard
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.errors import InputError
 
@@ -23,7 +21,7 @@ class Corpus:
     """A token stream on disk. It holds no open file, so it can be sent to other processes."""
 
     source: str
-    shards: tuple[Shard, ...]
+    shards: tuple[Param, ...]
     scan: Scan
     # Both are unknown for ids that were made elsewhere.
     tokenizer_fingerprint: str | None = None

@@ -12,10 +12,9 @@ import tokenizers
 import xxhash
 from numpy.typing import NDArray
 
-from meshwright.data.pieces import Piece
+from meshwright.config.files import locate_folder, read_json_object, read_text
+from meshwright.data.read.pieces import Piece
 from meshwright.errors import InputError
-from meshwright.spec.files import read_json_object, read_text
-from meshwright.spec.hub import locate_folder
 
 Ids = NDArray[np.uint32]
 

@@ -21,7 +21,7 @@ from meshwright.launch.seat import Seat
 from meshwright.launch.signals import on_stop_signals
 from meshwright.launch.task import Task
 from meshwright.notices import tell
-from meshwright.watch.heartbeat import Stillness, read_heartbeat, silence_limit_s
+from meshwright.watch.heartbeat import StallTimer, read_heartbeat, silence_limit_s
 
 OnFailure = Callable[[Failure], Failure | None]
 _RESULT = "result"
@@ -51,7 +51,7 @@ class _Agent(SimpleElasticAgent):
         super().__init__(spec)
         self._context, self._task, self._seats, self._on_failure = context, task, seats, on_failure
         self._processes: list[BaseProcess] = []
-        self._silence = Stillness(_POLL_S)
+        self._silence = StallTimer(_POLL_S)
         self._stop_signals: list[int] = []
         self._told_to_stop = False
 
@@ -68,7 +68,7 @@ class _Agent(SimpleElasticAgent):
             with without_main_module(), suppress(BrokenPipeError):
                 process.start()
             self._processes.append(process)
-        self._silence = Stillness(_POLL_S)
+        self._silence = StallTimer(_POLL_S)
         return {rank: process.pid for rank, process in enumerate(self._processes)}
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:

@@ -9,7 +9,7 @@ import uuid
 
 import torch.distributed as dist
 
-from meshwright.comm.store import TRANSPORT_TIMEOUT
+from meshwright.comm.mesh import TRANSPORT_TIMEOUT
 from meshwright.errors import ReportedElsewhere, RunError
 from meshwright.launch.failure import posted_failure
 from meshwright.launch.seat import Seat

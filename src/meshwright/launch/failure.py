@@ -1,8 +1,12 @@
-"""Why an attempt failed. When one rank fails all do, so the ranks agree through the store on the one cause to show."""
+"""Why an attempt failed, and whether another follows.
+
+When one rank fails all do, so the ranks agree through the store on the one cause to show.
+"""
 
 import errno
 import json
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
@@ -69,3 +73,29 @@ def post_failure(store: dist.Store, failure: Failure, rank: int) -> bool:
 
 def posted_failure(store: dist.Store) -> Failure | None:
     return next((Failure.from_json(store.get(key)) for key in (_CAUSE, _ECHO) if store.check([key])), None)
+
+
+DEFAULT_MAX_RESTARTS = 5
+
+
+class RestartPolicy:
+    """The limit counts restarts that bring no new checkpoint, so a long run may fail any number of times."""
+
+    def __init__(self, max_restarts: int, newest_checkpoint: Callable[[], int]) -> None:
+        self._max_restarts, self._newest_checkpoint = max_restarts, newest_checkpoint
+        self._step = newest_checkpoint()
+        self._fruitless: list[Failure] = []
+
+    def refusal(self, failure: Failure) -> Failure | None:
+        """The failure to end with, or None to restart."""
+        if (step := self._newest_checkpoint()) > self._step:
+            self._step, self._fruitless = step, []
+        # The same traceback twice from the same place is a bug, and not bad luck.
+        traces = [earlier.message.partition("\n")[2] for earlier in self._fruitless if earlier.kind == "crash"]
+        if failure.would_recur or self._max_restarts == 0 or failure.message.partition("\n")[2] in traces:
+            return failure
+        if len(self._fruitless) >= self._max_restarts:
+            reason = f"Giving up after run.max_restarts={self._max_restarts} restarts with no new checkpoint."
+            return failure._replace(message=f"{failure.message}\n{reason}")
+        self._fruitless.append(failure)
+        return None

@@ -3,23 +3,23 @@
 from collections.abc import Callable
 from multiprocessing.context import ForkServerContext
 
+from meshwright.cluster.hardware import Cluster, DeviceType
+from meshwright.cluster.placement import nearest_first
+from meshwright.config.settings import RunConfig
 from meshwright.errors import InputError
-from meshwright.kernels.device import choose_device_type, gpu_count
 from meshwright.launch.agent import run_locally
 from meshwright.launch.failure import Failure
 from meshwright.launch.seat import Seat
 from meshwright.launch.survey import cluster_in_use, find_islands, locate, survey_hardware
 from meshwright.launch.task import Task, hang_timeout_s
-from meshwright.planner.placement import nearest_first
-from meshwright.spec.cluster import Cluster, DeviceType
+from meshwright.ops.device import choose_device_type, gpu_count
 from meshwright.spec.layout import devices_named
-from meshwright.spec.settings import RunConfig
 from meshwright.trainer.rank_context import RankContext
 
 _MOST_LOCAL_RANKS = 256
 
 
-class LocalRanks:
+class LocalLauncher:
     is_leader = True
 
     def __init__(

@@ -4,22 +4,21 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from meshwright.dashboards.choice import check_sinks
-from meshwright.data.formats import format_of
+from meshwright.cluster.file import load_cluster
+from meshwright.cluster.hardware import Cluster, node_size
+from meshwright.cluster.presets import CLUSTERS
+from meshwright.config.data_sources import names_files, sources_of
+from meshwright.config.settings import RunConfig
+from meshwright.config.units import MEMORY
+from meshwright.data.read.formats import format_of
 from meshwright.data.tokenizer import load_tokenizer
 from meshwright.errors import InputError
+from meshwright.models.source import open_model_source
 from meshwright.notices import tell
-from meshwright.planner.importers.nodes import node_size
-from meshwright.spec.cluster import Cluster
-from meshwright.spec.cluster_file import load_cluster
-from meshwright.spec.cluster_presets import CLUSTERS
-from meshwright.spec.data_sources import names_files, sources_of
+from meshwright.runlog.dashboards.sink import check_sinks
+from meshwright.runlog.folder import RunFolder
 from meshwright.spec.layout import devices_named
-from meshwright.spec.settings import RunConfig
-from meshwright.spec.source import open_model_source
-from meshwright.spec.units import MEMORY
 from meshwright.trainer.job import plan_job, run_dir_of
-from meshwright.trainer.run_folder import RunFolder
 
 _USUAL_GPUS = 8
 _H100 = CLUSTERS["dgx-h100"]

@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 
 import torch
 
+from meshwright.cluster.file import check_cluster, cluster_to_toml
+from meshwright.cluster.hardware import Cluster, Device, Tier
+from meshwright.cluster.presets import datasheet_peak_flops
 from meshwright.comm.group import Group
 from meshwright.comm.mesh import join_groups, world_group
-from meshwright.kernels.attention import attend, attend_backward
-from meshwright.kernels.device import device_name, synchronize
-from meshwright.planner.peaks import datasheet_peak_flops
-from meshwright.spec.cluster import Cluster, Device, Tier
-from meshwright.spec.cluster_file import check_cluster, cluster_to_toml
-from meshwright.spec.units import rounded
+from meshwright.config.units import rounded
+from meshwright.ops.attention import attend, attend_backward
+from meshwright.ops.device import device_name, synchronize
 from meshwright.trainer.rank_context import RankContext
 
 Record = TypeVar("Record", Device, Tier)

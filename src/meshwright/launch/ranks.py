@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Protocol
 
+from meshwright.cluster.file import load_cluster
+from meshwright.cluster.hardware import Cluster
+from meshwright.config.settings import RunConfig
 from meshwright.launch.forkserver import rank_server
 from meshwright.launch.seat import seat_from_environment
-from meshwright.spec.cluster import Cluster
-from meshwright.spec.cluster_file import load_cluster
-from meshwright.spec.settings import RunConfig
 
 if TYPE_CHECKING:
     from meshwright.launch.failure import Failure
@@ -46,13 +46,13 @@ class Ranks(Protocol):
 def open_ranks(config: RunConfig, nproc: int | None, cpu_default: int = 1) -> Iterator[Ranks]:
     described = load_cluster(config.run.cluster) if config.run.cluster else None
     if seat := seat_from_environment():
-        from meshwright.launch.seated import seated_ranks
+        from meshwright.launch.external import seated_ranks
 
         with seated_ranks(config, nproc, described, seat) as ranks:
             yield ranks
     else:
         # The server imports torch while this process does.
         with rank_server("meshwright.launch.local", "meshwright.launch.training") as context:
-            from meshwright.launch.local import LocalRanks
+            from meshwright.launch.local import LocalLauncher
 
-            yield LocalRanks(config, nproc, cpu_default, described, context)
+            yield LocalLauncher(config, nproc, cpu_default, described, context)

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo, RendezvousStoreInfo
 
-from meshwright.comm.store import TRANSPORT_TIMEOUT
+from meshwright.comm.mesh import TRANSPORT_TIMEOUT
 
 LOOPBACK = "127.0.0.1"
 

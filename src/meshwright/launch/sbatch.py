@@ -14,8 +14,8 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from meshwright.config.units import format_duration, parse_duration
 from meshwright.errors import InputError
-from meshwright.spec.durations import format_duration, parse_duration
 
 _USUAL_NOTICE_S = 300
 _SLURM_LOOKS_EVERY_S = 30

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
+from meshwright.cluster.hardware import Cluster, DeviceType
+from meshwright.cluster.importers.nvidia_smi import parse_topology
+from meshwright.cluster.nominal import Hardware, nominal_cluster
+from meshwright.cluster.placement import Location, as_occupied
 from meshwright.errors import InputError
 from meshwright.notices import tell
-from meshwright.planner.importers.nvidia_smi import parse_topology
-from meshwright.planner.nominal import Hardware, nominal_cluster
-from meshwright.planner.placement import Location, as_occupied
-from meshwright.spec.cluster import Cluster, DeviceType
 
 Islands = tuple[tuple[int, ...], ...]
 

@@ -6,18 +6,16 @@ from threading import Event
 
 import torch.distributed as dist
 
-from meshwright.comm.mesh import join_world, leave_world
-from meshwright.comm.store import another_connection
-from meshwright.kernels.device import claim_device
+from meshwright.cluster.hardware import DeviceType
+from meshwright.comm.mesh import another_connection, join_world, leave_world
+from meshwright.config.settings import RunConfig
+from meshwright.config.units import parse_duration
 from meshwright.launch.failure import Failure
 from meshwright.launch.seat import Seat
 from meshwright.launch.signals import on_stop_signals
-from meshwright.spec.cluster import DeviceType
-from meshwright.spec.durations import parse_duration
-from meshwright.spec.settings import RunConfig
+from meshwright.ops.device import claim_device
 from meshwright.trainer.rank_context import RankContext
-from meshwright.watch.diagnosis import Hang
-from meshwright.watch.heartbeat import DEFAULT_TIMEOUT_S
+from meshwright.watch.heartbeat import DEFAULT_TIMEOUT_S, Hang
 from meshwright.watch.watchdog import Watchdog
 
 

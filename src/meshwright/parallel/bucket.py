@@ -16,10 +16,10 @@ from torch import Tensor
 
 from meshwright.comm.group import Pending
 from meshwright.comm.mesh import Mesh
-from meshwright.kernels.gemm import Operand
-from meshwright.kernels.norm import sum_of_squares
+from meshwright.ops.gemm import Operand
+from meshwright.ops.update import sum_of_squares
 from meshwright.spec.buckets import BucketPlan
-from meshwright.spec.shard import Box, Shard
+from meshwright.spec.params import Box, Param
 
 Reader = Callable[[str, Box], Tensor]
 """Gives a box of the parameter with that name, from wherever its values come."""
@@ -65,7 +65,7 @@ class Bucket:
         """Of a buffer shaped like `master`, this rank's `part`."""
         return owned[self.plan.part(self._replica.index)]
 
-    def unique_pieces(self, owned: Tensor) -> Iterator[tuple[Shard, Box, Tensor]]:
+    def unique_pieces(self, owned: Tensor) -> Iterator[tuple[Param, Box, Tensor]]:
         """The boxes in a buffer shaped like `master` that this rank answers for. All ranks' cover the model once."""
         if self.plan.is_first_copy:
             part = self.own_part(owned)

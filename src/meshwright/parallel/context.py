@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from meshwright.comm.group import Group, Pending
-from meshwright.kernels.attention import add_block_gradients, merge_attention
-from meshwright.kernels.segments import Segments, attend_within, attend_within_backward
+from meshwright.ops.attention import add_block_gradients, merge_attention
+from meshwright.ops.segments import Segments, attend_within, attend_within_backward
 
 
 class _Block(NamedTuple):

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from meshwright.comm.group import Group
-from meshwright.kernels.device import to_device
-from meshwright.kernels.packed import Packing
-from meshwright.kernels.segments import Segments, Stretch
+from meshwright.ops.device import to_device
+from meshwright.ops.packed import Packing
+from meshwright.ops.segments import Segments, Stretch
 from meshwright.parallel.context import visible_parts
 from meshwright.spec.partition import zigzag_positions
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright.kernels.graph import run_and_record
 from meshwright.parallel.block import Chain, MicroBatch
 from meshwright.parallel.zero import ShardedParameters, Visit
 
@@ -68,3 +67,19 @@ class GraphedPasses:
         self._loss_sum += loss
         for index in reversed(range(self._blocks - 1)):
             flow = self._chain.block(index).backward(flow, saved.pop(), batch)
+
+
+def run_and_record(function: Callable[[], None]) -> Callable[[], None]:
+    """Run `function` once, and return what does its work on the device again, on the same memory.
+
+    The run compiles the kernels and lets the libraries choose theirs, which may not happen while recording.
+    """
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        function()
+    torch.cuda.current_stream().wait_stream(stream)
+    # NCCL's watchdog and a checkpoint's writer ask the device about their events meanwhile.
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        function()
+    return graph.replay

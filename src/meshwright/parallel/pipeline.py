@@ -11,8 +11,7 @@ from meshwright.comm.group import Pending
 from meshwright.comm.mesh import Mesh
 from meshwright.parallel.block import Chain, MicroBatch
 from meshwright.parallel.zero import ShardedParameters, Visit
-from meshwright.spec.schedule import Action, Pass, Phase, build_table, with_receives_first
-from meshwright.spec.schedule_check import validate_table
+from meshwright.spec.schedule import Action, Pass, Phase, build_table, validate_table, with_receives_first
 
 _MOST_SENDS_IN_FLIGHT = 2
 

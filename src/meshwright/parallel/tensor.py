@@ -11,8 +11,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from meshwright.comm.group import Group
-from meshwright.kernels.gemm import PLAIN, Gemm, Operand, for_wgrad, plain
-from meshwright.parallel.stream import Arrival, Stream
+from meshwright.ops.gemm import PLAIN, Gemm, Operand, for_wgrad, plain
+from meshwright.parallel.sequence import Arrival, Stream
 from meshwright.parallel.weight import Weight
 
 _Multiply = Callable[[Operand, Operand, Tensor | None], Tensor]

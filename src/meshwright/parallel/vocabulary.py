@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from meshwright.kernels.gemm import PLAIN
-from meshwright.kernels.loss import cross_entropy_in_place, logit_summary, logits_to_gradient, loss_chunk_tokens
+from meshwright.ops.gemm import PLAIN
+from meshwright.ops.loss import cross_entropy_in_place, logit_summary, logits_to_gradient, loss_chunk_tokens
 from meshwright.parallel.tensor import TensorParallel
 from meshwright.parallel.weight import Weight
 

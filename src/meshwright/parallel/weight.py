@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright.kernels.gemm import Gemm, Operand
+from meshwright.ops.gemm import Gemm, Operand
 from meshwright.parallel.bucket import Bucket
 
 

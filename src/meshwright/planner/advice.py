@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from meshwright.config.units import format_bytes, format_duration
 from meshwright.planner.request import Request
 from meshwright.planner.search import Priced, price
 from meshwright.planner.timing import Timing
 from meshwright.planner.warnings import settings_between
-from meshwright.spec.durations import format_duration
 from meshwright.spec.layout import divisors
-from meshwright.spec.sizes import format_bytes
 
 _WORTH_TRYING = 1.01
 PART_NAMES = {

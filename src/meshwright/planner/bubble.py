@@ -4,9 +4,9 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from meshwright.planner.workload import Workload, layers_by_stage
 from meshwright.spec.layout import Layout
 from meshwright.spec.schedule import pass_order, simulate
+from meshwright.spec.workload import Workload, layers_by_stage
 
 
 class Blocks(NamedTuple):

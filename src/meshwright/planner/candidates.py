@@ -6,14 +6,14 @@ from functools import lru_cache
 from itertools import permutations, product
 from typing import TypeVar
 
+from meshwright.config.settings import AXES, PipelineSchedule, Recompute
 from meshwright.errors import InputError
 from meshwright.planner.links import data_ranks_by_domain
 from meshwright.planner.request import Request
-from meshwright.planner.workload import stage_layers
 from meshwright.spec.layout import Layout, check_layout, divisors, simplest_layout
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.partition import layer_work
-from meshwright.spec.settings import AXES, PipelineSchedule, Recompute
+from meshwright.spec.workload import stage_layers
 
 T = TypeVar("T")
 _MOST_VIRTUAL_STAGES = 16

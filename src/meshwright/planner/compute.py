@@ -4,10 +4,10 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from meshwright.cluster.hardware import Device
 from meshwright.planner import constants
-from meshwright.planner.workload import Workload, widest
-from meshwright.spec.cluster import Device
 from meshwright.spec.layout import Layout
+from meshwright.spec.workload import Workload, widest
 
 _REFERENCE_SIZE = 8192  # The matrices' side and the sequence length at which a `Device` has its rates.
 _REFERENCE_HEAD_DIM = 128

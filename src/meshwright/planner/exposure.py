@@ -5,8 +5,8 @@ from typing import NamedTuple
 from meshwright.planner.bubble import Blocks, Stages
 from meshwright.planner.compute import Work
 from meshwright.planner.links import Route, exposed_s
-from meshwright.planner.workload import Workload, micro_batch_tokens, stream_rows, widest
 from meshwright.spec.layout import Layout
+from meshwright.spec.workload import Workload, micro_batch_tokens, stream_rows, widest
 
 
 class Cost(NamedTuple):

@@ -1,9 +1,9 @@
 """FLOPs: as the published MFU tables count them, and as a step really executes them."""
 
-from meshwright.planner.workload import Workload, widths
+from meshwright.models.llama.spec import VOCAB_ALIGNMENT
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import HEAD_ALIGNMENT, ModelSpec
-from meshwright.spec.parameters import VOCAB_ALIGNMENT
+from meshwright.spec.workload import Workload, widths
 
 
 def flops_per_token(model: ModelSpec, seq_len: int, causal: bool = False, gated_mlp: bool = True) -> int:

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import NamedTuple
 
+from meshwright.cluster.hardware import Cluster, Tier
 from meshwright.planner import constants
-from meshwright.spec.cluster import Cluster, Tier
 from meshwright.spec.layout import Layout
 
 

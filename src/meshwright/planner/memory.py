@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from meshwright.planner.memory_activations import Footprint, footprint
+from meshwright.cluster.hardware import DeviceType
+from meshwright.models.llama.memory import Footprint, footprint
 from meshwright.planner.memory_buckets import rank_buckets
-from meshwright.planner.memory_moments import Moments, made_whole
-from meshwright.planner.memory_pipeline import heavy_ranks
-from meshwright.planner.workload import Workload, layers_by_stage, micro_batch_tokens, widths
-from meshwright.spec.cluster import DeviceType
+from meshwright.planner.memory_peaks import PeakPoints, heavy_ranks, made_whole
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
+from meshwright.spec.workload import Workload, layers_by_stage, micro_batch_tokens, widths
 
 _FP32, _INT64 = 4, 8
 # Two sends stay referenced until later ones replace them, and one receive is posted ahead.
@@ -86,7 +85,7 @@ def _rank_peak(
         made_whole(elements, item, zero, shards, device_type) for elements in (layer, buckets.table)
     )
     micro_batches = layout.accumulation(workload.global_batch)
-    activations, buffers = Moments(layout, micro_batches, pp_index, stages, sizes, whole_layer, whole_table).peak()
+    activations, buffers = PeakPoints(layout, micro_batches, pp_index, stages, sizes, whole_layer, whole_table).peak()
     buffers += _lasting_bytes(workload, layout, micro_batches, sizes)
     if not workload.traits.chunked_loss:
         # Megatron-LM adds up gradients in place, and hands autograd a placeholder for each shape of matrix.

@@ -5,11 +5,11 @@ from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
+from meshwright.models.llama.spec import block_shards
 from meshwright.spec.buckets import ALIGNMENT
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.parameters import block_shards
-from meshwright.spec.shard import Copies
+from meshwright.spec.params import Copies
 
 
 class BucketSize(NamedTuple):

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
+from meshwright.cluster.hardware import Cluster
+from meshwright.cluster.presets import is_known_to_lack_fp8
+from meshwright.config.settings import LayoutSettings, Precision, RunConfig
 from meshwright.errors import InputError
-from meshwright.planner.peaks import is_known_to_lack_fp8
-from meshwright.planner.workload import Traits, Workload
-from meshwright.spec.cluster import Cluster
 from meshwright.spec.layout import check_device_count
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.settings import LayoutSettings, Precision, RunConfig
+from meshwright.spec.workload import Traits, Workload
 
 MOST_DEVICES = 2**20
 _MOST_SEQUENCES_A_DEVICE = 2**14

@@ -4,6 +4,10 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+from meshwright.cluster.hardware import Tier
+from meshwright.config.settings import AXES, CheckpointSettings, LayoutSettings
+from meshwright.config.units import parse_duration
+from meshwright.models.llama.spec import parameter_count
 from meshwright.planner.advice import advice, time_parts
 from meshwright.planner.bubble import phase_times_s, stages_of
 from meshwright.planner.checkpoints import checkpoint_interval_s, estimate_mtbf_s, goodput
@@ -14,11 +18,7 @@ from meshwright.planner.search import Priced, search, usable_bytes
 from meshwright.planner.timing import block_prices
 from meshwright.planner.traffic import axis_bytes
 from meshwright.planner.warnings import warnings_about
-from meshwright.spec.cluster import Tier
-from meshwright.spec.durations import parse_duration
 from meshwright.spec.layout import Layout
-from meshwright.spec.parameters import parameter_count
-from meshwright.spec.settings import AXES, CheckpointSettings, LayoutSettings
 
 LISTED = 5
 _STATE_BYTES_PER_PARAMETER = 12

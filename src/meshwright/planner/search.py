@@ -5,12 +5,12 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
+from meshwright.config.settings import PipelineSchedule
 from meshwright.planner import candidates
 from meshwright.planner.memory import Memory, peak_memory
 from meshwright.planner.request import Request
 from meshwright.planner.timing import Timing, compute_floor_s, step_time
 from meshwright.spec.layout import Layout
-from meshwright.spec.settings import PipelineSchedule
 
 USABLE_MEMORY_SHARE = 0.92
 """The rest is for the allocator's fragments, the CUDA context and NCCL's buffers."""

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from meshwright.cluster.hardware import Cluster
+from meshwright.config.settings import Recompute
 from meshwright.planner.bubble import Blocks, Stages, simulated_span_s, span_s, stages_of
 from meshwright.planner.compute import Work, host_s, optimizer_s, slowest_device, work
 from meshwright.planner.exposure import FREE, Cost, block_parameters, context_cost, data_s, pipeline_s, tensor_cost
 from meshwright.planner.links import Route, best_route, route, zero_routes
-from meshwright.planner.workload import Workload
-from meshwright.spec.cluster import Cluster
 from meshwright.spec.layout import Layout
-from meshwright.spec.settings import Recompute
+from meshwright.spec.workload import Workload
 
 
 @dataclass(frozen=True)

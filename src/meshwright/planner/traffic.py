@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 
+from meshwright.config.settings import AXES, PipelineSchedule
 from meshwright.planner.memory_buckets import BucketSize, rank_buckets
-from meshwright.planner.workload import Workload, micro_batch_tokens, stage_layers, stream_rows, widths
 from meshwright.spec.layout import Layout
 from meshwright.spec.partition import head_share, stage_blocks
 from meshwright.spec.schedule import Phase, pass_order
-from meshwright.spec.settings import AXES, PipelineSchedule
+from meshwright.spec.workload import Workload, micro_batch_tokens, stage_layers, stream_rows, widths
 
 _Entry = tuple[str, str, int]
 """Group, operation and bytes."""

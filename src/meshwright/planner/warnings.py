@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from meshwright.config.settings import AXES
+from meshwright.config.units import format_bytes
 from meshwright.planner.links import slowest_tier
 from meshwright.planner.request import Request
 from meshwright.planner.search import Priced, anything_fits, best_order, price, search, usable_bytes
-from meshwright.planner.workload import Traits, widest
 from meshwright.spec.layout import Layout, divisors
-from meshwright.spec.settings import AXES
-from meshwright.spec.sizes import format_bytes
+from meshwright.spec.workload import Traits, widest
 
 # A predicted loss below this is within the model's error.
 _NOTABLE_SLOWDOWN = 1.05

@@ -1,1 +1,1 @@
-"""Frozen descriptions that the planner and the trainer share. Nothing here imports torch."""
+"""Frozen descriptions, without torch: the model as blocks, its parameters, the layout, buckets and schedules."""

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
+from meshwright.models.llama.spec import block_shards
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.parameters import block_shards
+from meshwright.spec.params import Box, Copies, Param
 from meshwright.spec.partition import head_share, stage_blocks
-from meshwright.spec.shard import Box, Copies, Shard
 
 ALIGNMENT = 64
 """Every rank's part of a bucket is a multiple of this many elements."""
@@ -25,7 +25,7 @@ class BucketPlan:
     them equal bit for bit.
     """
 
-    shards: tuple[Shard, ...]
+    shards: tuple[Param, ...]
     blocks: frozenset[int]
     """The blocks that use it."""
     parts: int
@@ -57,7 +57,7 @@ class BucketPlan:
     def part(self, index: int, count: int = 1) -> slice:
         return slice(index * self.part_size, (index + count) * self.part_size)
 
-    def pieces(self, span: slice) -> Iterator[tuple[Shard, Box, int]]:
+    def pieces(self, span: slice) -> Iterator[tuple[Param, Box, int]]:
         """What lies in `span` of the bucket: boxes of parameters, each with its offset from the span's start."""
         for shard, offset in zip(self.shards, self.offsets, strict=False):
             start = max(offset, span.start)
@@ -68,7 +68,7 @@ class BucketPlan:
 
 def plan_buckets(model: ModelSpec, layout: Layout, seq_len: int, tp_index: int, pp_index: int) -> list[BucketPlan]:
     """A bucket for each block's matrices, and one for all of the rank's vectors, in order of first use."""
-    shards: dict[tuple[int | str, Copies | None], dict[str, Shard]] = defaultdict(dict)
+    shards: dict[tuple[int | str, Copies | None], dict[str, Param]] = defaultdict(dict)
     blocks: dict[tuple[int | str, Copies | None], set[int]] = defaultdict(set)
     for stage in stage_blocks(model, seq_len, layout.stages)[pp_index :: layout.pp]:
         for block in stage:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from meshwright.config.settings import AXES, LayoutSettings, PipelineSchedule, Recompute
 from meshwright.errors import InputError
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.settings import AXES, LayoutSettings, PipelineSchedule, Recompute
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from meshwright.comm.mesh import Mesh
-from meshwright.data.mixture import Mixture
-from meshwright.data.samples import digest
-from meshwright.kernels.device import to_device
+from meshwright.data.sample.mixture import Mixture
+from meshwright.data.sample.samples import digest
+from meshwright.ops.device import to_device
 from meshwright.parallel.block import MicroBatch
 from meshwright.parallel.documents import DocumentFinder
 from meshwright.spec.partition import even_share, zigzag_positions

@@ -3,9 +3,9 @@
 import statistics
 from collections import deque
 
+from meshwright.config.settings import CheckpointSettings
+from meshwright.config.units import format_duration, parse_duration
 from meshwright.planner.checkpoints import checkpoint_interval_s, estimate_mtbf_s
-from meshwright.spec.durations import format_duration, parse_duration
-from meshwright.spec.settings import CheckpointSettings
 
 # One step to compile, and two to learn what a step takes.
 _STEPS_BEFORE_TRIAL = 3

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.checkpoint.manifest import DamagedCheckpoint, DataState, RunState, read_manifest
+from meshwright.config.overrides import flatten
+from meshwright.config.toml_file import read_toml
 from meshwright.errors import InputError
-from meshwright.spec.hf_config import parse_config
-from meshwright.spec.overrides import flatten
-from meshwright.spec.toml_file import read_toml
+from meshwright.models.llama.config import parse_config
+from meshwright.runlog.folder import RunFolder
 from meshwright.trainer.job import Job
-from meshwright.trainer.run_folder import RunFolder
 
 
 def data_state(job: Job, position: int) -> DataState:
@@ -82,8 +82,8 @@ def has_work_left(job: Job, folder: RunFolder) -> bool:
             f"{folder.model} is from step {finished_at}, and would be replaced by an earlier one. "
             f"Use train.steps={finished_at} or more, or choose another run.dir."
         )
-    if steps := folder.shelf.steps():
-        for path in map(folder.shelf.folder, steps):
+    if steps := folder.checkpoints.steps():
+        for path in map(folder.checkpoints.folder, steps):
             with suppress(DamagedCheckpoint):
                 check_checkpoint(job, read_manifest(path).state, path)
                 break
@@ -99,7 +99,7 @@ def has_work_left(job: Job, folder: RunFolder) -> bool:
         return False
     if folder.model.exists() or any(event["kind"] == "checkpoint" for event in folder.events.records()):
         raise InputError(
-            f"The run in {folder.path} has come some way, and {folder.shelf.path} now has none to go on from. "
+            f"The run in {folder.path} has come some way, and {folder.checkpoints.path} now has none to go on from. "
             "Put the checkpoints back, or choose another run.dir to begin again."
         )
     if next(folder.metrics.records(), None):

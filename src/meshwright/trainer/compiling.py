@@ -8,12 +8,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from meshwright.checkpoint.manifest import DamagedCheckpoint, read_manifest
-from meshwright.spec.cluster import DeviceType
+from meshwright.cluster.hardware import DeviceType
+from meshwright.config.settings import TrainSettings
+from meshwright.config.toml_file import read_toml
+from meshwright.models.llama.spec import parameter_count
+from meshwright.runlog.folder import RunFolder
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.parameters import parameter_count
-from meshwright.spec.settings import TrainSettings
-from meshwright.spec.toml_file import read_toml
-from meshwright.trainer.run_folder import RunFolder
 from meshwright.watch.finding import Severity
 
 Decide = Callable[[Callable[[], bool]], bool]
@@ -69,7 +69,7 @@ def _missing_compiler(device_type: DeviceType) -> str | None:
 def _earlier_settings(folder: RunFolder) -> Mapping[str, Any]:
     """Those of the state that the run goes on from, or of a run that has finished without a checkpoint."""
     with suppress(OSError):
-        for step in folder.shelf.steps():
+        for step in folder.checkpoints.steps():
             with suppress(DamagedCheckpoint):
-                return read_manifest(folder.shelf.folder(step)).state.settings
+                return read_manifest(folder.checkpoints.folder(step)).state.settings
     return read_toml(folder.settings) if folder.model.exists() and folder.settings.exists() else {}

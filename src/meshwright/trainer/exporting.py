@@ -7,10 +7,10 @@ from pathlib import Path
 
 from meshwright.checkpoint.manifest import DamagedCheckpoint
 from meshwright.checkpoint.reader import open_step
+from meshwright.config.settings import WeightPrecision
 from meshwright.errors import InputError, RunError
 from meshwright.notices import tell
-from meshwright.spec.settings import WeightPrecision
-from meshwright.trainer.run_folder import RunFolder
+from meshwright.runlog.folder import RunFolder
 
 
 def export_checkpoint(folder: RunFolder, out: Path, step: int | None, precision: WeightPrecision | None) -> int:
@@ -31,10 +31,10 @@ def export_checkpoint(folder: RunFolder, out: Path, step: int | None, precision:
 def _export(folder: RunFolder, step: int, out: Path, precision: WeightPrecision | None) -> int:
     import torch
 
-    from meshwright.kernels.device import DTYPES
-    from meshwright.model.export import write_description, write_weights
+    from meshwright.models.export import write_description, write_weights
+    from meshwright.ops.device import DTYPES
 
-    checkpoint = open_step(folder.shelf, step)
+    checkpoint = open_step(folder.checkpoints, step)
     state, model = checkpoint.manifest.state, checkpoint.model
     trained_in = state.settings["train"]["precision"]
     if (dtype := DTYPES.get(precision or trained_in)) is None:

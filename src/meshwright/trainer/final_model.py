@@ -3,12 +3,12 @@
 import shutil
 
 from meshwright.comm.mesh import Mesh
-from meshwright.model.export import export_order, write_description, write_weights
-from meshwright.parallel.assemble import Assembler
-from meshwright.spec.parameters import parameter_shapes
+from meshwright.models.export import export_order, write_description, write_weights
+from meshwright.models.llama.spec import parameter_shapes
+from meshwright.parallel.zero import Assembler
+from meshwright.runlog.folder import RunFolder
 from meshwright.storage import sync
 from meshwright.trainer.job import Job
-from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.step import Trainer
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from meshwright.checkpoint.manifest import DamagedCheckpoint
 from meshwright.checkpoint.reader import open_step
 from meshwright.errors import InputError
-from meshwright.trainer.run_folder import RunFolder
+from meshwright.runlog.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ def inspect_checkpoints(folder: RunFolder) -> list[Inspection]:
     """Oldest first."""
     inspections = []
     for step in reversed(folder.saved_steps()):
-        path = folder.shelf.folder(step)
+        path = folder.checkpoints.folder(step)
         try:
-            checkpoint = open_step(folder.shelf, step)
+            checkpoint = open_step(folder.checkpoints, step)
             checkpoint.verify()
         except InputError as error:
             # A running job may have pruned it meanwhile.

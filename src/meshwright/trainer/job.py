@@ -6,27 +6,26 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from meshwright.data.mixture import Mixture
+from meshwright.cluster.hardware import Cluster
+from meshwright.cluster.presets import CLUSTERS
+from meshwright.config.data_sources import with_paths
+from meshwright.config.files import is_hub_name, read_json_object
+from meshwright.config.settings import ModelSettings, Precision, RunConfig
+from meshwright.data.sample.mixture import Mixture
 from meshwright.data.tokenizer import TOKENIZER_FILES, Tokenizer
 from meshwright.errors import InputError
-from meshwright.kernels.device import choose_precision
-from meshwright.model.pretrained import WEIGHT_FILES, PretrainedWeights, has_weights, open_pretrained
+from meshwright.models.presets import PRESETS
+from meshwright.models.pretrained import WEIGHT_FILES, PretrainedWeights, has_weights, open_pretrained
+from meshwright.models.source import ModelSource, open_model_source
+from meshwright.ops.device import choose_precision
 from meshwright.planner.request import Request, make_request
 from meshwright.planner.search import Priced, search
 from meshwright.planner.warnings import Caution, warnings_about
-from meshwright.spec.cluster import Cluster
-from meshwright.spec.cluster_presets import CLUSTERS
-from meshwright.spec.data_sources import with_paths
-from meshwright.spec.files import read_json_object
-from meshwright.spec.hub import is_hub_name
+from meshwright.runlog.folder import RunFolder
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.presets import PRESETS
-from meshwright.spec.settings import ModelSettings, Precision, RunConfig
-from meshwright.spec.source import ModelSource, open_model_source
 from meshwright.trainer.compiling import Compiling, Decide, decide_compiling
 from meshwright.trainer.job_data import open_job_data
-from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.validation_plan import check_validation_settings, plan_validation
 
 _HOPELESS = 1.1

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from meshwright.config.data_sources import Source, sources_of
+from meshwright.config.settings import DataSettings, RunConfig
 from meshwright.data.corpus import Corpus, open_corpus
-from meshwright.data.mixture import Mixture
+from meshwright.data.sample.mixture import Mixture
 from meshwright.data.tokenizer import ByteTokenizer, Tokenizer, has_tokenizer, load_tokenizer
 from meshwright.errors import InputError
-from meshwright.spec.data_sources import Source, sources_of
-from meshwright.spec.settings import DataSettings, RunConfig
-from meshwright.spec.source import ModelSource
+from meshwright.models.source import ModelSource
 
 # Runs with different seeds are then judged on the same samples.
 _VALIDATION_SEED = 0

@@ -6,24 +6,24 @@ from functools import partial
 from typing import Any
 
 from meshwright.comm.mesh import build_mesh
-from meshwright.dashboards.choice import sinks_asked_for
-from meshwright.dashboards.keeper import sinks_running
 from meshwright.errors import RunError
-from meshwright.kernels.device import peak_memory_bytes
+from meshwright.ops.device import peak_memory_bytes
+from meshwright.runlog.dashboards.keeper import sinks_running
+from meshwright.runlog.dashboards.sink import sinks_asked_for
+from meshwright.runlog.folder import RunFolder
+from meshwright.runlog.progress import progress_display
 from meshwright.trainer.batch import BatchReader
 from meshwright.trainer.final_model import write_final_model
 from meshwright.trainer.garbage import collection_in_step
 from meshwright.trainer.job import Job
 from meshwright.trainer.meter import Meter
 from meshwright.trainer.opening import open_attempt
-from meshwright.trainer.progress import progress_display
 from meshwright.trainer.rank_context import RankContext
 from meshwright.trainer.resume import restore
-from meshwright.trainer.roll_call import Answer, roll_call
-from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.saving import Checkpointer
 from meshwright.trainer.self_check import check_kernels
 from meshwright.trainer.step import Trainer
+from meshwright.trainer.step_reports import StepReport, gather_step_reports
 from meshwright.trainer.tracing import traced
 from meshwright.trainer.validation import Validator
 from meshwright.trainer.watching import Watchers
@@ -59,7 +59,7 @@ class Loop:
         with ExitStack() as sinks:
             sinks.enter_context(sinks_running(names, self._folder.path, self._step, tell))
             self._train(stop_after)
-            with self._context.watchdog.patience():
+            with self._context.watchdog.extended_timeout():
                 self._close(is_trial=stop_after is not None)
                 sinks.close()
                 # No rank may leave while another still needs it.
@@ -98,7 +98,7 @@ class Loop:
                     if heard.wants_save or stopping or self._step == steps:
                         self._save(self._saves, heard)
 
-    def _train_one_step(self, batches: BatchReader) -> tuple[dict[str, Any], Answer]:
+    def _train_one_step(self, batches: BatchReader) -> tuple[dict[str, Any], StepReport]:
         step, saves = self._step + 1, self._saves
         positions = range(self._position, self._position + self._job.config.train.global_batch)
         self._watchers.before_step(step, positions)
@@ -106,7 +106,7 @@ class Loop:
             batch, digest = batches.read(positions, step)
         with self._timer.stepping():
             result = self._trainer.step(batch)
-        own = Answer(
+        own = StepReport(
             digest,
             peak_memory_bytes(self._mesh.device),
             wants_stop=self._context.stop_request.is_set(),
@@ -115,7 +115,7 @@ class Loop:
             attended_pairs=batch.attended_pairs,
         )
         # The last step's events are read only now, while the device is busy with this one.
-        roll = roll_call(self._mesh, own, self._last_timings(), self._watchers.replicas.checksums(step))
+        roll = gather_step_reports(self._mesh, own, self._last_timings(), self._watchers.replicas.checksums(step))
         self._last_timings = self._timer.take()
         metrics = self._meter.measure(batch, result, roll, positions.stop)
         self._watchers.after_step(metrics, roll)
@@ -126,7 +126,7 @@ class Loop:
     def _validate_if_due(self) -> dict[str, float]:
         if not self._validator or not self._validator.plan.is_due(self._step):
             return {}
-        with self._context.watchdog.patience():
+        with self._context.watchdog.extended_timeout():
             figures = self._validator.measure(self._step, self._context.stop_request.is_set)
         self._meter.restart_clock()
         return figures
@@ -136,16 +136,16 @@ class Loop:
         if self._step + 1 not in self._job.config.run.profile_steps:
             yield
             return
-        with self._context.watchdog.patience():
+        with self._context.watchdog.extended_timeout():
             with traced(self._mesh, self._folder, self._step + 1):
                 yield
             self._mesh.barrier()
         self._meter.restart_clock()
 
-    def _save(self, saves: Checkpointer, heard: Answer) -> None:
+    def _save(self, saves: Checkpointer, heard: StepReport) -> None:
         if heard.is_saving:
             # All wait for the slowest writer here, and not in the next step, where it would look like a hang.
-            with self._context.watchdog.patience():
+            with self._context.watchdog.extended_timeout():
                 saves.wait()
                 self._mesh.barrier()
         self._watchers.replicas.check_everything(self._step)

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
+from meshwright.cluster.presets import datasheet_peak_flops
 from meshwright.comm.mesh import Mesh
-from meshwright.kernels.device import device_name, measure_matmul_flops, to_device
+from meshwright.ops.device import device_name, measure_matmul_flops, to_device
 from meshwright.planner.flops import flops_per_token
-from meshwright.planner.peaks import datasheet_peak_flops
 from meshwright.spec.model import ModelSpec
 from meshwright.trainer.batch import Batch
-from meshwright.trainer.roll_call import Roll
 from meshwright.trainer.step import StepResult
+from meshwright.trainer.step_reports import StepReports
 
 
 class Meter:
@@ -29,7 +29,7 @@ class Meter:
     def restart_clock(self) -> None:
         self._step_began = time.perf_counter()
 
-    def measure(self, batch: Batch, result: StepResult, roll: Roll, position: int) -> dict[str, Any]:
+    def measure(self, batch: Batch, result: StepResult, roll: StepReports, position: int) -> dict[str, Any]:
         began = self._step_began
         self.restart_clock()
         step_time_s = self._step_began - began

@@ -1,15 +1,23 @@
-"""Rank 0 puts the run's folder in order before an attempt's first step."""
+"""Before an attempt's first step, rank 0 puts the run's folder in order, and says what is trained and what changed."""
 
 import json
 import shutil
+from collections.abc import Iterator
 from dataclasses import asdict, replace
+from typing import Any
 
+from meshwright.cluster.nominal import NOMINAL
+from meshwright.data.corpus import Corpus
+from meshwright.data.read.formats import note_on_repeats, origin_of
+from meshwright.models.llama.spec import parameter_count
+from meshwright.models.pretrained import has_weights
 from meshwright.planner.result import make_plan
+from meshwright.runlog.folder import RunFolder
 from meshwright.storage import replace_file, sync
-from meshwright.trainer.announcements import announce_changes, announce_job, announce_return
+from meshwright.trainer.compatibility import data_begins_anew, data_differences, training_differences
 from meshwright.trainer.job import Job
 from meshwright.trainer.resume import Start
-from meshwright.trainer.run_folder import RunFolder
+from meshwright.watch.finding import Finding, Severity
 
 _LIFE_EVENTS = ("start", "stop", "finish")
 
@@ -21,10 +29,10 @@ def open_attempt(job: Job, folder: RunFolder, start: Start) -> None:
     ]
     steps_logged = max((line["step"] for line in folder.metrics.records()), default=0)
     for step, damage in start.damaged.items():
-        aside = folder.shelf.set_aside(step)
+        aside = folder.checkpoints.set_aside(step)
         message = f"{damage} This damaged checkpoint is now {aside.name}, and the one of step {start.step} is used."
         folder.log_event("checkpoint_damaged", "warning", message)
-    folder.shelf.clear_scratch()
+    folder.checkpoints.clear_scratch()
     folder.metrics.cut(start.step)
     # With no step left to train, the settings that made the model stay on record.
     if start.step < job.config.train.steps or not folder.settings.exists():
@@ -55,3 +63,128 @@ def _keep_plan(job: Job, folder: RunFolder) -> None:
     tokens = config.train.steps * request.workload.tokens_per_step
     plan = make_plan(request, config.model.source or "", config.checkpoint, tokens)
     replace_file(folder.path / "plan.json", json.dumps({"version": 1, **asdict(plan)}).encode())
+
+
+def announce_return(folder: RunFolder, last: dict[str, Any], step: int, lost: int) -> None:
+    origin = f"the checkpoint of step {step}" if step else "the beginning, because no checkpoint was saved"
+    if last["kind"] in ("stop", "finish"):
+        folder.log_event("resume", "info" if step else "warning", f"Resuming from {origin}.", step=step)
+    else:
+        cause = "The last attempt ended abruptly." if last["kind"] == "start" else last["message"].partition("\n")[0]
+        message = f"{cause} Restarting from {origin}; {lost} step(s) will be redone."
+        folder.log_event("restart", "warning", message, step=step, steps_lost=lost)
+
+
+def announce_job(job: Job, folder: RunFolder, start: Start) -> None:
+    config, model = job.config, job.source.spec
+    tokens = config.train.steps * job.request.workload.tokens_per_step
+    folder.log_event(
+        "start",
+        "info",
+        f"Training {config.model.source} ({parameter_count(model):,} parameters, {config.model.init} weights, "
+        f"{config.train.precision}) for {config.train.steps:,} steps, {tokens:,} tokens.",
+    )
+    for note in notes_on_data(job, start):
+        folder.log_event(*note)
+    _announce_layout(job, folder)
+    folder.log_event("compile", job.compiling.severity, job.compiling.message, compile=config.train.compile)
+    if config.optimizer.warmup_steps > config.train.steps:
+        message = f"The run ends at step {config.train.steps}, before the warm-up reaches optimizer.lr."
+        folder.log_event("warmup", "warning", message)
+    if not job.pretrained and job.source.folder and has_weights(job.source.folder):
+        folder.log_event("init", "info", f"model.init=random, so the weights of {config.model.source} are not used.")
+    if job.seq_len > model.max_positions:
+        message = f"data.seq_len={job.seq_len} exceeds the model's max_position_embeddings={model.max_positions}."
+        folder.log_event("seq_len", "warning", message)
+    if job.tokenizer and job.pretrained and config.data.tokenizer != config.model.source:
+        message = f"These pretrained weights get the tokenizer {config.data.tokenizer}, which did not come with them."
+        folder.log_event("tokenizer", "warning", message)
+
+
+def _announce_layout(job: Job, folder: RunFolder) -> None:
+    cluster, planned = job.request.cluster, [key for key, value in job.request.fixed if value is None]
+    message = f"Layout on {job.layout.devices} {cluster.device.type} rank(s): {job.layout}."
+    if planned:
+        basis = "nominal speeds" if cluster.name == NOMINAL else f"the cluster {cluster.name}"
+        message += f" Planned for {basis}: {', '.join(planned)}."
+    folder.log_event("layout", "info", message)
+    if moved := sum(place != rank for place, rank in enumerate(job.launcher_ranks)):
+        message = f"Renumbered {moved} of the launcher's ranks, so that neighbours in the mesh share the fastest links."
+        folder.log_event("rank_map", "info", message, launcher_ranks=job.launcher_ranks)
+    for kind, message, is_costly in job.cautions:
+        hint = " These speeds are nominal; `meshwright probe` and run.cluster give the real ones."
+        severity: Severity = "warning" if is_costly or kind in ("placement", "memory") else "info"
+        folder.log_event(kind, severity, message + hint * (kind == "placement" and cluster.name == NOMINAL))
+
+
+def announce_changes(job: Job, folder: RunFolder, start: Start) -> None:
+    if start.saved is None:
+        return
+    if changes := data_differences(job, start.saved):
+        effect = "begins anew" if data_begins_anew(job, start.saved) else "goes on, with other document boundaries"
+        folder.log_event("data_changed", "warning", f"The data {effect} ({'; '.join(changes)}).")
+    was, now = start.saved.settings["data"].get("validation"), job.config.data.model_dump()["validation"]
+    if was and now and was != now:
+        message = f"data.validation was {was} and is {now}. Validation losses before and after may not compare."
+        folder.log_event("settings_changed", "warning", message)
+    if changes := training_differences(job, start.saved.settings):
+        message = f"Settings differ from the checkpoint's ({'; '.join(changes)})."
+        if (
+            start.saved.settings["train"].get("steps") != job.config.train.steps
+            and job.config.optimizer.schedule != "constant"
+        ):
+            message += f" The learning rate follows the {job.config.optimizer.schedule} schedule for the new length."
+        folder.log_event("settings_changed", "warning", message)
+
+
+_SEARCHED_TOKENS = 2**24
+
+
+def notes_on_data(job: Job, start: Start) -> Iterator[Finding]:
+    yield from _epochs(job, start)
+    for mixture in filter(None, (job.samples, job.validation)):
+        for source in mixture.sources:
+            yield from _doubts(job, source.corpus)
+    if note := note_on_repeats(file for source in job.samples.sources for file in source.corpus.files):
+        yield Finding("data", "warning", note)
+    if job.validation:
+        yield from _leaks(*([source.corpus for source in mixture.sources] for mixture in (job.samples, job.validation)))
+
+
+def _leaks(trained_on: list[Corpus], held_out: list[Corpus]) -> Iterator[Finding]:
+    fingerprints = {corpus.fingerprint for corpus in trained_on}
+    origins = {origin_of(file) for corpus in trained_on for file in corpus.files}
+    for corpus in held_out:
+        shared = next((file for file in corpus.files if origin_of(file) in origins), None)
+        if leaked := corpus.source if corpus.fingerprint in fingerprints else shared:
+            yield Finding("data", "warning", f"The validation data {leaked} is also trained on.")
+
+
+def _epochs(job: Job, start: Start) -> Iterator[Finding]:
+    mixture, train = job.samples, job.config.train
+    counts = mixture.counts(start.position + (train.steps - start.step) * train.global_batch)
+    for source, weight, count in zip(mixture.sources, mixture.weights, counts, strict=True):
+        share = f"{100 * weight / sum(mixture.weights):.3g}% of the samples, " if len(counts) > 1 else ""
+        epochs = f"{float(f'{count / source.per_epoch:.3g}'):,g} epochs of {source.corpus.tokens:,} tokens"
+        unused = "" if count else " The run ends before its first turn."
+        yield Finding("data", "warning" if unused else "info", f"{source.corpus.source}: {share}{epochs}.{unused}")
+
+
+def _doubts(job: Job, corpus: Corpus) -> Iterator[Finding]:
+    if corpus.tokenizer_fingerprint and not job.tokenizer:
+        message = f"The trained model will have no tokenizer. Set data.tokenizer to the one that made {corpus.source}."
+        yield Finding("data", "warning", message)
+    if job.tokenizer and corpus.scan.highest.id >= job.tokenizer.vocab_size:
+        message = (
+            f"{corpus.source} has the id {corpus.scan.highest.id}, and the tokenizer {job.config.data.tokenizer} has "
+            f"only {job.tokenizer.vocab_size}. If another tokenizer made the ids, set data.tokenizer."
+        )
+        yield Finding("data", "warning", message)
+    searched = min(corpus.tokens, _SEARCHED_TOKENS)
+    end_id = job.end_id if job.config.data.document_mask and corpus.end_id is None else None
+    if end_id is not None and not corpus.holds(end_id, among_first=searched):
+        message = (
+            f"The end token {end_id} is not among the first {searched:,} tokens of {corpus.source}, so "
+            "data.document_mask finds no documents there. If another token ends them, set data.end_id."
+        )
+        yield Finding("data", "warning", message)

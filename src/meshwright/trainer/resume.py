@@ -11,11 +11,11 @@ from meshwright.checkpoint.manifest import DamagedCheckpoint, RunState
 from meshwright.checkpoint.reader import Checkpoint, open_step
 from meshwright.comm.mesh import Mesh
 from meshwright.errors import InputError
-from meshwright.model.random_init import RandomWeights
-from meshwright.spec.shard import Box
+from meshwright.models.random_init import RandomWeights
+from meshwright.runlog.folder import RunFolder
+from meshwright.spec.params import Box
 from meshwright.trainer.compatibility import check_checkpoint, data_begins_anew
 from meshwright.trainer.job import Job
-from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.step import Trainer
 
 
@@ -33,12 +33,12 @@ def restore(job: Job, mesh: Mesh, trainer: Trainer, folder: RunFolder, store: di
     """All ranks call this. It writes nothing."""
     # One listing for all, because a network file system may show its clients different ones.
     if mesh.rank == 0:
-        store.set("checkpoints", json.dumps(folder.shelf.steps()))
+        store.set("checkpoints", json.dumps(folder.checkpoints.steps()))
     damaged: dict[int, str] = {}
     for step in json.loads(store.get("checkpoints")):
         key, state = f"damage/{step}", None
         try:
-            state = _load(job, mesh, trainer, open_step(folder.shelf, step))
+            state = _load(job, mesh, trainer, open_step(folder.checkpoints, step))
         except DamagedCheckpoint as error:
             store.compare_set(key, "", str(error))
         mesh.barrier()

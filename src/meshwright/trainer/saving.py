@@ -11,14 +11,14 @@ from meshwright.checkpoint.manifest import KINDS, VERSION, FileRecord, Manifest,
 from meshwright.checkpoint.saver import Publisher, SaveOutcome, Saver
 from meshwright.checkpoint.shard_file import Piece
 from meshwright.comm.mesh import Mesh
+from meshwright.config.units import format_duration
 from meshwright.errors import RunError
-from meshwright.kernels.staging import HostCopies
-from meshwright.spec.durations import format_duration
-from meshwright.spec.parameters import parameter_shapes
+from meshwright.models.llama.spec import parameter_shapes
+from meshwright.ops.staging import HostCopies
+from meshwright.runlog.folder import RunFolder
 from meshwright.trainer.cadence import Cadence
 from meshwright.trainer.compatibility import data_state
 from meshwright.trainer.job import Job
-from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.step import Trainer
 from meshwright.watch.finding import name_ranks
 
@@ -44,7 +44,7 @@ class Checkpointer:
         ]
         attempt = store.compare_set("saver", "", uuid.uuid4().hex[:8]).decode()
         publisher = Publisher(self._describe, job.config.checkpoint.keep, self._report) if mesh.rank == 0 else None
-        self._saver = Saver(folder.shelf, store, attempt, mesh.rank, mesh.world.size, pieces, publisher)
+        self._saver = Saver(folder.checkpoints, store, attempt, mesh.rank, mesh.world.size, pieces, publisher)
         self._cadence = self._new_cadence() if mesh.rank == 0 else None
         self._outcomes: deque[SaveOutcome] = deque()
         self._errors_in_a_row: list[str] = []
@@ -143,7 +143,7 @@ class Checkpointer:
             times = (
                 f"a pause of {format_duration(self._pause_s)} and {format_duration(outcome.flush_s)} in the background"
             )
-            message = f"Saved {self._folder.shelf.folder(step).name}, with {times}."
+            message = f"Saved {self._folder.checkpoints.folder(step).name}, with {times}."
             log("checkpoint", "info", message, show=False, step=step, pause_s=self._pause_s, flush_s=outcome.flush_s)
         if outcome.pruning_error:
             log("checkpoint_pruning", "warning", f"An old checkpoint could not be removed: {outcome.pruning_error}.")

@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 
 from meshwright.comm.mesh import Mesh
-from meshwright.kernels.checks import KernelChecks
-from meshwright.kernels.choice import CHOICE
-from meshwright.kernels.fusion import intercepting
-from meshwright.planner.workload import widths
+from meshwright.config.settings import RunConfig
+from meshwright.ops.checks import KernelChecks
+from meshwright.ops.choice import CHOICE
+from meshwright.ops.fusion import intercepting
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.settings import RunConfig
+from meshwright.spec.workload import widths
 from meshwright.trainer.batch import cut_micro_batches
 from meshwright.trainer.step import Trainer
 

@@ -7,19 +7,19 @@ from typing import NamedTuple
 from torch import Tensor
 
 from meshwright.comm.mesh import Mesh
-from meshwright.kernels.device import DTYPES
-from meshwright.model.decoder import Decoder
+from meshwright.config.settings import RunConfig
+from meshwright.models.llama.blocks import Decoder
+from meshwright.ops.device import DTYPES
+from meshwright.optim.adamw import AdamW, OnePassAdamW
+from meshwright.optim.learning_rate import learning_rate
 from meshwright.parallel.graphed import GraphedPasses
 from meshwright.parallel.pipeline import Pipeline
 from meshwright.parallel.zero import ShardedParameters
 from meshwright.spec.buckets import plan_buckets
-from meshwright.spec.learning_rate import learning_rate
 from meshwright.spec.model import ModelSpec
+from meshwright.spec.params import Box, Param
 from meshwright.spec.partition import stage_blocks
-from meshwright.spec.settings import RunConfig
-from meshwright.spec.shard import Box, Shard
 from meshwright.trainer.batch import Batch
-from meshwright.trainer.optimizer import AdamW, OnePassAdamW
 
 
 class StepResult(NamedTuple):
@@ -79,6 +79,6 @@ class Trainer:
         for bucket in self.parameters.buckets:
             bucket.publish_master()
 
-    def unique_pieces(self, buffers: Sequence[Tensor]) -> Iterator[tuple[Shard, Box, Tensor]]:
+    def unique_pieces(self, buffers: Sequence[Tensor]) -> Iterator[tuple[Param, Box, Tensor]]:
         for bucket, buffer in zip(self.parameters.buckets, buffers, strict=True):
             yield from bucket.unique_pieces(buffer)

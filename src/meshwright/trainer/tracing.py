@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from meshwright.comm.mesh import Mesh
-from meshwright.trainer.run_folder import RunFolder
+from meshwright.runlog.folder import RunFolder
 
 
 @contextmanager

@@ -7,13 +7,13 @@ from collections.abc import Callable
 import torch
 
 from meshwright.comm.mesh import Mesh
-from meshwright.data.mixture import Mixture
-from meshwright.kernels.device import to_device
+from meshwright.data.sample.mixture import Mixture
+from meshwright.ops.device import to_device
 from meshwright.parallel.block import MicroBatch
 from meshwright.parallel.vocabulary import IGNORED
+from meshwright.runlog.folder import RunFolder
 from meshwright.trainer.batch import cut_micro_batches
 from meshwright.trainer.job import Job
-from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.step import Trainer
 from meshwright.trainer.validation_plan import plan_validation
 from meshwright.watch.finding import Severity
@@ -45,7 +45,7 @@ class Validator:
         for start in everything[::batch]:
             is_late = step < self.plan.last_step and wants_stop() and time.perf_counter() - began > GRACE_S
             # Each round counts as progress, so the whole may take any time.
-            with self._watchdog.patience():
+            with self._watchdog.extended_timeout():
                 round_sum, late_ranks = self._round(everything[start : start + batch], is_late)
             loss_sum += round_sum
             if late_ranks and start + batch < len(everything):

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
+from meshwright.config.settings import RunConfig
 from meshwright.errors import InputError
-from meshwright.spec.settings import RunConfig
 
 _MOST_BY_DEFAULT = 10
 _DEFAULT_SHARE_OF_WORK = 0.1

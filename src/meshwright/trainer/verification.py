@@ -11,18 +11,18 @@ import xxhash
 from meshwright.comm.group import Group
 from meshwright.comm.ledger import Ledger
 from meshwright.comm.mesh import Mesh, build_mesh
+from meshwright.config.settings import Precision
 from meshwright.errors import RunError
-from meshwright.kernels.choice import CHOICE
-from meshwright.kernels.device import DTYPES
-from meshwright.model.random_init import RandomWeights
+from meshwright.models.llama.spec import block_shards, parameter_shapes
+from meshwright.models.random_init import RandomWeights
 from meshwright.notices import tell
-from meshwright.parallel.assemble import Assembler
+from meshwright.ops.choice import CHOICE
+from meshwright.ops.device import DTYPES
 from meshwright.parallel.bucket import Bucket
+from meshwright.parallel.zero import Assembler
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.parameters import block_shards, parameter_shapes
-from meshwright.spec.settings import Precision
-from meshwright.spec.shard import whole_box
+from meshwright.spec.params import whole_box
 from meshwright.trainer.batch import read_batch
 from meshwright.trainer.job import Job
 from meshwright.trainer.rank_context import RankContext

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, replace
 
+from meshwright.config.settings import Precision
+from meshwright.config.units import format_bytes
 from meshwright.errors import InputError
 from meshwright.planner.memory import peak_memory
 from meshwright.planner.request import Request
 from meshwright.planner.search import usable_bytes
-from meshwright.planner.workload import Workload
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.settings import Precision
-from meshwright.spec.sizes import format_bytes
+from meshwright.spec.workload import Workload
 
 # One device does the work of all, and should be done in about a minute.
 _MOST_TOKENS = {"cpu": 2**14, "cuda": 2**19}

@@ -12,20 +12,19 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from meshwright.comm.mesh import Mesh
-from meshwright.planner.workload import widths
-from meshwright.spec.toml_file import read_toml
+from meshwright.config.toml_file import read_toml
+from meshwright.runlog.folder import RunFolder
+from meshwright.spec.workload import widths
 from meshwright.trainer.compatibility import data_begins_anew, training_differences
 from meshwright.trainer.job import Job
 from meshwright.trainer.resume import Start
-from meshwright.trainer.roll_call import Roll
-from meshwright.trainer.run_folder import RunFolder
 from meshwright.trainer.step import Trainer
+from meshwright.trainer.step_reports import StepReports
 from meshwright.watch import curves
-from meshwright.watch.attention_load import relative_load
 from meshwright.watch.finding import Corruption, Finding
 from meshwright.watch.non_finite import explain_non_finite
 from meshwright.watch.order import check_epochs, position_mismatch
-from meshwright.watch.pace import WINDOW, PaceWatcher
+from meshwright.watch.pace import WINDOW, PaceWatcher, relative_load
 from meshwright.watch.replicas import ReplicaWatcher
 from meshwright.watch.verdict import give_verdict
 
@@ -55,7 +54,7 @@ class Watchers:
     def before_step(self, step: int, positions: range) -> None:
         self._tell(check_epochs(self._job.samples, positions, step))
 
-    def after_step(self, line: Mapping[str, Any], roll: Roll) -> None:
+    def after_step(self, line: Mapping[str, Any], roll: StepReports) -> None:
         step, job = line["step"], self._job
         if not math.isfinite(line["loss"] + line["grad_norm"]):
             what = f"loss {line['loss']} and gradient norm {line['grad_norm']}"
@@ -73,7 +72,7 @@ class Watchers:
             queries = job.request.workload.tokens_per_step // self._mesh.data.size
             self._previous_loads = relative_load(job.source.spec, job.seq_len, roll.attended_pairs / queries)
 
-    def _watch_pace(self, line: Mapping[str, Any], roll: Roll) -> None:
+    def _watch_pace(self, line: Mapping[str, Any], roll: StepReports) -> None:
         window = self._pace.add(line["step"], line["step_time_s"], roll.timings, self._previous_loads)
         if window is None:
             return

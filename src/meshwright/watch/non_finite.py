@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshwright.comm.mesh import Mesh
-from meshwright.kernels.device import to_device
+from meshwright.ops.device import to_device
 from meshwright.parallel.bucket import Bucket
 from meshwright.watch.finding import Corruption, name_ranks
 

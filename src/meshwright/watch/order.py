@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from meshwright.data.mixture import Mixture
-from meshwright.data.samples import Samples
+from meshwright.data.sample.mixture import Mixture
+from meshwright.data.sample.samples import Samples
 from meshwright.watch.finding import Corruption, Finding
 
 _COMPARED = 64

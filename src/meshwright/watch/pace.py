@@ -1,4 +1,4 @@
-"""Who and what holds the run back: a straggler, a starved loader, or a sag against the run's own beginning."""
+"""Who and what holds the run back: a straggler, a starved loader, or a sag against the run's own earlier speed."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from meshwright.spec.durations import format_duration
+from meshwright.config.units import format_duration
+from meshwright.spec.model import ModelSpec
 from meshwright.watch.finding import Finding, name_ranks
 from meshwright.watch.timings import Timings
 
@@ -132,3 +133,14 @@ class PaceWatcher:
         part = max(growth_s, key=lambda part: growth_s[part])
         what = {"own": "computing", "world": "waiting for the slowest rank"}.get(part, f"waiting for {part} traffic")
         yield Finding("slowdown", "warning", f"{message} Most of the rise is in {what}.")
+
+
+# What a FLOP of attention costs on an H100 against one of a matrix product, rounded so as to excuse too much.
+_VARIABLE_LENGTH_COST, _DENSE_COST = 3.0, 1.5
+
+
+def relative_load(model: ModelSpec, seq_len: int, keys_per_query: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The most that a layer should take, against one without the mask."""
+    matrices, per_key = model.layer_matmul_parameters, 2 * model.heads * model.head_dim
+    unmasked = matrices + _DENSE_COST * per_key * seq_len / 2
+    return (matrices + _VARIABLE_LENGTH_COST * per_key * keys_per_query) / unmasked

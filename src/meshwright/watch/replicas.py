@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from meshwright.comm.mesh import Mesh
-from meshwright.kernels.device import to_device
+from meshwright.ops.device import to_device
 from meshwright.parallel.bucket import Bucket
 from meshwright.watch.finding import Corruption, name_ranks
 

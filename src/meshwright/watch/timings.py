@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from meshwright.comm.stopwatch import Stopwatch
+from meshwright.comm.ledger import Stopwatch
 
 
 class Timings(NamedTuple):

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from meshwright.cluster.nominal import NOMINAL
+from meshwright.cluster.presets import DEVICES, datasheet_peak_flops
+from meshwright.config.units import format_duration
 from meshwright.planner.advice import PART_NAMES, time_parts
-from meshwright.planner.nominal import NOMINAL
-from meshwright.planner.peaks import datasheet_peak_flops
 from meshwright.planner.request import Request
 from meshwright.planner.result import predicted_mfu
 from meshwright.planner.search import Priced, search
 from meshwright.planner.warnings import PLANNED_KEYS, Caution, freeing, settings_between
-from meshwright.spec.cluster_presets import DEVICES
-from meshwright.spec.durations import format_duration
 from meshwright.watch.pace import Window
 
 MFU_LINE = 0.35

@@ -14,11 +14,12 @@ from pathlib import Path
 import torch.distributed as dist
 
 from meshwright.comm.ledger import Ledger
-from meshwright.watch.diagnosis import Hang, diagnose
 from meshwright.watch.heartbeat import (
+    Hang,
     Heartbeat,
-    Stillness,
+    StallTimer,
     beat_period_s,
+    diagnose,
     read_heartbeat,
     silence_limit_s,
     write_heartbeat,
@@ -80,14 +81,14 @@ class Watchdog:
         return self._steps_seen == 0 or self._patient_phases > 0
 
     @contextmanager
-    def patience(self) -> Iterator[None]:
+    def extended_timeout(self) -> Iterator[None]:
         """For work of unknown length. All ranks must enter it together, and leave it through a collective."""
         self._patient_phases += 1
         yield
         self._milestones, self._patient_phases = self._milestones + 1, self._patient_phases - 1
 
     def _watch(self) -> None:
-        silence, stall, outage = (Stillness(self._period_s) for _ in range(3))
+        silence, stall, outage = (StallTimer(self._period_s) for _ in range(3))
         last_contact = 0
         while True:
             try:
@@ -99,7 +100,7 @@ class Watchdog:
             if self._stopped.wait(self._period_s):
                 return
 
-    def _look(self, silence: Stillness, stall: Stillness) -> None:
+    def _look(self, silence: StallTimer, stall: StallTimer) -> None:
         self._beat()
         neighbour = read_heartbeat(self._store, (self._rank + 1) % self._world_size)
         silent_s = silence.observe(neighbour and neighbour.number)

@@ -1,0 +1,1 @@
+"""All that reads a user's words: settings, overrides, TOML and units."""

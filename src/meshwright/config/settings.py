@@ -1,0 +1,216 @@
+"""Every setting of a run. None means "left out": it is filled in when the run is resolved."""
+
+import difflib
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from meshwright.config.data_sources import DataSources
+from meshwright.config.overrides import apply_override, flatten, warn_of_replaced_data
+from meshwright.config.toml_file import Keys, TomlFile
+from meshwright.config.values import AnyCase, Cadence, Commas, Count, Duration, Fraction, Real, Switch, Text, Whole
+from meshwright.errors import InputError
+from meshwright.notices import tell
+
+AXES = ("tp", "cp", "pp", "dp")
+Precision = Literal["fp32", "bf16", "fp8"]
+WeightPrecision = Literal["fp32", "bf16"]
+Recompute = Literal["none", "selective", "full"]
+PipelineSchedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class ModelSettings(Section):
+    source: Text | None = None
+    init: Annotated[Literal["pretrained", "random"], AnyCase] | None = None
+    dropout: Fraction = 0.0
+    ignore_keys: Annotated[tuple[str, ...], Commas] = ()
+
+
+class DataSettings(Section):
+    train: DataSources | None = None
+    validation: DataSources | None = None
+    text_field: Annotated[str, Field(min_length=1)] = "text"
+    tokenizer: Text | None = None
+    seq_len: Count | None = None
+    document_mask: bool = False
+    end_id: Whole | None = None
+    cache_dir: Text | None = None
+    allow_change: bool = False
+
+
+class TrainSettings(Section):
+    steps: Count = 100
+    global_batch: Count = 8
+    seed: Whole = 0
+    precision: Annotated[Precision, AnyCase] | None = None
+    deterministic: bool = False
+    compile: Switch = "auto"
+    one_pass_update: bool | None = None
+    cuda_graphs: bool = False
+    validate_every: Count | None = None
+    validation_samples: Count | None = None
+
+
+class OptimizerSettings(Section):
+    lr: Real = 3e-4
+    betas: Annotated[tuple[Fraction, Fraction], Commas] = (0.9, 0.95)
+    eps: Annotated[Real, Field(ge=1e-37)] = 1e-8
+    weight_decay: Real = 0.1
+    clip: Real = 1.0
+    schedule: Annotated[Literal["constant", "cosine", "wsd"], AnyCase] = "cosine"
+    warmup_steps: Whole = 0
+    decay_steps: Count | None = None
+    final_lr_fraction: Annotated[Real, Field(le=1)] | None = None
+
+    @model_validator(mode="after")
+    def _refuse_what_the_schedule_would_ignore(self) -> Self:
+        if self.decay_steps is not None and self.schedule != "wsd":
+            raise ValueError(f"decay_steps belongs to schedule=wsd, and the schedule is {self.schedule}")
+        if self.final_lr_fraction is not None and self.schedule == "constant":
+            raise ValueError("final_lr_fraction belongs to schedule=cosine or wsd, and the schedule is constant")
+        return self
+
+
+class LayoutSettings(Section):
+    tp: Count | None = None
+    cp: Count | None = None
+    pp: Count | None = None
+    dp: Count | None = None
+    micro_batch: Count | None = None
+    zero: Annotated[Whole, Field(le=3)] | None = None
+    zero_group: Count | None = None
+    sequence_parallel: bool = True
+    tp_chunks: Annotated[Count, Field(le=64)] = 1
+    recompute: Annotated[Recompute, AnyCase] | None = None
+    schedule: Annotated[PipelineSchedule, AnyCase] | None = None
+    virtual_stages: Count | None = None
+    order: Annotated[tuple[str, ...], Commas, AnyCase] | None = None
+
+    @field_validator("order")
+    @classmethod
+    def _name_each_axis_once(cls, order: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if order is not None and sorted(order) != sorted(AXES):
+            raise ValueError(f"it must name each axis once, nearest first, such as {','.join(AXES)}")
+        return order
+
+    @model_validator(mode="after")
+    def _match_schedule_and_virtual_stages(self) -> Self:
+        if self.schedule and self.virtual_stages and (self.schedule == "interleaved") != (self.virtual_stages > 1):
+            raise ValueError(
+                f"schedule={self.schedule} cannot run virtual_stages={self.virtual_stages}. "
+                "The interleaved schedule takes 2 or more, and the others take 1"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_a_group_for_no_sharding(self) -> Self:
+        if self.zero == 0 and (self.zero_group or 1) > 1:
+            raise ValueError(
+                f"zero=0 shards nothing, so zero_group={self.zero_group} needs zero=1, 2 or 3. Or set zero_group=1"
+            )
+        return self
+
+
+class CheckpointSettings(Section):
+    every: Cadence = "auto"
+    keep: Count = 3
+    mtbf: Duration | None = None
+    cost: Duration | None = None
+
+
+class RunSettings(Section):
+    dir: Text | None = None
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    cluster: Text | None = None
+    profile_steps: Annotated[tuple[Count, ...], Commas] = ()
+    max_restarts: Whole | None = None
+    hang_timeout: Duration | None = None
+    tensorboard: bool = False
+    wandb: Text | None = None
+
+
+class _WrongSettings(InputError):
+    problems: dict[str, Keys]
+    """Each line of the message, with the keys that it is about."""
+
+
+class RunConfig(Section):
+    """The settings of a run, by section: `RunConfig(model={"source": "tiny"}, data={"train": "corpus"})`."""
+
+    version: Annotated[Count, Field(le=1)] = 1
+    model: ModelSettings = ModelSettings()
+    data: DataSettings = DataSettings()
+    train: TrainSettings = TrainSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    layout: LayoutSettings = LayoutSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    run: RunSettings = RunSettings()
+
+    def __init__(self, /, **sections: Any) -> None:
+        try:
+            super().__init__(**sections)
+        except ValidationError as error:
+            problems: dict[str, Keys] = {_explain(problem): problem["loc"][:2] for problem in error.errors()}
+            wrong = _WrongSettings("\n".join(problems))
+            wrong.problems = problems
+            raise wrong from None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str] | None = None, *overrides: str) -> Self:
+        """The settings in a TOML file, if one is given, changed by `key=value` overrides."""
+        file = None if path is None else TomlFile.read(Path(os.path.expanduser(path)))  # noqa: PTH111
+        if file and not file.tables:
+            tell(f"warning: {file.name} holds no settings.")
+        sections = file.tables if file else {}
+        warn_of_replaced_data(overrides)
+        for override in overrides:
+            apply_override(sections, override)
+        try:
+            return cls(**sections)
+        except _WrongSettings as error:
+            lines = (_place(keys, file, overrides) + problem for problem, keys in error.problems.items())
+            raise InputError("\n".join(lines)) from None
+
+    def replace(self, **sections: Mapping[str, Any]) -> Self:
+        """A copy with some keys changed: `config.replace(layout={"tp": 2})`."""
+        current = self.model_dump()
+        return type(self)(**current | {name: {**current.get(name, {}), **keys} for name, keys in sections.items()})
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.model_dump(exclude_none=True))
+
+
+def _place(keys: Keys, file: TomlFile | None, overrides: Sequence[str]) -> str:
+    """Nothing for a value that the command line gave."""
+    overridden = [override.partition("=")[0].strip().split(".")[: len(keys)] for override in overrides]
+    return (
+        "" if file is None or any(path == list(keys[: len(path)]) for path in overridden) else f"{file.place(keys)}: "
+    )
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    key, value = ".".join(part for part in problem["loc"] if isinstance(part, str)), problem["input"]
+    known = list(flatten(RunConfig().model_dump()))
+    if problem["type"] == "extra_forbidden":
+        key = next(iter(flatten({key: value})), key)
+        same_name = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
+        nearest = same_name or difflib.get_close_matches(key, known, n=1)
+        if not nearest:
+            return f"{key} is not a setting. The sections are {', '.join(list(RunConfig.model_fields)[1:])}."
+        return f"{key} is not a setting. Did you mean {' or '.join(nearest)}?"
+    if key == "version":
+        return f"These settings have version={value!r}, and this Meshwright reads version 1. Upgrade Meshwright."
+    if problem["type"] == "model_type":
+        return f"{key} is a section, not a setting. Its keys are {', '.join(k for k in known if k.startswith(key))}."
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if problem["type"] in ("missing", "too_long"):
+        reason = f"it has too {'few' if problem['type'] == 'missing' else 'many'} values"
+    return f"{key}={value!r}: {reason}." if key in known else f"{key}: {reason}."

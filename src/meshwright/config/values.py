@@ -1,0 +1,109 @@
+"""The types of settings. Each accepts its TOML form and the bare text of a command line."""
+
+import os
+import re
+import sys
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, TypeAdapter
+
+from meshwright.config.units import parse_duration
+
+_LONGEST_NAME, _LONGEST_PATH = 255, 4000
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool) or (
+        isinstance(value, str | float) and str(value).lower().lstrip("+-") in ("nan", "inf")
+    ):
+        raise ValueError("it must be a finite number")
+    # Papers and web pages print a true minus sign, or a dash.
+    return re.sub(r"[\u2010-\u2013\u2212]", "-", value) if isinstance(value, str) else value
+
+
+def _whole_number(value: Any) -> Any:
+    if isinstance(value, str):
+        if re.fullmatch(r"[1-9][0-9]{0,2}\.000", value):
+            raise ValueError(
+                f"the point could mark thousands or decimals. Write {value.replace('.', '')} or {value[:-4]}"
+            )
+        if thousands := re.fullmatch(r"([0-9]{1,9}) ?[kK]", value):
+            raise ValueError(
+                f"k could mean 1000 or 1024. Write {int(thousands[1]) * 1000} or {int(thousands[1]) * 1024}"
+            )
+        if re.fullmatch(r"[1-9][0-9]{0,2}(,[0-9]{3}){1,6}", value):
+            return int(value.replace(",", ""))
+        try:
+            number = Decimal(value)
+        except InvalidOperation:
+            return value
+        if number.is_finite() and number.adjusted() < 30 and number == number.to_integral_value():
+            return int(number)
+    return _number(value)
+
+
+def _items(value: Any) -> Any:
+    if isinstance(value, str):
+        inside = value.strip("[]() ").removesuffix(",")
+        return [item.strip(" '\"") for item in inside.split(",")] if inside else []
+    return [value] if isinstance(value, int) else value
+
+
+def _text(value: Any) -> Any:
+    if value == "" or (isinstance(value, str) and "\0" in value):
+        raise ValueError("it must not be empty or hold a NUL character")
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, str):
+        try:
+            value.encode(sys.getfilesystemencoding())
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"it is not {error.encoding} text. Use a UTF-8 name, and a locale such as C.UTF-8"
+            ) from None
+        if os.path.expanduser(value).startswith("~"):  # noqa: PTH111
+            raise ValueError("it begins with ~ and names no user's home; for your own, write ~/")
+        if any(len(os.fsencode(part)) > _LONGEST_NAME for part in value.split("/")) or len(value) > _LONGEST_PATH:
+            raise ValueError("it is too long for a path")
+    return value
+
+
+def _duration(value: Any) -> str:
+    parse_duration(str(value))
+    return str(value)
+
+
+def _cadence(value: Any) -> int | str:
+    value = _lower_case(_whole_number(str(value) if isinstance(value, float) else value))
+    if value in ("auto", "never") or (isinstance(value, int) and value > 0):
+        return value if isinstance(value, int) else str(value)
+    try:
+        return _duration(value)
+    except ValueError:
+        raise ValueError("it must be auto, never, a number of steps, or a duration such as 30m") from None
+
+
+def _switch(value: Any) -> bool | str:
+    if _lower_case(value) == "auto":
+        return "auto"
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValueError:
+        raise ValueError("it must be auto, true or false") from None
+
+
+def _lower_case(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+Commas = BeforeValidator(_items)
+AnyCase = BeforeValidator(_lower_case)
+Whole = Annotated[int, BeforeValidator(_whole_number), Field(ge=0, lt=2**63)]
+Count = Annotated[int, BeforeValidator(_whole_number), Field(ge=1, lt=2**31)]
+Real = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)]
+Fraction = Annotated[Real, Field(lt=1)]
+Text = Annotated[str, BeforeValidator(_text)]
+Duration = Annotated[str, BeforeValidator(_duration)]
+"""Kept as the user wrote it; `parse_duration` gives the seconds."""
+Switch = Annotated[bool | Literal["auto"], BeforeValidator(_switch)]
+Cadence = Annotated[int | str, BeforeValidator(_cadence)]

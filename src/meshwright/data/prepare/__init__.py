@@ -1,0 +1,1 @@
+"""Tokenizing documents once, into a folder of token ids."""

@@ -1,0 +1,78 @@
+"""`prepare` into a folder of the user's choice, where nothing that is not its own may be overwritten."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from meshwright.data.corpus import open_prepared
+from meshwright.data.prepare.cache import cache_root
+from meshwright.data.prepare.prepared import JOURNAL, Manifest, is_prepared, read_prepared
+from meshwright.data.prepare.preparing import Preparation
+from meshwright.data.read.formats import find_files, format_of, note_on_repeats
+from meshwright.data.tokenizer import load_tokenizer
+from meshwright.errors import InputError
+from meshwright.notices import tell
+
+_LOCK = ".lock"
+
+
+def prepare_folder(inputs: Sequence[str], tokenizer: str, text_field: str, out: Path) -> Manifest:
+    try:
+        _check_usable(out)
+        files = _find_inputs(inputs, out)
+        preparation = Preparation(files, load_tokenizer(tokenizer), text_field)
+        out.mkdir(parents=True, exist_ok=True)
+        with FileLock(out / _LOCK, blocking=False):
+            if is_prepared(out):
+                manifest = _check_is_the_same(out, preparation)
+            else:
+                counts = Counter(format_of(file).value for file in files)
+                tell(f"Reading {' and '.join(f'{count:,} {name}' for name, count in counts.items())} file(s).")
+                manifest = preparation.write(out)
+            (out / _LOCK).unlink()
+        return manifest
+    except Timeout as error:
+        raise InputError(
+            f"Another `meshwright prepare` is writing to {out}. Wait for it, or choose another --out."
+        ) from error
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {out}: {error.strerror}. Mend that, and the same command goes on."
+        ) from error
+
+
+def _check_usable(out: Path) -> None:
+    if not out.exists() or is_prepared(out) or (out / JOURNAL).exists():
+        return
+    if not out.is_dir():
+        raise InputError(f"--out {out} is a file. Give a new or empty folder.")
+    if other := next((path for path in out.iterdir() if not path.name.startswith((".", "lost+found"))), None):
+        raise InputError(f"--out {out} already holds other files, such as {other.name}. Give a new or empty folder.")
+
+
+def _find_inputs(inputs: Sequence[str], out: Path) -> list[Path]:
+    files = [file for source in inputs for file in find_files(source, apart_from=out)]
+    for file in files:
+        if format_of(file).holds_ids:
+            raise InputError(
+                f"{file} holds token ids, which need no preparing. "
+                "Give it to data.train as it is, or leave it out with a glob such as 'corpus/**/*.jsonl'."
+            )
+    if note := note_on_repeats(files):
+        tell(f"warning: {note}")
+    return files
+
+
+def _check_is_the_same(out: Path, preparation: Preparation) -> Manifest:
+    manifest, _ = read_prepared(out)
+    if manifest.inputs != preparation.key:
+        raise InputError(
+            f"{out} is already prepared, from other or since changed files, or with another tokenizer or text field. "
+            "Delete it, or choose another --out."
+        )
+    open_prepared(str(out), out, cache_root(None))
+    (out / JOURNAL).unlink(missing_ok=True)
+    tell(f"{out} is already prepared from these files.")
+    return manifest

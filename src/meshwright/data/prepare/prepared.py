@@ -1,0 +1,62 @@
+"""The prepared folder: tokens-*.npy, which in name order are the token stream, and manifest.json."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, PositiveInt, ValidationError
+
+from meshwright.config.files import read_json_object
+from meshwright.data.read.token_files import Param, npy_shard
+from meshwright.errors import InputError
+
+VERSION = 1
+MANIFEST = "manifest.json"
+SHARDS = "tokens-*.npy"
+# It stands in the manifest's place while the folder is written.
+JOURNAL = "unfinished.json"
+
+
+class Manifest(BaseModel, frozen=True):
+    version: int
+    shards: dict[str, PositiveInt]  # File name to token count.
+    fingerprint: str
+    tokenizer_fingerprint: str
+    vocab_size: int
+    end_id: int
+    documents: int | None = None
+    inputs: str | None = None  # A hash of the files' paths, sizes and times, and of how they were tokenized.
+
+
+def shard_name(number: int) -> str:
+    return SHARDS.replace("*", f"{number:06d}")
+
+
+def is_prepared(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() and any(folder.glob(SHARDS))
+
+
+def read_prepared(folder: Path) -> tuple[Manifest, tuple[Param, ...]]:
+    path = folder / MANIFEST
+    fields = read_json_object(path)
+    if fields.get("version") != VERSION:
+        raise InputError(
+            f"{path} has version {fields.get('version')!r}, and this Meshwright reads version {VERSION}. "
+            "Upgrade Meshwright, or give the original text."
+        )
+    try:
+        manifest = Manifest.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise damaged(folder, f"{MANIFEST}, {problem['loc'][0]}: {problem['msg']}") from error
+    shards = tuple(npy_shard(path) for path in sorted(folder.glob(SHARDS)))
+    found = {shard.path.name: shard.tokens for shard in shards}
+    for name in sorted(found.keys() | manifest.shards.keys()):
+        if found.get(name) != manifest.shards.get(name):
+            state = f"has {found[name]} tokens" if name in found else "is missing"
+            raise damaged(folder, f"{name} {state}, and {MANIFEST} lists {manifest.shards.get(name, 'none')}")
+    return manifest, shards
+
+
+def damaged(folder: Path, reason: str) -> InputError:
+    return InputError(
+        f"The prepared folder {folder} is damaged: {reason}. Copy it again, or delete it and prepare it anew."
+    )

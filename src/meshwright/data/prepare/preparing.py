@@ -1,0 +1,133 @@
+"""Tokenizing files into a prepared folder, so that a kill at any moment loses about a second of work."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import xxhash
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+
+from meshwright.data.prepare.cache import cache_key
+from meshwright.data.prepare.encode import RULES_VERSION, Place, encode_files
+from meshwright.data.prepare.prepared import JOURNAL, MANIFEST, VERSION, Manifest
+from meshwright.data.prepare.scan import Fingerprint
+from meshwright.data.prepare.writer import TokenWriter
+from meshwright.data.tokenizer import Tokenizer
+from meshwright.errors import InputError
+from meshwright.notices import tell
+from meshwright.storage import replace_file
+
+SAVE_EVERY_S = 1.0
+
+
+class _Mark(BaseModel, frozen=True):
+    """The input up to `place` made so many tokens."""
+
+    place: Place = Place()
+    inputs: str = ""  # The key of the files up to that place.
+    documents: NonNegativeInt = 0
+    tokens: NonNegativeInt = 0
+    fingerprint: str = str(Fingerprint())
+
+
+class _Journal(BaseModel):
+    version: Literal[1] = 1
+    purpose: str | None  # None after bad input, which another command may have to mend.
+    marks: list[_Mark]  # The last in the file before, which outlives a repair of the current file, and the newest.
+
+
+class Preparation:
+    def __init__(self, files: Sequence[Path], tokenizer: Tokenizer, text_field: str) -> None:
+        self._files, self._tokenizer, self._text_field = files, tokenizer, text_field
+        recipe = f"{VERSION} {RULES_VERSION} {tokenizer.fingerprint} {text_field!a}"
+        # Each key covers all files so far, so the work before a changed file can be kept.
+        self._keys = list(itertools.accumulate(files, lambda key, file: cache_key([file], key), initial=recipe))[1:]
+        self._purpose = xxhash.xxh3_128_hexdigest(ascii([recipe, files[0].resolve()]).encode())
+
+    @property
+    def key(self) -> str:
+        """It changes with anything that would change the tokens."""
+        return self._keys[-1]
+
+    def write(self, folder: Path) -> Manifest:
+        """Into a folder that is empty or unfinished, and that no other process writes to."""
+        writer = TokenWriter(folder, self._tokenizer.vocab_size)
+        marks = [self._resume(folder, writer)]
+
+        def save(purpose: str | None = self._purpose) -> float:
+            writer.sync()
+            replace_file(folder / JOURNAL, _Journal(purpose=purpose, marks=marks).model_dump_json().encode())
+            return time.monotonic()
+
+        saved_at = save()
+        try:
+            for tokens, ended, end in encode_files(self._files, self._tokenizer, self._text_field, marks[-1].place):
+                writer.append(tokens)
+                mark = _Mark(
+                    place=end,
+                    inputs=self._keys[end.file],
+                    documents=marks[-1].documents + ended,
+                    tokens=writer.tokens,
+                    fingerprint=str(writer.fingerprint),
+                )
+                marks = [marks[-1] if marks[-1].place.file < end.file else marks[0], mark]
+                if time.monotonic() >= saved_at + SAVE_EVERY_S:
+                    saved_at = save()
+        except InputError:
+            save(purpose=None)
+            raise
+        except KeyboardInterrupt:
+            save()
+            raise
+        return self._finish(folder, writer, marks[-1].documents)
+
+    def _resume(self, folder: Path, writer: TokenWriter) -> _Mark:
+        marks = self._read_marks(folder)
+        for mark in reversed(marks):
+            same_input = self._keys[mark.place.file : mark.place.file + 1] == [mark.inputs]
+            if same_input and writer.rewind(mark.tokens, mark.fingerprint):
+                tell(f"Resuming after {mark.tokens:,} tokens, in {self._files[mark.place.file]}.")
+                return mark
+        if marks:
+            tell(f"Beginning again: the input or the unfinished tokens in {folder} have changed.")
+        beginning = _Mark()
+        writer.rewind(beginning.tokens, beginning.fingerprint)
+        return beginning
+
+    def _read_marks(self, folder: Path) -> list[_Mark]:
+        try:
+            journal = _Journal.model_validate_json((folder / JOURNAL).read_bytes())
+        except FileNotFoundError:
+            return []
+        except ValidationError as error:
+            raise InputError(
+                f"{folder / JOURNAL} is damaged, or from another version of Meshwright. Delete its folder."
+            ) from error
+        marks = [mark for mark in journal.marks if mark.tokens]
+        if marks and journal.purpose not in (None, self._purpose):
+            raise InputError(
+                f"{folder} holds unfinished work on other files, or with another tokenizer or text field. "
+                "Finish it with the command that began it, delete it, or choose another --out."
+            )
+        return marks
+
+    def _finish(self, folder: Path, writer: TokenWriter, documents: int) -> Manifest:
+        if not documents:
+            others = " and the other files hold" if len(self._files) > 1 else " holds"
+            raise InputError(f"{self._files[0]}{others} no documents.")
+        manifest = Manifest(
+            version=VERSION,
+            shards=writer.shards,
+            fingerprint=str(writer.fingerprint),
+            tokenizer_fingerprint=self._tokenizer.fingerprint,
+            vocab_size=self._tokenizer.vocab_size,
+            end_id=self._tokenizer.end_id,
+            documents=documents,
+            inputs=self.key,
+        )
+        writer.sync()
+        replace_file(folder / MANIFEST, manifest.model_dump_json(indent=2).encode() + b"\n")
+        (folder / JOURNAL).unlink()
+        return manifest

@@ -1,0 +1,43 @@
+"""The documents of a file of any format, in pieces."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+from pathlib import Path
+
+from meshwright.data.read.formats import Format, format_of, inner_suffix
+from meshwright.data.read.json_records import begins_with_record, looks_like_json, read_json_texts
+from meshwright.data.read.pieces import Piece, cut
+from meshwright.data.read.text import read_text_blocks
+from meshwright.notices import tell
+
+_SURELY_TEXT = (".txt", ".text", ".md")
+_SNIFFED_CHARS = 2**16
+
+
+def read_pieces(path: Path, text_field: str, on_bytes: Callable[[int], None]) -> Iterator[Piece]:
+    """A text file is one document, and so is each record of the other formats."""
+    found, blocks = format_of(path), read_text_blocks(path, on_bytes)
+    if found is Format.TEXT:
+        head = ""
+        while len(head) < _SNIFFED_CHARS and (block := next(blocks, None)) is not None:
+            head += block
+        blocks, has_records = chain([head], blocks), begins_with_record(head[:_SNIFFED_CHARS], text_field)
+        is_text = not has_records or inner_suffix(path) in _SURELY_TEXT
+        # A notebook or a source map is JSON too, and its suffix says what it is.
+        if is_text and (has_records or (looks_like_json(head) and not inner_suffix(path)[1:].isalpha())):
+            tell(f"warning: {path} begins with a JSON record, and is read as plain text. For records, name it .jsonl.")
+        if is_text:
+            yield from cut(blocks)
+            return
+    if found is Format.PARQUET:
+        # pyarrow takes a while to import, and most commands never need it.
+        from meshwright.data.read.parquet import read_parquet_texts
+
+        texts = read_parquet_texts(path, text_field, on_bytes)
+    else:
+        texts = read_json_texts(path, blocks, text_field)
+    text = None
+    for text in texts:
+        yield from cut([text])
+    if text is None:
+        tell(f"warning: {path} holds no records.")

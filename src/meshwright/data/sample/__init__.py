@@ -1,0 +1,1 @@
+"""From token streams to the samples of each step."""

@@ -1,1 +1,0 @@
-"""The Llama-family decoder, and its way in from and out to Hugging Face folders."""

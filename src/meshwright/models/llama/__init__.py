@@ -1,0 +1,1 @@
+"""The hand-tuned blocks of Llama and its relatives."""

@@ -1,0 +1,36 @@
+"""Random initial weights as a function of the seed, the parameter's name and the position in it."""
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from meshwright.models.llama.spec import parameter_shapes
+from meshwright.spec.model import ModelSpec
+from meshwright.spec.params import Box, whole_box
+
+# Each tile has a stream of its own, so that a rank draws little more than its slice.
+_TILE_ROWS, _TILE_COLUMNS = 64, 512
+
+
+class RandomWeights:
+    """transformers' recipe: normal matrices, norm weights of one, biases of zero."""
+
+    def __init__(self, model: ModelSpec, seed: int) -> None:
+        self._shapes, self._std, self._seed = parameter_shapes(model), model.init_std, seed
+
+    def __call__(self, name: str, box: Box) -> Tensor:
+        shape = self._shapes[name]
+        if len(shape) == 1:
+            return torch.full(box.shape, 0.0 if name.endswith(".bias") else 1.0)
+        values = np.empty(box.shape, dtype=np.float32)
+        for shared in box.tiles(_TILE_ROWS, _TILE_COLUMNS):
+            row, column = (
+                shared.rows.start // _TILE_ROWS * _TILE_ROWS,
+                shared.columns.start // _TILE_COLUMNS * _TILE_COLUMNS,
+            )
+            tile = Box(range(row, row + _TILE_ROWS), range(column, column + _TILE_COLUMNS)).overlap(whole_box(shape))
+            # numpy, because torch's CPU generator keeps 32 bits of a seed, and a large model's tiles would repeat.
+            generator = np.random.default_rng(xxhash.xxh3_128_intdigest(f"{self._seed}/{name}/{row}/{column}".encode()))
+            values[shared.within(box)] = generator.standard_normal(tile.shape, dtype=np.float32)[shared.within(tile)]
+        return torch.from_numpy(values) * self._std

@@ -1,0 +1,1 @@
+"""What a run writes about itself: its folder, events, metrics, console, dashboards and report."""

@@ -1,0 +1,95 @@
+"""Loss, gradient norm and MFU by step. No text of a user's reaches matplotlib, which would read `$` as TeX."""
+
+import io
+import re
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
+
+from meshwright.runlog.report.goodput import RETURNS
+from meshwright.runlog.report.records import Run, Series
+from meshwright.runlog.report.verdict import SPEED_KINDS
+
+_COLUMNS, _MOST_DOTS = 1000, 50
+_VALIDATION = "#8a4f9e"
+_LINE, _SAVE, _RESTART, _MUTED, _RULE = "#33658a", "#3f8f6b", "#c27a1a", "#66707c", "#e6e8eb"
+
+
+def thin(steps: Series, values: Series, columns: int = _COLUMNS) -> tuple[Series, Series]:
+    """The ends, and the lowest and the highest point of each column, so that a spike of one step survives."""
+    known = np.isfinite(values)
+    steps, values = steps[known], values[known]
+    if len(values) <= 2 * columns:
+        return steps, values
+    kept = {0, len(values) - 1}
+    for column in np.array_split(np.arange(len(values)), columns):
+        kept |= {column[values[column].argmin()], column[values[column].argmax()]}
+    return steps[sorted(kept)], values[sorted(kept)]
+
+
+def draw_curves(run: Run) -> str:
+    """As an `<svg>` element."""
+    style = {
+        "svg.fonttype": "none",
+        "svg.hashsalt": "meshwright",
+        "path.simplify": False,
+        "font.size": 9,
+        "axes.edgecolor": _MUTED,
+        "xtick.color": _MUTED,
+        "ytick.color": _MUTED,
+    }
+    with matplotlib.style.context(["default", style]):
+        figure = Figure(figsize=(10.4, 2.5), layout="constrained")
+        loss, norm, mfu = figure.subplots(1, 3, gridspec_kw={"wspace": 0.06})
+        for axes, metric, title in ((loss, "loss", "Loss"), (norm, "grad_norm", "Gradient norm"), (mfu, "mfu", "MFU")):
+            _plot(axes, run, metric)
+            _dress(axes, title)
+        steps, values = thin(run.metrics["step"], run.metrics["val_loss"])
+        if steps.size:
+            dot = "o" if len(steps) <= _MOST_DOTS else ""
+            loss.plot(steps, values, color=_VALIDATION, linewidth=1.2, marker=dot, markersize=3.5, gid="val_loss")
+        if (norms := run.known("grad_norm")).size and 0 < 100 * norms.min() < norms.max():
+            norm.set_yscale("log")
+            norm.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+            norm.yaxis.set_minor_formatter(NullFormatter())
+        if (speed := run.latest(*SPEED_KINDS)) and (planned := speed.figure("planned_mfu")):
+            mfu.axhline(planned, color=_MUTED, linewidth=1, linestyle=(0, (1, 2)))
+            mfu.update_datalim([(1, planned)])
+        mfu.set_ylim(0, 1.12 * max(mfu.dataLim.y1, 1e-6))
+        mfu.yaxis.set_major_formatter(PercentFormatter(1))
+        figure.savefig(svg := io.StringIO(), format="svg", transparent=True)
+    # Inside HTML the prologue and the namespaces do nothing, and the metadata holds only addresses.
+    element = svg.getvalue()[svg.getvalue().index("<svg") :]
+    return re.sub(r'<metadata>.*?</metadata>|<style.*?</style>| xmlns(:\w+)?="[^"]*"', "", element, flags=re.DOTALL)
+
+
+def _plot(axes: Axes, run: Run, metric: str) -> None:
+    steps, values = thin(run.metrics["step"], run.metrics[metric])
+    dot = "o" if len(steps) == 1 else ""
+    axes.plot(steps, values, color=_LINE, linewidth=1.4 if len(steps) < 300 else 0.7, marker=dot, gid=metric)
+    axes.set_xlim(0, 1.02 * max(run.step, 1))
+    by_step, restarts = axes.get_xaxis_transform(), _marks(run, RETURNS)
+    # Many lines of full height would hide the curve.
+    bottom = 0 if len(restarts) <= 20 else 0.95
+    axes.vlines(restarts, bottom, 1, transform=by_step, color=_RESTART, linewidth=1, linestyle="--", zorder=1)
+    axes.vlines(_marks(run, ("checkpoint",)), 0, 0.05, transform=by_step, color=_SAVE, linewidth=1.8)
+
+
+def _marks(run: Run, kinds: tuple[str, ...]) -> list[float]:
+    """No more than can be told apart."""
+    steps = (event.figure("step") for event in run.events if event.kind in kinds)
+    return list({step * 200 // max(run.step, 1): step for step in steps if step is not None}.values())
+
+
+def _dress(axes: Axes, title: str) -> None:
+    axes.set_title(title, loc="left", fontsize=10, fontweight="bold", color="#1d242c")
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.tick_params(axis="y", which="both", length=0)
+    axes.grid(axis="y", color=_RULE)
+    axes.set_axisbelow(True)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))

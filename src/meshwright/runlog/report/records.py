@@ -1,0 +1,175 @@
+"""What a run's folder holds for the page, read so that a missing file or an unfinished line costs only itself."""
+
+import fcntl
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import TypeAdapter, ValidationError
+
+from meshwright.config.files import read_json_object
+from meshwright.config.overrides import flatten
+from meshwright.config.toml_file import read_toml
+from meshwright.errors import InputError
+from meshwright.planner.result import PlanResult
+
+INPUTS = ("run.toml", "metrics.jsonl", "events.jsonl", "plan.json")
+_METRICS = (
+    "step",
+    "loss",
+    "grad_norm",
+    "mfu",
+    "step_time_s",
+    "tokens_per_s",
+    "peak_memory_bytes",
+    "val_loss",
+    "val_perplexity",
+    "val_time_s",
+)
+_LARGEST = 1e100
+
+Series = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Event:
+    time: float
+    kind: str
+    severity: str
+    message: str
+    details: dict[str, Any]
+
+    @property
+    def ends_attempt(self) -> bool:
+        return self.kind in ("finish", "stop", "failure", "hang") or bool(self.details.get("ended_attempt"))
+
+    def figure(self, key: str) -> float | None:
+        return number(self.details.get(key))
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    settings: dict[str, Any]
+    """By dotted key."""
+    metrics: dict[str, Series]
+    """By name, with NaN where a step has no such figure."""
+    events: list[Event]
+    plan: PlanResult | None
+    is_alive: bool
+    gaps: list[str]
+    """Why a file could not be used."""
+
+    @cached_property
+    def step(self) -> int:
+        return int(self.metrics["step"].max(initial=0))
+
+    def known(self, metric: str) -> Series:
+        return self.metrics[metric][np.isfinite(self.metrics[metric])]
+
+    def median(self, metric: str) -> float | None:
+        return float(np.median(values)) if (values := self.known(metric)).size else None
+
+    def latest(self, *kinds: str) -> Event | None:
+        return next((event for event in reversed(self.events) if event.kind in kinds), None)
+
+
+def number(value: object) -> float | None:
+    return float(value) if isinstance(value, int | float) and abs(value) < _LARGEST else None
+
+
+def read_run(folder: Path) -> Run:
+    try:
+        if not {entry.name for entry in folder.iterdir()} & {*INPUTS, ".meshwright.lock"}:
+            raise InputError(f"{folder} is not a run's folder: it has no run.toml, metrics.jsonl or events.jsonl.")
+        # Asked first, so that a job which ends meanwhile has its last event read.
+        is_alive = _is_locked(folder / ".meshwright.lock")
+        rows = [[number(line.get(name)) for name in _METRICS] for line in _lines(folder / "metrics.jsonl")]
+        events = list(_events(folder / "events.jsonl"))
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or folder}: {error.strerror}. Name a run's folder.") from error
+    table = np.array([row for row in rows if row[0] is not None], dtype=np.float64).reshape(-1, len(_METRICS))
+    settings, plan, gaps = {}, None, []
+    try:
+        settings = dict(flatten(read_toml(folder / "run.toml")))
+    except InputError:
+        gaps.append("run.toml is missing or unreadable, so the settings are not shown.")
+    try:
+        plan = _plan(folder / "plan.json")
+    except (InputError, ValidationError):
+        gaps.append("plan.json is missing or unreadable, so the plan, the ranks and the pipeline are not drawn.")
+    return Run(folder.resolve().name, settings, dict(zip(_METRICS, table.T, strict=True)), events, plan, is_alive, gaps)
+
+
+def _plan(path: Path) -> PlanResult:
+    stored = read_json_object(path)
+    if stored.get("version") != 1 or not stored.get("layouts"):
+        raise InputError(f"{path} is not a plan of version 1.")
+    return TypeAdapter(PlanResult).validate_python(stored)
+
+
+def _events(path: Path) -> Iterator[Event]:
+    time = 0.0
+    for line in _lines(path):
+        time = number(line.get("time")) or time
+        severity = line["severity"] if line.get("severity") in ("warning", "error") else "info"
+        yield Event(time, str(line.get("kind", "")), severity, str(line.get("message", "")), line)
+
+
+def _lines(path: Path) -> Iterator[dict[str, Any]]:
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                continue
+            if isinstance(record, dict):
+                yield record
+
+
+def _is_locked(path: Path) -> bool:
+    """A job holds this lock for as long as it lives, and one that is starting waits longer than we hold it."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+_SEVERITIES = ("error", "warning", "info")
+_MOST_KINDS, _FIRST, _LAST = 40, 3, 7
+
+
+@dataclass(frozen=True)
+class Kind:
+    """Events of one kind and severity."""
+
+    count: int
+    shown: list[Event]
+    """The first and the last few, oldest first."""
+
+    @property
+    def latest(self) -> Event:
+        return self.shown[-1]
+
+
+def by_kind(events: Iterable[Event]) -> list[Kind]:
+    """Gravest first. Each kind has its own allowance, so that a flood of one hides no other."""
+    grouped: dict[tuple[str, str], list[Event]] = {}
+    for event in events:
+        grouped.setdefault((event.severity, event.kind), []).append(event)
+    kinds = [Kind(len(alike), alike[:_FIRST] + alike[_FIRST:][-_LAST:]) for alike in grouped.values()]
+    return sorted(kinds, key=lambda kind: _SEVERITIES.index(kind.latest.severity))[:_MOST_KINDS]
+
+
+def listed(kinds: Iterable[Kind]) -> list[Event]:
+    shown = (event for kind in kinds for event in kind.shown)
+    return sorted(shown, key=lambda event: (_SEVERITIES.index(event.severity), event.time))

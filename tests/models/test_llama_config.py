@@ -1,0 +1,209 @@
+"""config.json is read as transformers reads it, or refused by name."""
+
+import copy
+import json
+
+import pytest
+import torch
+import transformers
+
+from meshwright.config.files import locate_folder, read_json_object
+from meshwright.errors import InputError
+from meshwright.models.llama.config import parse_config
+from meshwright.models.llama.spec import parameter_count, parameter_shapes
+from meshwright.models.presets import PRESETS
+from meshwright.ops.rope import rotation_table
+from tests.models.published_configs import PUBLISHED, llama3_scaling
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def small(family="llama", **changes):
+    sizes = {"hidden_size": 256, "num_attention_heads": 32, "intermediate_size": 37, "vocab_size": 101}
+    return {"model_type": family, "num_hidden_layers": 2, **sizes, **changes}
+
+
+def assert_read_as_transformers_does(keys):
+    """The oracle is the model that transformers builds, and not only its config object."""
+    ours = parse_config(keys, "config.json")
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(keys))
+    with torch.device("meta"):
+        theirs = transformers.AutoModelForCausalLM.from_config(config)
+    assert parameter_shapes(ours) == {name: tuple(tensor.shape) for name, tensor in theirs.named_parameters()}
+    assert ours.head_dim == theirs.model.layers[0].self_attn.head_dim
+    assert ours.norm_eps == theirs.model.norm.variance_epsilon
+    assert ours.padding_id == theirs.model.embed_tokens.padding_idx
+    assert (ours.max_positions, ours.init_std) == (config.max_position_embeddings, config.initializer_range)
+    slides = "sliding_attention" in getattr(config, "layer_types", ["sliding_attention"])
+    assert ours.sliding_window == (getattr(config, "sliding_window", None) if slides else None)
+
+    rotation = rotation_table(ours.rope, ours.head_dim, torch.tensor([1]), torch.device("cpu"))
+    frequencies = type(theirs.model.rotary_emb)(config).inv_freq
+    torch.testing.assert_close(rotation.sin.flatten(), frequencies.sin(), rtol=1e-5, atol=0)
+
+    for only_changes in (True, False):
+        assert parse_config(json.loads(config.to_json_string(only_changes)), "respelled") == ours
+    return ours
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_configs(name):
+    config, count = PUBLISHED[name]
+    assert parameter_count(assert_read_as_transformers_does(config)) == count
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("tiny", 853_376),
+        ("llama2-7b", 6_738_415_616),
+        ("llama3-1b", 1_235_814_400),
+        ("llama3-3b", 3_212_749_824),
+        ("llama3-8b", 8_030_261_248),
+        ("llama3-70b", 70_553_706_496),
+        ("llama3-405b", 405_853_388_800),
+    ],
+)
+def test_presets_have_the_size_of_their_namesakes(name, count):
+    assert parameter_count(assert_read_as_transformers_does(PRESETS[name])) == count
+
+
+@pytest.mark.hub
+def test_smollm2():
+    try:
+        folder = locate_folder("HuggingFaceTB/SmolLM2-135M", ["config.json"])
+    except InputError as error:
+        pytest.skip(str(error))
+    assert parameter_count(assert_read_as_transformers_does(read_json_object(folder / "config.json"))) == 134_515_008
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        *(small(family) for family in FAMILIES),
+        small("qwen2", num_key_value_heads=None),
+        small(attention_bias=True, mlp_bias=True, head_dim=6, tie_word_embeddings=True),
+        small("qwen3", attention_bias=True),
+        small("mistral", attention_bias=False, sliding_window=None, head_dim=None),
+        small(pad_token_id=-1, hidden_act="swish"),
+        small(rope_theta=100_000, rope_scaling={"type": "linear", "factor": 4.0}),
+        small(rope_scaling={"type": "linear", "rope_type": "linear", "factor": 4.0}),
+        small(rope_theta=5e5, rope_parameters={"rope_type": "default"}),
+        small(rope_theta=1e4, rope_parameters={"rope_type": "default", "rope_theta": 5e5}),
+        small(max_position_embeddings=16_384, rope_parameters=llama3_scaling() | {"rope_theta": 5e5}),
+        small(rope_scaling={"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}),
+        small("qwen2", use_sliding_window=True),
+        small("qwen2", use_sliding_window=True, max_window_layers=0),
+        small("qwen2", use_sliding_window=True, max_window_layers=2),
+        small("qwen3", use_sliding_window=True, layer_types=["full_attention", "sliding_attention"]),
+        small(is_causal=True, is_encoder_decoder=False, pruned_heads={}, torchscript=False, typical_p=1.0),
+    ],
+)
+def test_defaults_and_spellings(config):
+    assert_read_as_transformers_does(config)
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("llama", "model_type", "mixtral"),
+        ("llama", "architectures", ["LlamaForSequenceClassification"]),
+        ("llama", "hidden_act", "gelu"),
+        ("llama", "attention_dropout", 0.1),
+        ("llama", "partial_rotary_factor", 0.5),
+        ("llama", "is_causal", False),
+        ("llama", "rope_interleaved", True),
+        ("llama", "use_rope", False),
+        ("llama", "attn_logit_softcapping", 50.0),
+        ("llama", "quantization_config", {"quant_method": "gptq"}),
+        ("llama", "auto_map", {"AutoModel": "modeling.Custom"}),
+        ("llama", "pruned_heads", {"0": [1]}),
+        ("llama", "original_max_position_embeddings", 1024),
+        ("mistral", "attention_bias", True),
+        ("mistral", "mlp_bias", True),
+        ("qwen2", "attention_bias", False),
+        ("qwen2", "use_mrope", True),
+        ("qwen3", "layer_types", ["linear_attention"] * 2),
+    ],
+)
+def test_unimplemented_features_are_refused_by_name(family, key, value):
+    with pytest.raises(InputError, match=rf"^my\.json: {key}\b.* is not implemented"):
+        parse_config(small(family, **{key: value}), "my.json")
+
+
+@pytest.mark.parametrize("spelling", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize(
+    ("rope", "named"),
+    [
+        ({"rope_type": "yarn", "factor": 4.0}, "yarn"),
+        ({"type": "dynamic", "factor": 2.0}, "dynamic"),
+        ({"rope_type": "longrope"}, "longrope"),
+        ({"rope_type": "default", "mrope_section": [1, 1, 2]}, "mrope_section"),
+        ({"factor": 2.0}, "factor is not implemented"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"full_attention": {"rope_theta": 1e4}}, "full_attention"),
+        ({"rope_type": "linear"}, "factor is missing"),
+        (llama3_scaling() | {"high_freq_factor": 1.0}, "must exceed"),
+    ],
+)
+def test_unimplemented_rope_is_refused_by_name(spelling, rope, named):
+    with pytest.raises(InputError, match=f"{spelling}: .*{named}"):
+        parse_config(small(**{spelling: rope}), "config.json")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": "256"}, "hidden_size is '256'; it must be a whole number"),
+        ({"hidden_size": 256.0}, "whole number from 1 to 2147483647, without a point"),
+        ({"rope_theta": None}, "rope_theta is null"),
+        ({"vocab_size": True}, "vocab_size is True"),
+        ({"num_attention_heads": 0}, "num_attention_heads is 0"),
+        ({"num_key_value_heads": 5}, "must divide num_attention_heads=32"),
+        ({"head_dim": 7}, "even head_dim"),
+        ({"tie_word_embeddings": "false"}, "true or false"),
+        ({"rms_norm_eps": float("nan")}, "a positive number"),
+        ({"pad_token_id": 101}, "outside the vocabulary"),
+        ({"max_window_layers": "28"}, "max_window_layers is '28'"),
+        ({"layer_types": ["full_attention"] * 3}, "3 entries for num_hidden_layers=2"),
+        ({"layer_types": ["sliding_attention"] * 2}, "no sliding_window is in use"),
+        ({"rope_scaling": llama3_scaling(), "rope_parameters": {"rope_theta": 1e4}}, "disagree"),
+    ],
+)
+def test_malformed_values_are_explained(changes, message):
+    with pytest.raises(InputError, match=message):
+        parse_config(small("qwen2", **changes), "config.json")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_value_of_any_key_ends_in_a_traceback(family):
+    complete = transformers.AutoConfig.for_model(**small(family)).to_dict() | {"rope_theta": 1e4}
+    refusals = []
+    for key in complete:
+        for value in (None, True, -1, 0, 1.5, 10**400, float("inf"), "", "x", [], [[]], {}, {"x": {}}):
+            try:
+                parse_config(complete | {key: value}, "config.json")
+            except InputError as error:
+                refusals.append((key, str(error)))
+    assert len(refusals) > 100
+    assert [(key, message) for key, message in refusals if key not in message] == []
+
+
+def test_the_suggested_ignore_keys_work():
+    config = small(remarks="fine", trained_on=["a"])
+    with pytest.raises(InputError, match=r"set model\.ignore_keys=remarks,trained_on\.$"):
+        parse_config(config, "config.json")
+    assert parse_config(config, "config.json", ["remarks", "trained_on"]) == parse_config(small(), "config.json")
+
+
+def test_ignore_keys_cannot_hide_a_feature_that_is_known_to_matter():
+    with pytest.raises(InputError, match="gelu"):
+        parse_config(small(hidden_act="gelu"), "config.json", ["hidden_act"])
+
+
+def test_the_config_is_left_as_it_was_for_the_export():
+    config = PUBLISHED["Llama-3.1-8B"][0]
+    before = copy.deepcopy(config)
+    parse_config(config, "config.json")
+    assert config == before
