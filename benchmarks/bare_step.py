@@ -15,7 +15,6 @@ import torch.distributed as dist
 
 from meshwright.comm.mesh import build_mesh
 from meshwright.config.settings import RunConfig
-from meshwright.models.random_init import RandomWeights
 from meshwright.models.source import open_model_source
 from meshwright.ops.choice import CHOICE
 from meshwright.ops.device import synchronize
@@ -78,7 +77,7 @@ class BareStep:
         self.layout, global_batch = simplest_layout(self.config.layout), self.config.train.global_batch
         check_layout(self.layout, self.model, shape.seq_len, global_batch)
         self.mesh = build_mesh(self.layout, self.model, device)
-        self.weights = RandomWeights(self.model, self.config.train.seed)
+        self.weights = self.model.random_weights(self.config.train.seed)
         self._trainer = Trainer(self.config, self.model, self.mesh)
         self._trainer.parameters.load(self.weights)
         ids = torch.randint(shape.vocab, (global_batch, shape.seq_len + 1), generator=torch.Generator().manual_seed(0))

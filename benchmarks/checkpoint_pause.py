@@ -28,7 +28,6 @@ from meshwright.comm.mesh import build_mesh
 from meshwright.launch.rendezvous import loopback_interface
 from meshwright.launch.survey import locate, survey_hardware
 from meshwright.models.presets import PRESETS
-from meshwright.models.random_init import RandomWeights
 from meshwright.ops.device import choose_device_type, device_name, synchronize
 from meshwright.runlog.folder import RunFolder
 from meshwright.trainer.batch import read_batch
@@ -63,7 +62,7 @@ class Bench:
         dist.init_process_group("gloo", store=store, rank=0, world_size=1)
         self.mesh = build_mesh(job.layout, job.source.spec, self.device)
         self.trainer = Trainer(job.config, job.source.spec, self.mesh)
-        self.trainer.parameters.load(RandomWeights(job.source.spec, 0))
+        self.trainer.parameters.load(job.source.spec.random_weights(0))
         self.samples = job.samples
         job.run_dir.mkdir()
         self.checkpointer = Checkpointer(job, self.mesh, self.trainer, RunFolder(job.run_dir), store)

@@ -15,8 +15,7 @@ from meshwright.checkpoint.manifest import KINDS, NAME, Manifest, seal
 from meshwright.checkpoint.reader import Checkpoint
 from meshwright.config.settings import AXES, RunConfig
 from meshwright.config.units import format_bytes
-from meshwright.models.llama.config import parse_config
-from meshwright.models.llama.spec import parameter_count, parameter_shapes
+from meshwright.models.families import parse_config
 from meshwright.models.presets import PRESETS
 from meshwright.spec.buckets import plan_buckets
 from meshwright.spec.layout import Layout
@@ -37,12 +36,12 @@ def build_manifest():
         "config": PRESETS[PRESET],
         "generation_config": None,
     }
-    size = 4 * len(KINDS) * parameter_count(MODEL) // SAVED_ON.devices
+    size = 4 * len(KINDS) * MODEL.parameter_count // SAVED_ON.devices
     files = [
         {"name": f"rank-{rank:05d}.safetensors", "size": size, "header_checksum": f"{rank:016x}"}
         for rank in range(SAVED_ON.devices)
     ]
-    groups, shapes = describe_groups(MODEL, SAVED_ON, SEQ_LEN), parameter_shapes(MODEL)
+    groups, shapes = describe_groups(MODEL, SAVED_ON, SEQ_LEN), MODEL.shapes
     return seal(Manifest(version=1, state=state, kinds=KINDS, shapes=shapes, groups=groups, files=files).model_dump())
 
 
@@ -53,8 +52,8 @@ def files_opened(manifest, layout):
         tp, pp, dp = (layout.coordinate(rank, axis) for axis in ("tp", "pp", "dp"))
         files = set(range(rank, len(manifest.files), layout.devices))
         for plan in plan_buckets(MODEL, layout, SEQ_LEN, tp, pp):
-            for shard, box, _ in plan.pieces(plan.part(dp)):
-                files.update(index.files_with(shard.name, box))
+            for param, box, _ in plan.pieces(plan.part(dp)):
+                files.update(index.files_with(param.name, box))
         counts.append(len(files))
     return counts
 

@@ -27,7 +27,7 @@ from meshwright.config.files import locate_folder
 from meshwright.data.corpus import Corpus
 from meshwright.data.prepare.scan import Occurrence, Scan
 from meshwright.data.prepare.writer import SHARD_TOKENS
-from meshwright.data.read.token_files import Param
+from meshwright.data.read.token_files import Shard
 from meshwright.data.sample.mixture import Mixture
 from meshwright.data.tokenizer import TOKENIZER_FILES
 
@@ -85,7 +85,7 @@ def time_lookup(weights, step, batch=1024, seq_len=8192):
     """The sources are described as `prepare` would shard them. Finding samples opens no file, so none is made."""
     corpora = []
     for number, weight in enumerate(weights):
-        shards = itertools.repeat(Param(Path(), SHARD_TOKENS, "<u4", 128), round(15e12 * weight / SHARD_TOKENS))
+        shards = itertools.repeat(Shard(Path(), SHARD_TOKENS, "<u4", 128), round(15e12 * weight / SHARD_TOKENS))
         corpora.append(Corpus("", tuple(shards), Scan(str(number), *[Occurrence(0, 0, 0)] * 2)))
     mixture, seconds = Mixture(corpora, weights, seq_len, seed=0), []
     for first in range((step - 1) * batch, (step + 20) * batch, batch):

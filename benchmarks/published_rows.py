@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from meshwright.cluster.hardware import Cluster, Device, Tier
 from meshwright.cluster.presets import CLUSTERS, DEVICES, NETWORK_EFFICIENCY
+from meshwright.models.llama.spec import Llama
 from meshwright.planner.flops import flops_per_token
 from meshwright.planner.memory import peak_memory
 from meshwright.planner.timing import step_time
 from meshwright.spec.layout import Layout, divisors
-from meshwright.spec.model import ModelSpec
 from meshwright.spec.workload import Traits, Workload
 
 Row = Mapping[str, str]
@@ -57,6 +57,12 @@ CARDS = {
 }
 
 
+class Gpt(Llama):
+    """For pricing alone: its MLP has two matrices."""
+
+    mlp_inputs = ("up_proj",)
+
+
 class Run(NamedTuple):
     workload: Workload
     layout: Layout
@@ -64,9 +70,6 @@ class Run(NamedTuple):
 
     def mfu(self, step_time_s: float) -> float:
         flops = flops_per_token(self.workload.model, self.workload.seq_len) * self.workload.tokens_per_step
-        if not self.workload.traits.gated_mlp:
-            model = self.workload.model
-            flops -= 6 * model.layers * model.hidden * model.mlp_width * self.workload.tokens_per_step
         return flops / (step_time_s * self.layout.devices * self.cluster.device.peak_flops)
 
 
@@ -118,7 +121,6 @@ def traits_of(row: Row) -> Traits:
     tuned = "nemo" in name or "bridge" in name or "megascale" in name or "overlap" in variant
     overlaps = tuned or fsdp or "meta" in name
     return Traits(
-        gated_mlp=_text(row, "arch") != "gpt",
         fused_attention=fused_attention,
         chunked_loss=False,
         overlaps_tensor_traffic=tuned or "async" in variant,
@@ -137,9 +139,9 @@ def traits_of(row: Row) -> Traits:
 
 def workload_of(row: Row) -> Workload:
     traits = traits_of(row)
-    hidden, gpt = int(row["hidden"]), not traits.gated_mlp
+    hidden, gpt = int(row["hidden"]), _text(row, "arch") == "gpt"
     heads = _count(row, "heads") or max(1, hidden // 128)
-    model = ModelSpec(
+    model = (Gpt if gpt else Llama)(
         layers=int(row["layers"]),
         hidden=hidden,
         heads=heads,
@@ -147,7 +149,7 @@ def workload_of(row: Row) -> Workload:
         head_dim=hidden // heads,
         mlp_width=_count(row, "ffn") or (4 * hidden if gpt else 8 * hidden // 3),
         vocab=_count(row, "vocab") or (51_200 if gpt else 32_000),
-        tied=_flag(row, "tied", default=gpt),
+        tied_embedding=_flag(row, "tied", default=gpt),
     )
     precision = "fp32" if _text(row, "dtype") == "fp32" else "bf16"
     batch = _count(row, "global_batch") or (_count(row, "micro_batch") or 1) * int(row["gpus"])

@@ -20,7 +20,7 @@ from meshwright.spec.params import whole_box
 
 SHAPES = {
     "small": Shape(576, 8, 1536, heads=9, kv_heads=3, vocab=8192, seq_len=512),
-    "smollm2": Shape(576, 30, 1536, heads=9, kv_heads=3, vocab=49_152, seq_len=512, tied=True),
+    "smollm2": Shape(576, 30, 1536, heads=9, kv_heads=3, vocab=49_152, seq_len=512, tied_embedding=True),
 }
 TARGETS, TOLERANCES = {"bf16": 1.15, "fp32": 1.10}, {"bf16": 3e-2, "fp32": 1e-3}
 WARM_UP_STEPS = 2

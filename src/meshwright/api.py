@@ -13,7 +13,7 @@ from meshwright.config.settings import RunConfig, WeightPrecision
 from meshwright.errors import InputError
 from meshwright.launch.ranks import open_ranks
 from meshwright.models.source import open_model_source
-from meshwright.planner.request import make_request
+from meshwright.planner.request import make_request, usual_precision
 from meshwright.planner.result import PlanResult, make_plan
 from meshwright.spec.layout import devices_named
 
@@ -22,7 +22,7 @@ from meshwright.spec.layout import devices_named
 class TrainResult:
     run_dir: Path
     model_dir: Path | None
-    """None when a signal stopped the run before its last step."""
+    """None when a signal or a callback stopped the run before its last step."""
     step: int
     """The last step that was trained."""
     loss: float
@@ -67,10 +67,10 @@ def plan(
     if devices is None:
         named = devices_named(config.layout)
         devices = named if config.layout.dp else machines.devices or math.lcm(named, machines.tiers[0].size or 1)
-    precision = config.train.precision or ("bf16" if machines.device.type == "cuda" else "fp32")
+    precision = config.train.precision or usual_precision(machines.device.type)
     request = make_request(config, model, precision, machines, devices)
     budget = tokens or config.train.steps * request.workload.tokens_per_step
-    return make_plan(request, config.model.source or "", config.checkpoint, budget)
+    return make_plan(request, config.model.name, config.checkpoint, budget)
 
 
 def export(

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 
 @contextmanager
@@ -37,17 +37,26 @@ def replace_file(path: Path, content: bytes) -> None:
     sync(path.parent)
 
 
-_TYPE_NAMES = {4: "F32", 2: "BF16"}
+FLOAT_TYPES = {4: "F32", 2: "BF16"}
 
 
-def safetensors_header(shapes: Mapping[str, tuple[int, ...]], item_bytes: int, **metadata: str) -> bytes:
-    """To be followed by the tensors' bytes, in the order of `shapes` and without gaps."""
+class TensorHeader(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str = "F32"
+    item_bytes: int = 4
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.item_bytes
+
+
+def safetensors_header(tensors: Mapping[str, TensorHeader], **metadata: str) -> bytes:
+    """To be followed by the tensors' bytes, in that order and without gaps."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0
-    for name, shape in shapes.items():
-        end = offset + math.prod(shape) * item_bytes
-        entries[name] = {"dtype": _TYPE_NAMES[item_bytes], "shape": shape, "data_offsets": [offset, end]}
-        offset = end
+    for name, tensor in tensors.items():
+        entries[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [offset, offset + tensor.size]}
+        offset += tensor.size
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text

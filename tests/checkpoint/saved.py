@@ -12,8 +12,7 @@ from meshwright.checkpoint.manifest import KINDS, NAME, Manifest, RunState, seal
 from meshwright.checkpoint.saver import Publisher, Saver
 from meshwright.checkpoint.shard_file import Piece
 from meshwright.config.settings import RunConfig
-from meshwright.models.llama.config import parse_config
-from meshwright.models.llama.spec import parameter_shapes
+from meshwright.models.families import parse_config
 from meshwright.spec.buckets import plan_buckets
 from meshwright.spec.layout import Layout
 from meshwright.spec.params import whole_box
@@ -31,7 +30,7 @@ TINY = {
 
 def known_tensors(config, seed):
     """By kind and name, each as a matrix."""
-    random, shapes = np.random.default_rng(seed), parameter_shapes(parse_config(config, "test"))
+    random, shapes = np.random.default_rng(seed), parse_config(config, "test").shapes
     return {
         (kind, name): random.random(whole_box(shape).shape, dtype=np.float32)
         for kind in KINDS
@@ -43,10 +42,10 @@ def boxes_of(model, layout, rank, saving):
     """The names and boxes that a rank saves, or that it loads. For layouts without cp."""
     tp, pp, dp = (layout.coordinate(rank, axis) for axis in ("tp", "pp", "dp"))
     return [
-        (shard.name, box)
+        (param.name, box)
         for plan in plan_buckets(model, layout, SEQ_LEN, tp, pp)
         if plan.is_first_copy or not saving
-        for shard, box, _ in plan.pieces(plan.part(dp) if plan.zero or saving else slice(0, plan.size))
+        for param, box, _ in plan.pieces(plan.part(dp) if plan.zero or saving else slice(0, plan.size))
     ]
 
 
@@ -63,7 +62,7 @@ def save(checkpoints, step, layout=Layout(tp=2), config=TINY, tensors=None, keep
     )
 
     def describe(state, files):
-        groups, shapes = describe_groups(model, layout, SEQ_LEN), parameter_shapes(model)
+        groups, shapes = describe_groups(model, layout, SEQ_LEN), model.shapes
         return Manifest(version=1, state=state, kinds=KINDS, shapes=shapes, groups=groups, files=files)
 
     store, outcomes = dist.HashStore(), []

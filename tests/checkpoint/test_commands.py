@@ -12,8 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import meshwright
-from meshwright.models.llama.config import parse_config
-from meshwright.models.llama.spec import parameter_shapes
+from meshwright.models.families import parse_config
 from meshwright.spec.layout import Layout
 from meshwright.spec.params import whole_box
 from tests.checkpoint.saved import TINY, contents, flip, known_tensors, reseal, save, split_shard
@@ -140,7 +139,7 @@ def test_export_warns_of_a_lost_tokenizer(run, out, cli):
 
 def test_export_needs_less_memory_than_the_largest_tensor(run, tmp_path, monkeypatch):
     config = TINY | {"hidden_size": 1024, "vocab_size": 2**17, "tie_word_embeddings": True}
-    shapes = parameter_shapes(parse_config(config, "test"))
+    shapes = parse_config(config, "test").shapes
     tensors = {("weight", name): np.broadcast_to(np.float32(1), whole_box(shapes[name]).shape) for name in shapes}
     save(run.checkpoints, 1, config=config, tensors=tensors)
     process, resident = psutil.Process(), []

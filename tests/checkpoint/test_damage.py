@@ -14,8 +14,7 @@ import pytest
 from meshwright.checkpoint.manifest import KINDS, NAME, DamagedCheckpoint, seal
 from meshwright.checkpoint.reader import Checkpoint
 from meshwright.errors import InputError
-from meshwright.models.llama.config import parse_config
-from meshwright.models.llama.spec import parameter_shapes
+from meshwright.models.families import parse_config
 from meshwright.spec.layout import Layout
 from meshwright.trainer.exporting import export_checkpoint
 from meshwright.trainer.inspection import inspect_checkpoints
@@ -201,7 +200,7 @@ def test_every_malformed_header_is_refused(run, folder):
 
 def claim_a_huge_model(folder):
     config = TINY | {"hidden_size": 2**30}
-    shapes = parameter_shapes(parse_config(config, "test"))
+    shapes = parse_config(config, "test").shapes
     reseal(folder, lambda content: content.update(shapes=shapes, state=content["state"] | {"config": config}))
 
 

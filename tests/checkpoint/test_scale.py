@@ -10,8 +10,7 @@ from benchmarks import large_manifest
 from meshwright.checkpoint.directory import CheckpointDir
 from meshwright.checkpoint.manifest import KINDS, NAME
 from meshwright.checkpoint.reader import Checkpoint
-from meshwright.models.llama.config import parse_config
-from meshwright.models.llama.spec import parameter_shapes
+from meshwright.models.families import parse_config
 from meshwright.spec.layout import Layout
 from meshwright.spec.params import whole_box
 from tests.checkpoint.saved import TINY, boxes_of, save
@@ -34,7 +33,7 @@ def wide(tmp_path_factory):
     line = random.random(2**15, dtype=np.float32)
     tensors = {
         (KINDS[0], name): np.lib.stride_tricks.sliding_window_view(line[start:], whole_box(shape).shape[1])[: shape[0]]
-        for start, (name, shape) in enumerate(parameter_shapes(parse_config(WIDE, "test")).items())
+        for start, (name, shape) in enumerate(parse_config(WIDE, "test").shapes.items())
     }
     save(checkpoints, 1, SAVED_ON, WIDE, tensors)
     yield checkpoints.folder(1), tensors

@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.program import MESHWRIGHT, free_port, planted, run, save_tokens, torchrun
 
-NO_SUM_OVER_COPIES = "type(trainer.parameters.buckets[0]).sum_over_copies = lambda bucket: None"
+NO_SUM_OVER_COPIES = "type(trainer.parameters.buckets[0]).sum_over_replica_group = lambda bucket: None"
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from meshwright.comm.mesh import build_mesh
-from meshwright.models.llama.config import parse_config
+from meshwright.models.families import parse_config
 from meshwright.models.presets import PRESETS
 from meshwright.spec.layout import Layout
 

@@ -6,7 +6,6 @@ from safetensors.torch import load_file
 
 from meshwright.config.settings import ModelSettings
 from meshwright.models import export
-from meshwright.models.llama.spec import parameter_shapes
 from meshwright.models.pretrained import INDEX_FILE, SINGLE_FILE, open_pretrained
 from meshwright.models.source import open_model_source
 from tests.support.oracle import load_model
@@ -30,7 +29,8 @@ def test_transformers_loads_what_is_written(model_folder, tmp_path, monkeypatch,
         reads.append(request)
         return weights(*request)
 
-    export.write_weights(tmp_path, source.spec, read, dtype)
+    contents = export.Contents(source.spec.shapes, source.spec.arrange().trained)
+    export.write_weights(tmp_path, contents, read, dtype)
     export.write_description(tmp_path, source.config, None, None, dtype)
 
     expected = {key: tensor.to(dtype).float() for key, tensor in load_model(source.folder).state_dict().items()}
@@ -38,7 +38,7 @@ def test_transformers_loads_what_is_written(model_folder, tmp_path, monkeypatch,
     assert open_model_source(ModelSettings(source=tmp_path)).spec == source.spec
     assert open_pretrained(tmp_path, source.spec).files.keys() == weights.files.keys()
     # The other ranks serve the reads in this order, without being told.
-    assert reads == list(export.export_order(parameter_shapes(source.spec)))
+    assert reads == list(export.export_order(contents))
     assert max(box.size for _, box in reads) <= 500
 
     sizes = {path.name: [t.nbytes for t in load_file(path).values()] for path in tmp_path.glob("*.safetensors")}

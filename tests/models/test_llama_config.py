@@ -9,10 +9,10 @@ import transformers
 
 from meshwright.config.files import locate_folder, read_json_object
 from meshwright.errors import InputError
-from meshwright.models.llama.config import parse_config
-from meshwright.models.llama.spec import parameter_count, parameter_shapes
+from meshwright.models.config_keys import NotHandTuned
+from meshwright.models.families import parse_config
+from meshwright.models.llama.positions import rotation_table
 from meshwright.models.presets import PRESETS
-from meshwright.ops.rope import rotation_table
 from tests.models.published_configs import PUBLISHED, llama3_scaling
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -29,7 +29,7 @@ def assert_read_as_transformers_does(keys):
     config = transformers.AutoConfig.for_model(**copy.deepcopy(keys))
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(config)
-    assert parameter_shapes(ours) == {name: tuple(tensor.shape) for name, tensor in theirs.named_parameters()}
+    assert ours.shapes == {name: tuple(tensor.shape) for name, tensor in theirs.named_parameters()}
     assert ours.head_dim == theirs.model.layers[0].self_attn.head_dim
     assert ours.norm_eps == theirs.model.norm.variance_epsilon
     assert ours.padding_id == theirs.model.embed_tokens.padding_idx
@@ -38,8 +38,10 @@ def assert_read_as_transformers_does(keys):
     assert ours.sliding_window == (getattr(config, "sliding_window", None) if slides else None)
 
     rotation = rotation_table(ours.rope, ours.head_dim, torch.tensor([1]), torch.device("cpu"))
-    frequencies = type(theirs.model.rotary_emb)(config).inv_freq
-    torch.testing.assert_close(rotation.sin.flatten(), frequencies.sin(), rtol=1e-5, atol=0)
+    rotary = type(theirs.model.rotary_emb)(config)
+    torch.testing.assert_close(
+        rotation.sin.flatten(), rotary.attention_scaling * rotary.inv_freq.sin(), rtol=1e-5, atol=0
+    )
 
     for only_changes in (True, False):
         assert parse_config(json.loads(config.to_json_string(only_changes)), "respelled") == ours
@@ -49,7 +51,7 @@ def assert_read_as_transformers_does(keys):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_configs(name):
     config, count = PUBLISHED[name]
-    assert parameter_count(assert_read_as_transformers_does(config)) == count
+    assert assert_read_as_transformers_does(config).parameter_count == count
 
 
 @pytest.mark.parametrize(
@@ -65,16 +67,16 @@ def test_published_configs(name):
     ],
 )
 def test_presets_have_the_size_of_their_namesakes(name, count):
-    assert parameter_count(assert_read_as_transformers_does(PRESETS[name])) == count
+    assert assert_read_as_transformers_does(PRESETS[name]).parameter_count == count
 
 
 @pytest.mark.hub
 def test_smollm2():
     try:
         folder = locate_folder("HuggingFaceTB/SmolLM2-135M", ["config.json"])
-    except InputError as error:
+    except (InputError, NotHandTuned) as error:
         pytest.skip(str(error))
-    assert parameter_count(assert_read_as_transformers_does(read_json_object(folder / "config.json"))) == 134_515_008
+    assert assert_read_as_transformers_does(read_json_object(folder / "config.json")).parameter_count == 134_515_008
 
 
 @pytest.mark.parametrize(
@@ -96,6 +98,9 @@ def test_smollm2():
         small("qwen2", use_sliding_window=True, max_window_layers=0),
         small("qwen2", use_sliding_window=True, max_window_layers=2),
         small("qwen3", use_sliding_window=True, layer_types=["full_attention", "sliding_attention"]),
+        small("granite", attention_multiplier=0.01, logits_scaling=8, mlp_bias=True),
+        small(rope_scaling={"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}),
+        small("qwen3", rope_scaling={"rope_type": "yarn", "factor": 32.0, "truncate": False, "beta_fast": 16}),
         small(is_causal=True, is_encoder_decoder=False, pruned_heads={}, torchscript=False, typical_p=1.0),
     ],
 )
@@ -106,11 +111,7 @@ def test_defaults_and_spellings(config):
 @pytest.mark.parametrize(
     ("family", "key", "value"),
     [
-        ("llama", "model_type", "mixtral"),
         ("llama", "architectures", ["LlamaForSequenceClassification"]),
-        ("llama", "hidden_act", "gelu"),
-        ("llama", "attention_dropout", 0.1),
-        ("llama", "partial_rotary_factor", 0.5),
         ("llama", "is_causal", False),
         ("llama", "rope_interleaved", True),
         ("llama", "use_rope", False),
@@ -131,16 +132,35 @@ def test_unimplemented_features_are_refused_by_name(family, key, value):
         parse_config(small(family, **{key: value}), "my.json")
 
 
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "mixtral"}, "model_type='mixtral'"),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"attention_dropout": 0.1}, "attention_dropout=0.1"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2.0, "mscale": 1.0}}, "mscale=1.0"),
+        ({"model_type": "phi3", "pad_token_id": 0, "rope_scaling": {"type": "su"}}, "rope_type='su'"),
+    ],
+)
+def test_what_is_not_hand_tuned_is_left_to_transformers_by_name(changes, named):
+    with pytest.raises(NotHandTuned, match=f"{named} is not hand-tuned"):
+        parse_config(small() | changes, "config.json")
+
+
+def test_a_key_that_transformers_would_pass_over_is_refused_on_its_way_too():
+    with pytest.raises(InputError, match="use_rope is not implemented"):
+        parse_config(small(hidden_act="gelu", use_rope=False), "config.json")
+
+
 @pytest.mark.parametrize("spelling", ["rope_scaling", "rope_parameters"])
 @pytest.mark.parametrize(
     ("rope", "named"),
     [
-        ({"rope_type": "yarn", "factor": 4.0}, "yarn"),
-        ({"type": "dynamic", "factor": 2.0}, "dynamic"),
-        ({"rope_type": "longrope"}, "longrope"),
+        ({"rope_type": "longrope"}, "short_factor is missing"),
         ({"rope_type": "default", "mrope_section": [1, 1, 2]}, "mrope_section"),
         ({"factor": 2.0}, "factor is not implemented"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"full_attention": {"rope_theta": 1e4}}, "full_attention"),
         ({"rope_type": "linear"}, "factor is missing"),
         (llama3_scaling() | {"high_freq_factor": 1.0}, "must exceed"),
@@ -184,7 +204,7 @@ def test_no_value_of_any_key_ends_in_a_traceback(family):
         for value in (None, True, -1, 0, 1.5, 10**400, float("inf"), "", "x", [], [[]], {}, {"x": {}}):
             try:
                 parse_config(complete | {key: value}, "config.json")
-            except InputError as error:
+            except (InputError, NotHandTuned) as error:
                 refusals.append((key, str(error)))
     assert len(refusals) > 100
     assert [(key, message) for key, message in refusals if key not in message] == []
@@ -198,7 +218,7 @@ def test_the_suggested_ignore_keys_work():
 
 
 def test_ignore_keys_cannot_hide_a_feature_that_is_known_to_matter():
-    with pytest.raises(InputError, match="gelu"):
+    with pytest.raises(NotHandTuned, match="gelu"):
         parse_config(small(hidden_act="gelu"), "config.json", ["hidden_act"])
 
 

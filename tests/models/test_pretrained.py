@@ -9,10 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from meshwright.config.settings import ModelSettings
 from meshwright.errors import InputError
-from meshwright.models.llama.spec import EMBEDDING, FINAL_NORM, OUTPUT, block_shards, parameter_shapes
+from meshwright.models.llama.spec import EMBEDDING, FINAL_NORM, OUTPUT
 from meshwright.models.pretrained import INDEX_FILE, SINGLE_FILE, has_weights, open_pretrained
 from meshwright.models.source import open_model_source
-from meshwright.spec.layout import Layout
 from meshwright.spec.params import whole_box
 from tests.support.oracle import load_model
 
@@ -45,10 +44,10 @@ def save(folder, tensors):
 def assert_holds(folder, spec, tensors):
     read = open_pretrained(folder, spec)
     for block in range(spec.layers + 2):
-        for shard in block_shards(spec, Layout(tp=4), 1, block):
-            whole = whole_box(shard.shape)
-            expected = tensors[shard.name].view(whole.shape)[shard.box.within(whole)]
-            assert torch.equal(read(shard.name, shard.box), expected), shard.name
+        for param in spec.params(block, tp=4, tp_index=1):
+            whole = whole_box(param.shape)
+            expected = tensors[param.name].view(whole.shape)[param.box.within(whole)]
+            assert torch.equal(read(param.name, param.box), expected), param.name
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
@@ -63,20 +62,20 @@ def test_files_sharded_by_transformers(source, tensors, sharded):
 
 def test_stored_rotary_frequencies_are_passed_over(source, tensors, tmp_path):
     save(tmp_path, tensors | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)})
-    assert open_pretrained(tmp_path, source.spec).files.keys() == parameter_shapes(source.spec).keys()
+    assert open_pretrained(tmp_path, source.spec).files.keys() == source.spec.shapes.keys()
 
 
 @pytest.mark.parametrize("names", [[EMBEDDING], [OUTPUT], [EMBEDDING, OUTPUT]])
 def test_a_tied_matrix_may_be_stored_under_either_name_or_both(source, tensors, tmp_path, names):
     save(tmp_path, tensors | {EMBEDDING: None, OUTPUT: None} | dict.fromkeys(names, tensors[EMBEDDING]))
-    assert_holds(tmp_path, replace(source.spec, tied=True), tensors)
+    assert_holds(tmp_path, replace(source.spec, tied_embedding=True), tensors)
 
 
 def test_tied_matrices_that_differ_are_refused(source, tensors, tmp_path):
     tensors[OUTPUT] = tensors[EMBEDDING].clone()
     tensors[OUTPUT][-1, -1] += 1e-3
     with pytest.raises(InputError, match="Set tie_word_embeddings to false"):
-        open_pretrained(save(tmp_path, tensors), replace(source.spec, tied=True))
+        open_pretrained(save(tmp_path, tensors), replace(source.spec, tied_embedding=True))
 
 
 @pytest.mark.parametrize(

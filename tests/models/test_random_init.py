@@ -3,18 +3,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshwright.models.llama.spec import EMBEDDING, parameter_shapes
-from meshwright.models.random_init import RandomWeights
-from meshwright.spec.model import ModelSpec
+from meshwright.models.llama.spec import EMBEDDING, Llama
 from meshwright.spec.params import Box, whole_box
 
 # The embedding spans several tiles each way, and ends inside one.
-MODEL = ModelSpec(2, 1100, 2, 1, 64, 128, 150, qkv_bias=True, qk_norm=True, init_std=0.05)
+MODEL = Llama(2, 1100, 2, 1, 64, 128, 150, qkv_bias=True, qk_norm=True, init_std=0.05)
 
 
 def draw(seed):
-    weights = RandomWeights(MODEL, seed)
-    return {name: weights(name, whole_box(shape)) for name, shape in parameter_shapes(MODEL).items()}
+    weights = MODEL.random_weights(seed)
+    return {name: weights(name, whole_box(shape)) for name, shape in MODEL.shapes.items()}
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +28,7 @@ def spans(size):
 @given(box=st.builds(Box, spans(MODEL.vocab), spans(MODEL.hidden)))
 def test_any_box_equals_the_same_box_of_the_whole(whole, box):
     expected = whole[EMBEDDING][box.rows.start : box.rows.stop, box.columns.start : box.columns.stop]
-    assert torch.equal(RandomWeights(MODEL, 0)(EMBEDDING, box), expected)
+    assert torch.equal(MODEL.random_weights(0)(EMBEDDING, box), expected)
 
 
 def test_no_run_of_values_recurs_in_another_tile_layer_or_seed(whole):

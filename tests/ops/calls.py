@@ -3,10 +3,12 @@
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from meshwright.models.llama.positions import rotation_table
+from meshwright.models.llama.rope import Rope
 from meshwright.ops.attention import add_block_gradients, merge_attention
 from meshwright.ops.dropout import Dropout, token_keys
 from meshwright.ops.fp8 import GRADIENTS, VALUES, quantize, row_maxima, with_row_maxima
-from meshwright.ops.loss import cross_entropy_in_place, logit_summary, logits_to_gradient
+from meshwright.ops.loss import cross_entropy_in_place, logit_summary, logits_to_gradient, soft_cap, soft_cap_backward
 from meshwright.ops.norm import (
     add_branch,
     add_branch_and_norm,
@@ -15,10 +17,9 @@ from meshwright.ops.norm import (
     rms_norm,
     rms_norm_backward,
 )
-from meshwright.ops.rope import HeadNorms, Rotation, rotation_table, to_heads, to_heads_backward
+from meshwright.ops.rope import HeadNorms, Rotation, to_heads, to_heads_backward
 from meshwright.ops.swiglu import swiglu, swiglu_backward
 from meshwright.ops.update import StepScalars, adamw_pass
-from meshwright.spec.model import Rope
 
 
 def normal(*shapes, dtype=torch.float32):
@@ -52,7 +53,7 @@ def fused_calls(dtype):
     out, lse, block_lse = normal((2, 6, 4, 8), (2, 4, 6), (2, 4, 6))
     dropout = Dropout(0.25, token_keys(0, 1, "mlp", torch.arange(2)[:, None], torch.arange(6)).flatten())
     rotation = rotation_table(Rope(), 8, torch.arange(6), torch.device("cpu"))
-    by_token = Rotation(*(table[torch.arange(12).view(2, 6) % 5] for table in rotation))
+    by_token = Rotation(*(table[torch.arange(12).view(2, 6) % 5] for table in rotation[:2]))
     norms, labels = HeadNorms(q_weight, k_weight, 1e-6), torch.arange(-20, 124, 12)
     master, grad, first, second = normal(32, 32, 32, 32)
     moments = first, second.square()
@@ -61,10 +62,10 @@ def fused_calls(dtype):
         "rms_norm": (rms_norm, (x, weight, 1e-6)),
         "rms_norm_backward": (rms_norm_backward, (dy, x, weight, inverse_rms(x, 1e-6))),
         "rms_norm_backward-skip": (rms_norm_backward, (dy, x, weight, inverse_rms(x, 1e-6), skip)),
-        "add_branch": (add_branch, (x, dy, None, None)),
-        "add_branch-bias-dropout": (add_branch, (x, dy, bias, dropout)),
-        "add_branch_backward": (add_branch_backward, (dy, dropout)),
-        "add_branch_and_norm": (add_branch_and_norm, (x, dy, bias, dropout, weight, 1e-6)),
+        "add_branch": (add_branch, (x, dy, None, None, 1.0)),
+        "add_branch-bias-dropout": (add_branch, (x, dy, bias, dropout, 0.22)),
+        "add_branch_backward": (add_branch_backward, (dy, dropout, 1.0)),
+        "add_branch_and_norm": (add_branch_and_norm, (x, dy, bias, dropout, 1.0, weight, 1e-6)),
         "swiglu": (swiglu, (qkv,)),
         "swiglu_backward": (swiglu_backward, (dy, qkv)),
         "to_heads": (to_heads, (qkv, 2, rotation, None)),
@@ -81,6 +82,9 @@ def fused_calls(dtype):
         "with_row_maxima": (with_row_maxima, (dy, swiglu_backward, qkv)),
         "with_row_maxima-norm": (with_row_maxima, (x, rms_norm, weight, 1e-6)),
         "adamw_pass": (adamw_pass, (master, grad, moments, weight.clone(), scalars, (0.9, 0.95), 1e-8, 0.1)),
+        "soft_cap": (soft_cap, (logits, 2.0)),
+        "soft_cap_backward": (soft_cap_backward, (logits.flip(0), logits, 2.0)),
+        "to_heads-partial": (to_heads, (qkv, 2, rotation_table(Rope(fraction=0.5), 8, torch.arange(6), "cpu"), None)),
         "logit_summary": (logit_summary, (logits, labels, 101)),
         "cross_entropy_in_place": (cross_entropy_in_place, (logits, labels, 97, torch.ones(12) / 12)),
         "logits_to_gradient": (

@@ -37,11 +37,11 @@ def test_rms_norm(dtype, tolerance, shape):
 def test_add_branch(dtype, tolerance, has_bias, dropout):
     x, branch, dy, bias, weight = normal(*[(40, 24)] * 3, 24, 24, dtype=dtype)
     mask = drop(torch.ones(40, 24, dtype=torch.float64), dropout)
-    normed, scale, total = add_branch_and_norm(x, branch, bias if has_bias else None, dropout, weight, 1e-5)
+    normed, scale, total = add_branch_and_norm(x, branch, bias if has_bias else None, dropout, 1.0, weight, 1e-5)
     assert total.dtype == normed.dtype == dtype
     assert_near(total, x + mask * (branch.double() + bias * has_bias), tolerance)
     assert_near((normed, scale), tuple(rms_norm(total, weight, 1e-5)), 0)
-    assert_near(add_branch_backward(dy, dropout), mask * dy, tolerance)
+    assert_near(add_branch_backward(dy, dropout, 1.0), mask * dy, tolerance)
 
 
 @pytest.mark.parametrize("spread", [1, 100])

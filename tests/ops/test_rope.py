@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from meshwright.ops.rope import HeadNorms, rotation_table, to_heads, to_heads_backward
-from meshwright.spec.model import Rope
+from meshwright.models.llama.positions import rotation_table
+from meshwright.models.llama.rope import Rope
+from meshwright.ops.rope import HeadNorms, to_heads, to_heads_backward
 from tests.ops.calls import assert_near, normal, wide
 
 CPU = torch.device("cpu")
@@ -50,9 +51,9 @@ def test_late_positions_stay_accurate_in_bf16(position):
 @pytest.mark.parametrize(
     ("rope", "keys"),
     [
-        (Rope(5e5, 4.0), {"rope_type": "linear"}),
+        (Rope(5e5, "linear", 4.0), {"rope_type": "linear"}),
         (
-            Rope(5e5, 8.0, 1.0, 4.0, 8192),
+            Rope(5e5, "llama3", 8.0, 8192, (1.0, 4.0)),
             {
                 "rope_type": "llama3",
                 "low_freq_factor": 1.0,
@@ -70,5 +71,5 @@ def test_scaled_frequencies_equal_those_of_transformers(rope, keys):
     keys = keys | {"rope_theta": rope.theta, "factor": rope.factor}
     config = LlamaConfig(head_dim=128, max_position_embeddings=131_072, rope_parameters=keys)
     expected, _ = ROPE_INIT_FUNCTIONS[keys["rope_type"]](config)
-    cos, sin = rotation_table(rope, 128, torch.tensor([1]), CPU)
+    cos, sin, _ = rotation_table(rope, 128, torch.tensor([1]), CPU)
     torch.testing.assert_close(torch.atan2(sin, cos).flatten(), expected, rtol=1e-6, atol=0)

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from meshwright.models.llama import mixers
 from meshwright.parallel import context
-from meshwright.parallel.documents import DocumentFinder
+from meshwright.parallel.masks import DocumentFinder
 from meshwright.spec.layout import Layout
 from meshwright.spec.partition import zigzag_positions
 from tests.support.cases import END, Case, assert_close_by_norm, assert_matches_oracle, document_steps, observe

@@ -3,7 +3,6 @@
 import pytest
 
 from meshwright.comm.ledger import Traffic
-from meshwright.models.llama.spec import parameter_count
 from meshwright.models.source import open_model_source
 from meshwright.spec.layout import Layout
 from tests.support.cases import Case, observe, random_steps
@@ -69,7 +68,7 @@ def test_one_tensor_crosses_each_boundary_each_way(ledgers, schedule, virtual_st
 
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
 def test_gradients_are_reduced_in_fp32_once_a_step_until_zero_2(ledgers, model_folder, zero):
-    parameters = parameter_count(open_model_source(Case(model_folder("llama"), Layout()).config().model).spec)
+    parameters = open_model_source(Case(model_folder("llama"), Layout()).config().model).spec.parameter_count
     ledger = ledgers(dp=2, zero=zero, precision="bf16")[0]
     reduction = Traffic("data", "reduce_scatter" if zero else "all_reduce", "gradients")
     gather = Traffic("data", "all_gather", "weights")

@@ -2,11 +2,11 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.published_rows import Gpt
 from meshwright.config.settings import ModelSettings
 from meshwright.models.source import open_model_source
 from meshwright.planner.flops import flops_per_token, step_flops
 from meshwright.spec.layout import Layout
-from meshwright.spec.model import ModelSpec
 from meshwright.spec.workload import Traits, Workload
 from tests.support.oracle import load_model
 
@@ -34,9 +34,9 @@ def test_the_causal_figure_counts_half_of_attention():
 @pytest.mark.parametrize(("recompute", "passes"), [("none", 3), ("full", 4)])
 def test_a_two_matrix_model_follows_megatrons_formula(recompute, passes):
     """A layer's forward pass takes 24h^2 + 4sh a token. `step_flops` meets real steps in test_traffic.py."""
-    model = ModelSpec(layers=24, hidden=2304, heads=24, kv_heads=24, head_dim=96, mlp_width=4 * 2304, vocab=51_200)
+    model = Gpt(layers=24, hidden=2304, heads=24, kv_heads=24, head_dim=96, mlp_width=4 * 2304, vocab=51_200)
     layers, output = 24 * (24 * 2304**2 + 4 * 2048 * 2304), 6 * 2304 * 51_200
-    assert flops_per_token(model, 2048, gated_mlp=False) == 3 * layers + output
-    traits = Traits(gated_mlp=False, fused_attention=False, recomputes_last_product=True)
+    assert flops_per_token(model, 2048) == 3 * layers + output
+    traits = Traits(fused_attention=False, recomputes_last_product=True)
     executed = step_flops(Workload(model, 2048, 512, traits=traits), Layout(tp=8, recompute=recompute))
     assert executed == 512 * 2048 * (passes * layers + output)

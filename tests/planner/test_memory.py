@@ -6,22 +6,26 @@ from itertools import accumulate, product
 
 import pytest
 
-from meshwright.planner.memory import heaviest_tp_index, peak_memory
+from benchmarks.published_rows import Gpt
+from meshwright.models.llama.spec import Llama
+from meshwright.planner.memory import peak_memory
 from meshwright.planner.memory_peaks import heavy_ranks, held_layers
 from meshwright.spec.layout import Layout
-from meshwright.spec.model import ModelSpec
 from meshwright.spec.schedule import pass_order
-from meshwright.spec.workload import Traits, Workload
+from meshwright.spec.workload import Traits, Workload, heaviest_tp_index
 from tests.support.memory import LiveTensors
 from tests.support.memory_errors import QUICK, preset
 from tests.support.trace import build_trainer, run_step, traced_peak
 
-SMALL = ModelSpec(layers=3, hidden=128, heads=6, kv_heads=3, head_dim=16, mlp_width=389, vocab=1001, tied=True)
+SMALL = Llama(layers=3, hidden=128, heads=6, kv_heads=3, head_dim=16, mlp_width=389, vocab=1001, tied_embedding=True)
 
 
 @pytest.mark.parametrize(("workload", "layout", "device_type"), QUICK.values(), ids=QUICK)
 def test_the_peak_is_within_5_percent_of_a_traced_rank(workload, layout, device_type):
-    predicted, tp_index = peak_memory(workload, layout, device_type), heaviest_tp_index(workload.model, layout.tp)
+    predicted, tp_index = (
+        peak_memory(workload, layout, device_type),
+        heaviest_tp_index(workload.model, workload.seq_len, layout.tp),
+    )
     traced = traced_peak(workload, layout, device_type, tp_index, predicted.pp_index)
     assert predicted.total_bytes == pytest.approx(traced, rel=0.05)
 
@@ -73,8 +77,8 @@ def test_a_middle_rank_is_examined_where_the_stages_grow():
 )
 def test_unfused_layers_keep_what_korthikanti_et_al_derive(keys, per_sbh):
     """For GPT-3 175B, where the scores' term, 5 * heads * seq_len / hidden, is 80."""
-    model = ModelSpec(layers=96, hidden=12_288, heads=96, kv_heads=96, head_dim=128, mlp_width=49_152, vocab=51_200)
-    traits = Traits(gated_mlp=False, fused_attention=False, chunked_loss=False, balanced_stages=False)
+    model = Gpt(layers=96, hidden=12_288, heads=96, kv_heads=96, head_dim=128, mlp_width=49_152, vocab=51_200)
+    traits = Traits(fused_attention=False, chunked_loss=False, balanced_stages=False)
     predicted = peak_memory(Workload(model, 2048, 64, dropout=True, traits=traits), Layout(tp=8, pp=8, **keys), "cuda")
     assert predicted.pp_index in (0, 7)
     layers_held = 12 * (8 - predicted.pp_index)

@@ -1,20 +1,21 @@
 import itertools
 import random
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 
+from benchmarks.published_rows import Gpt
 from meshwright.cluster.hardware import Cluster, Device, Tier
 from meshwright.cluster.presets import CLUSTERS, DEVICES
 from meshwright.config.settings import AXES
+from meshwright.models.llama.spec import Llama
 from meshwright.planner.compute import matmul_s
 from meshwright.planner.timing import compute_floor_s, step_time
 from meshwright.spec.layout import Layout
-from meshwright.spec.model import ModelSpec
 from meshwright.spec.workload import Traits, Workload
 
 H100 = CLUSTERS["dgx-h100"]
-MODEL = ModelSpec(layers=32, hidden=4096, heads=32, kv_heads=8, head_dim=128, mlp_width=14336, vocab=128256)
+MODEL = Llama(layers=32, hidden=4096, heads=32, kv_heads=8, head_dim=128, mlp_width=14336, vocab=128256)
 WORKLOAD = Workload(MODEL, seq_len=8192, global_batch=64)
 CPU = Device("CPU", "cpu", 2**33, 5e10, 2e10, 5e10, 1e10, 1e10, 2e-6)
 SLOW_LINK = Cluster("slow", CPU, (Tier("node", 2, 1e9, 1e-4), Tier("network", None, 25e6, 2e-4)))
@@ -122,7 +123,7 @@ def test_long_sequences_hide_the_ring():
 
 
 def test_striped_tensor_groups_pay_for_their_bytes_on_the_slow_link():
-    model = ModelSpec(layers=4, hidden=64, heads=4, kv_heads=4, head_dim=16, mlp_width=128, vocab=256)
+    model = Llama(layers=4, hidden=64, heads=4, kv_heads=4, head_dim=16, mlp_width=128, vocab=256)
     workload, packed = Workload(model, 1024, 8, "fp32"), Layout(tp=2, dp=2, micro_batch=4)
     striped = step_time(workload, replace(packed, order=("dp", "tp", "cp", "pp")), SLOW_LINK)
     # Ten collectives a layer and four more, in each of which half of the tensor crosses.
@@ -149,7 +150,9 @@ def test_each_missing_optimization_costs_time(change):
 
 def test_fp32_is_slower_and_a_two_matrix_mlp_faster():
     assert seconds(Layout(), replace(WORKLOAD, precision="fp32")) > 5 * seconds(Layout())
-    assert seconds(Layout(), replace(WORKLOAD, traits=Traits(gated_mlp=False))) < 0.85 * seconds(Layout())
+    assert seconds(Layout(), replace(WORKLOAD, model=Gpt(**asdict(MODEL) | {"rope": MODEL.rope}))) < 0.85 * seconds(
+        Layout()
+    )
 
 
 def test_tiny_micro_batches_wait_for_the_host():

@@ -6,21 +6,21 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from meshwright.models.llama.spec import Llama
 from meshwright.planner.flops import step_flops
 from meshwright.planner.traffic import axis_bytes, step_traffic
 from meshwright.spec.layout import Layout
-from meshwright.spec.model import ModelSpec
 from meshwright.spec.workload import Workload
 from tests.support.trace import build_trainer, run_step
 
 aten = torch.ops.aten
 # Nothing divides evenly, and the heads are padded on their way to the attention kernel.
-PLAIN = ModelSpec(layers=5, hidden=24, heads=6, kv_heads=3, head_dim=6, mlp_width=37, vocab=101)
+PLAIN = Llama(layers=5, hidden=24, heads=6, kv_heads=3, head_dim=6, mlp_width=37, vocab=101)
 MODELS = {
     "plain": PLAIN,
-    "tied": replace(PLAIN, tied=True, vocab=401),
+    "tied": replace(PLAIN, tied_embedding=True, vocab=401),
     "biases": replace(PLAIN, qkv_bias=True, out_bias=True, mlp_bias=True),
-    "qk-norm": replace(PLAIN, heads=5, kv_heads=1, qk_norm=True, tied=True),
+    "qk-norm": replace(PLAIN, heads=5, kv_heads=1, qk_norm=True, tied_embedding=True),
 }
 
 

@@ -4,15 +4,13 @@ from itertools import combinations, product
 import numpy as np
 import pytest
 
-from meshwright.models.llama.spec import parameter_shapes
+from meshwright.models.llama.spec import Llama
 from meshwright.spec.buckets import ALIGNMENT, plan_buckets
 from meshwright.spec.layout import Layout
-from meshwright.spec.model import ModelSpec
 from meshwright.spec.params import Box, whole_box
-from meshwright.spec.partition import head_share
 
-PLAIN = ModelSpec(layers=4, hidden=12, heads=6, kv_heads=3, head_dim=4, mlp_width=37, vocab=101)
-RICH = replace(PLAIN, tied=True, qkv_bias=True, out_bias=True, mlp_bias=True, qk_norm=True)
+PLAIN = Llama(layers=4, hidden=12, heads=6, kv_heads=3, head_dim=4, mlp_width=37, vocab=101)
+RICH = replace(PLAIN, tied_embedding=True, qkv_bias=True, out_bias=True, mlp_bias=True, qk_norm=True)
 LAYOUTS = [
     Layout(),
     Layout(tp=2, dp=3),
@@ -27,10 +25,10 @@ def copies_of_each_bucket(model, layout):
     """Lists of plans, each from the ranks that sum one bucket's gradient."""
     groups = {}
     for tp, pp in product(range(layout.tp), range(layout.pp)):
-        kv_holders = head_share(model, layout.tp, tp).kv_holders
+        kv_holders = model.kv_holders(layout.tp, tp)
         for plan in plan_buckets(model, layout, 24, tp, pp):
-            group = {None: (tp, pp), "tp": pp, "kv": (kv_holders, pp), "tied": tp}[plan.copies]
-            groups.setdefault((plan.copies, group, plan.shards[0].name), []).append(plan)
+            group = {None: (tp, pp), "tp": pp, "kv": (kv_holders, pp), "tied": tp}[plan.replicated_over]
+            groups.setdefault((plan.replicated_over, group, plan.params[0].name), []).append(plan)
     return groups
 
 
@@ -38,13 +36,13 @@ def copies_of_each_bucket(model, layout):
 @pytest.mark.parametrize("model", [PLAIN, RICH], ids=["plain", "rich"])
 class TestEveryLayout:
     def test_the_pieces_of_one_copy_cover_each_parameter_once(self, model, layout):
-        counts = {name: np.zeros(whole_box(shape).shape) for name, shape in parameter_shapes(model).items()}
+        counts = {name: np.zeros(whole_box(shape).shape) for name, shape in model.shapes.items()}
         for plan, *_ in copies_of_each_bucket(model, layout).values():
             assert plan.part_size % ALIGNMENT == 0
             for part in range(layout.dp * layout.cp):
                 end = 0
-                for shard, box, offset in plan.pieces(plan.part(part)):
-                    counts[shard.name][box.within(whole_box(shard.shape))] += 1
+                for param, box, offset in plan.pieces(plan.part(part)):
+                    counts[param.name][box.within(whole_box(param.shape))] += 1
                     assert offset == end
                     end += box.size
                 assert end <= plan.part_size
@@ -53,7 +51,7 @@ class TestEveryLayout:
     def test_copies_are_packed_and_cut_alike(self, model, layout):
         for (copies, group, _), plans in copies_of_each_bucket(model, layout).items():
             assert len(plans) == (len(group[0]) if copies == "kv" else {None: 1, "tp": layout.tp, "tied": 2}[copies])
-            assert len({(plan.shards, plan.size, plan.zero) for plan in plans}) == 1
+            assert len({(plan.params, plan.size, plan.zero) for plan in plans}) == 1
 
 
 def test_any_span_of_a_box_is_at_most_three_boxes_in_order():

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from meshwright.config.settings import AXES, LayoutSettings
 from meshwright.errors import InputError
+from meshwright.models.llama.spec import Llama
 from meshwright.spec.layout import Layout, check_device_count, check_layout, simplest_layout
-from meshwright.spec.model import ModelSpec
 
-MODEL = ModelSpec(layers=5, hidden=24, heads=6, kv_heads=3, head_dim=8, mlp_width=37, vocab=101)
+MODEL = Llama(layers=5, hidden=24, heads=6, kv_heads=3, head_dim=8, mlp_width=37, vocab=101)
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)

@@ -2,12 +2,12 @@ from itertools import combinations, pairwise, product
 
 import pytest
 
-from meshwright.spec.model import ModelSpec
-from meshwright.spec.partition import even_share, head_share, stage_blocks, width_share, zigzag_positions
+from meshwright.models.llama.spec import Llama, head_share
+from meshwright.spec.partition import even_share, stage_blocks, width_share, zigzag_positions
 
 
 def model_of(layers=2, heads=2, kv_heads=1, vocab=101):
-    return ModelSpec(layers, 24, heads, kv_heads, 8, 37, vocab)
+    return Llama(layers, 24, heads, kv_heads, 8, 37, vocab)
 
 
 def joined(shares):

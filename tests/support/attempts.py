@@ -12,10 +12,11 @@ from meshwright.errors import MeshwrightError
 from meshwright.launch.survey import survey_hardware
 from meshwright.runlog.folder import RunFolder
 from meshwright.spec.layout import devices_named
+from meshwright.trainer.callback import RankContext
 from meshwright.trainer.compatibility import has_work_left
 from meshwright.trainer.job import resolve_job
 from meshwright.trainer.loop import Loop
-from meshwright.trainer.rank_context import RankContext
+from meshwright.trainer.saving import Checkpointer
 from meshwright.watch.watchdog import Watchdog
 from tests.support.program import read_lines
 
@@ -35,12 +36,13 @@ def _attempt_on_rank(device, job, stop_at, die_at, plant):
     store, size = dist.PrefixStore("attempt", dist.distributed_c10d._get_default_store()), dist.get_world_size()
 
     def is_stop_requested():
-        if loop._step + 1 == die_at:
+        step = loop._run.step + 1
+        if step == die_at:
             # A kill would also end the writer. Letting it finish keeps the outcome the same every time.
-            if loop._saves:
-                loop._saves.wait()
+            if isinstance(saves := loop._callbacks[-1], Checkpointer):
+                saves.wait()
             raise _Killed
-        return stop_at is not None and loop._step + 1 >= stop_at and dist.get_rank() == size - 1
+        return stop_at is not None and step >= stop_at and dist.get_rank() == size - 1
 
     unstarted = Watchdog(store, dist.get_rank(), size, 10, None, None)
     try:

@@ -8,7 +8,6 @@ import torch
 from meshwright.comm.mesh import build_mesh
 from meshwright.config.settings import RunConfig
 from meshwright.models.pretrained import open_pretrained
-from meshwright.models.random_init import RandomWeights
 from meshwright.models.source import open_model_source
 from meshwright.spec.layout import Layout, check_layout
 from meshwright.spec.params import whole_box
@@ -64,11 +63,9 @@ class Case:
         for tokens, _ in self.steps[0]:
             check_layout(self.layout, source.spec, tokens.shape[1], len(tokens))
         mesh = build_mesh(self.layout, source.spec, device)
-        trainer = Trainer(config, source.spec, mesh)
-        random = self.init == "random"
-        trainer.parameters.load(
-            RandomWeights(source.spec, self.seed) if random else open_pretrained(source.folder, source.spec)
-        )
+        pretrained = None if self.init == "random" else open_pretrained(source.folder, source.spec)
+        trainer = Trainer(config, source.spec, mesh, pretrained)
+        trainer.parameters.load(pretrained or source.spec.random_weights(self.seed))
         return mesh, trainer
 
     def batch(self, mesh, step):
@@ -86,9 +83,10 @@ class Case:
 def held_pieces(trainer, buffers):
     """All that this rank holds of `buffers`, replicas included."""
     return [
-        (shard.name, shard.shape, box, buffer[offset : offset + box.size].to("cpu", copy=True))
+        (param.name, param.shape, box, buffer[offset : offset + box.size].to("cpu", copy=True))
         for bucket, buffer in zip(trainer.parameters.buckets, buffers, strict=True)
-        for shard, box, offset in bucket.plan.pieces(bucket.span)
+        for param, box, offset in bucket.plan.pieces(bucket.span)
+        if len(buffer)
     ]
 
 

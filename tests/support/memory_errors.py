@@ -2,9 +2,9 @@
 
 from meshwright.config.settings import ModelSettings
 from meshwright.models.source import open_model_source
-from meshwright.planner.memory import heaviest_tp_index, peak_memory
+from meshwright.planner.memory import peak_memory
 from meshwright.spec.layout import Layout
-from meshwright.spec.workload import Workload
+from meshwright.spec.workload import Workload, heaviest_tp_index
 from tests.support.trace import traced_peak
 
 
@@ -71,7 +71,10 @@ SLOW = dict(
 def main():
     """Unlike the tests, this traces the first and the last pipeline rank as well as the one predicted."""
     for name, (workload, layout, device_type) in (QUICK | SLOW).items():
-        predicted, tp_index = peak_memory(workload, layout, device_type), heaviest_tp_index(workload.model, layout.tp)
+        predicted, tp_index = (
+            peak_memory(workload, layout, device_type),
+            heaviest_tp_index(workload.model, workload.seq_len, layout.tp),
+        )
         ranks = {0, predicted.pp_index, layout.pp - 1}
         traced = max(traced_peak(workload, layout, device_type, tp_index, index) for index in ranks)
         print(f"{predicted.total_bytes / traced - 1:+7.2%} of {traced / 2**30:6.2f} GiB  {name}", flush=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from meshwright import RunConfig
-from meshwright.parallel.documents import DocumentFinder
+from meshwright.parallel.masks import DocumentFinder
 from meshwright.planner.flops import flops_per_token
 from tests.support.attempts import Run, local_job
 from tests.support.oracle import load_model, split_documents, summed_loss

@@ -113,7 +113,7 @@ def validation_that_takes_an_hour():
         return evaluate(*args)
 
     def counted(loop, batches):
-        watchdog = loop._context.watchdog
+        watchdog = loop._run.context.watchdog
         watchdogs.append(watchdog)
         watchdog.ledger.clear()
         result = train_one_step(loop, batches)

@@ -20,7 +20,7 @@ from meshwright.trainer.verification_scope import choose_scope
 from tests.support.attempts import local_job
 from tests.support.program import save_tokens
 
-real_step, real_sum, real_start = Trainer.step, Bucket.sum_over_copies, Bucket.start_reduction
+real_step, real_sum, real_start = Trainer.step, Bucket.sum_over_replica_group, Bucket.start_reduction
 real_finish, real_norm = ShardedParameters.finish_reduction, ShardedParameters.grad_norm
 
 
@@ -91,28 +91,28 @@ def subtract_the_weight_gradient(gemm, grad, dy, x, rows=slice(None), is_zero=Fa
 
 
 def skip_the_sum_over_tp(bucket):
-    if bucket.plan.copies != "tp":
+    if bucket.plan.replicated_over != "tp":
         real_sum(bucket)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_missing_sum_over_tp_is_blamed_on_the_replicated_tensors_alone(pool, make_job, precision):
     job = make_job("tp=2", f"train.precision={precision}")
-    verdict = verdict_of(pool, job, (Bucket, "sum_over_copies", skip_the_sum_over_tp))
+    verdict = verdict_of(pool, job, (Bucket, "sum_over_replica_group", skip_the_sum_over_tp))
     assert verdict.cause.startswith("a missing gradient sum over tp.")
     assert verdict.differing[0] == "model.norm.weight"
     assert verdict.differing == verdict.unequal_replicas
     assert [name.endswith("norm.weight") for name in verdict.differing] == [True] * 9
 
 
-def skip_the_sum_over_copies(bucket):
+def skip_the_sum_over_replica_group(bucket):
     pass
 
 
 def test_a_missing_sum_over_tied_stages(pool, make_job, model_folder):
     job = make_job("pp=2", f"model.source={model_folder('llama', tie_word_embeddings=True)}")
     assert verdict_of(pool, job).cause is None
-    verdict = verdict_of(pool, job, (Bucket, "sum_over_copies", skip_the_sum_over_copies))
+    verdict = verdict_of(pool, job, (Bucket, "sum_over_replica_group", skip_the_sum_over_replica_group))
     assert verdict.differing == ["model.embed_tokens.weight"]
     assert verdict.cause.startswith("a missing gradient sum over the first and last pipeline stages")
 

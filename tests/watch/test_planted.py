@@ -73,13 +73,13 @@ def test_the_rotating_sample_finds_it_without_any_save(new_run):
     assert len(run.column("step")) <= STEPS_TO_COVER_ALL
 
 
-def no_sum_over_copies():
-    return patch.object(Bucket, "sum_over_copies", lambda _: None)
+def no_sum_over_replica_group():
+    return patch.object(Bucket, "sum_over_replica_group", lambda _: None)
 
 
 def test_a_missing_sum_over_tp_stops_the_first_step(new_run):
     with pytest.raises(RunError, match=r"After step 1, replicas in a tp group differ.*layernorm.*not summed"):
-        new_run("layout.tp=2").attempt(plant=no_sum_over_copies)
+        new_run("layout.tp=2").attempt(plant=no_sum_over_replica_group)
 
 
 def poison_the_next_gradient(trainer):

@@ -34,7 +34,7 @@ class CheckpointDir:
         """The shards in `scratch` must have been synced."""
         sync(scratch)
         with durable_file(scratch / manifest.NAME) as file:
-            file.write(manifest.seal(content.model_dump()))
+            file.write(manifest.seal(content.model_dump(exclude=set() if content.module else {"module"})))
         sync(scratch)
         # This fails if the name is taken, so a save never touches an older one.
         folder = scratch.rename(self.folder(content.state.step))

@@ -24,7 +24,7 @@ def describe_groups(model: ModelSpec, layout: Layout, seq_len: int) -> list[Grou
             BucketRecord(
                 slices=[
                     (s.name, s.box.rows.start, s.box.rows.stop, s.box.columns.start, s.box.columns.stop)
-                    for s in plan.shards
+                    for s in plan.params
                 ],
                 part_size=plan.part_size,
             )

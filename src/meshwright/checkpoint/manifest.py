@@ -11,7 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from meshwright.errors import InputError
 
 NAME = "manifest.json"
-VERSION = 1
+VERSION = 2
+"""A checkpoint of hand-tuned blocks needs nothing that version 1 lacks, and is written as that."""
 KINDS = ("weight", "exp_avg", "exp_avg_sq")
 _PREFIX, _CHECKSUM_DIGITS, _SUFFIX = b'{"checksum":"', 16, b'",'
 _BODY_START = len(_PREFIX) + _CHECKSUM_DIGITS + len(_SUFFIX)
@@ -110,13 +111,34 @@ class GroupRecord(_Record):
     buckets: list[BucketRecord]
 
 
+class StoredRecord(_Record):
+    params: Annotated[tuple[str, ...], Field(min_length=1)]
+    tensors: Annotated[dict[str, tuple[_Positive, ...]], Field(min_length=1)]
+    converted: bool
+
+
+class ModuleRecord(_Record):
+    """What cannot be told of a wrapped module without running its code."""
+
+    stored: list[StoredRecord]
+    """The tensors of an export."""
+    frozen: list[str]
+    """The parameters that have no moments."""
+    carried: Annotated[str, Field(pattern=r"^\w{1,64}$")] | None
+    """The name of a folder under the run's `carried`, whose tensors go into an export unchanged."""
+
+
 class Manifest(_Record):
-    version: Literal[1]
+    version: Literal[1, 2]
     state: RunState
     kinds: tuple[Literal["weight"], Literal["exp_avg"], Literal["exp_avg_sq"]]
-    shapes: dict[str, tuple[_Positive] | tuple[_Positive, _Positive]]
+    shapes: dict[str, tuple[_Positive, ...]]
     groups: list[GroupRecord]
     files: list[FileRecord]
+    module: ModuleRecord | None = None
+
+    def kinds_of(self, name: str) -> tuple[str, ...]:
+        return self.kinds[:1] if self.module and name in self.module.frozen else self.kinds
 
     @model_validator(mode="after")
     def _refer_only_to_listed_files(self) -> Self:
@@ -124,6 +146,10 @@ class Manifest(_Record):
             raise ValueError("a group refers to a file that is not listed")
         if len({file.name for file in self.files}) < len(self.files):
             raise ValueError("a file is listed twice")
+        if (self.version == 2) != (self.module is not None):
+            raise ValueError("version 2, and only that, describes a module")
+        if self.module and sorted(name for group in self.module.stored for name in group.params) != sorted(self.shapes):
+            raise ValueError("the stored tensors do not hold each parameter once")
         return self
 
 

@@ -7,10 +7,12 @@ import numpy as np
 
 from meshwright.checkpoint.directory import CheckpointDir
 from meshwright.checkpoint.index import Index
-from meshwright.checkpoint.manifest import NAME, DamagedCheckpoint, read_manifest
+from meshwright.checkpoint.manifest import NAME, DamagedCheckpoint, Manifest, read_manifest
 from meshwright.checkpoint.shard_file import Tile, Values, read_tiles
-from meshwright.models.llama.config import parse_config
-from meshwright.models.llama.spec import parameter_shapes
+from meshwright.errors import InputError
+from meshwright.models.config_keys import NotHandTuned
+from meshwright.models.families import parse_config
+from meshwright.spec.model import ModelSpec
 from meshwright.spec.params import Box, whole_box
 
 # Enough for one row of tiles of the widest matrix, which consecutive reads share.
@@ -25,8 +27,8 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = manifest = read_manifest(folder)
-        self.model = parse_config(manifest.state.config, str(folder), manifest.state.settings["model"]["ignore_keys"])
-        if manifest.shapes != parameter_shapes(self.model):
+        self.model = hand_tuned_model(manifest, folder)
+        if self.model and manifest.shapes != self.model.shapes:
             raise DamagedCheckpoint(f"{folder / NAME} lists other tensors than its model has.")
         self._index = Index(manifest.groups)
         self._tiles_in = functools.lru_cache(_CACHED_HEADERS)(lambda number: read_tiles(folder, manifest.files[number]))
@@ -58,9 +60,19 @@ class Checkpoint:
         """Read every byte."""
         self.check_headers()
         for name, shape in self.manifest.shapes.items():
-            for kind in self.manifest.kinds:
+            for kind in self.manifest.kinds_of(name):
                 for band in whole_box(shape).bands(_VERIFY_ELEMENTS):
                     self.read(kind, name, band)
+
+
+def hand_tuned_model(manifest: Manifest, folder: Path) -> ModelSpec | None:
+    """None for a wrapped module, which the manifest describes itself."""
+    if manifest.module:
+        return None
+    try:
+        return parse_config(manifest.state.config, str(folder), manifest.state.settings["model"]["ignore_keys"])
+    except NotHandTuned as reason:
+        raise InputError(f"{reason} in this release of Meshwright. Upgrade it.") from None
 
 
 def open_step(checkpoints: CheckpointDir, step: int) -> Checkpoint:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from meshwright.checkpoint.manifest import DamagedCheckpoint, FileRecord
 from meshwright.spec.params import Box
-from meshwright.storage import durable_file, safetensors_header
+from meshwright.storage import TensorHeader, durable_file, safetensors_header
 
 Values = NDArray[np.float32]
 TILE_SHAPE = (256, 512)
@@ -47,8 +47,8 @@ class ShardWriter:
             for tile in box.tiles(*TILE_SHAPE)
         }
         self._blank = b"-" * (_DIGITS * len(self._tiles))
-        shapes = {key: values.shape for key, values in self._tiles.items()}
-        self._header = safetensors_header(shapes, _ITEM_BYTES, checksums=self._blank.decode())
+        headers = {key: TensorHeader(values.shape) for key, values in self._tiles.items()}
+        self._header = safetensors_header(headers, checksums=self._blank.decode())
 
     def write(self, path: Path) -> FileRecord:
         checksums, scratch = [], np.empty(math.prod(TILE_SHAPE), dtype="<f4")
@@ -57,7 +57,7 @@ class ShardWriter:
             for key, values in self._tiles.items():
                 tile = scratch[: values.size]
                 tile.reshape(values.shape)[...] = values
-                # Such a checkpoint could never be trained from, and would push a good one off the checkpoints.
+                # Such a checkpoint could never be trained from, and a good one would be pruned for it.
                 if not np.isfinite(tile).all():
                     raise FloatingPointError(f"{key} is not finite")
                 data = tile.data.cast("B")

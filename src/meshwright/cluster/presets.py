@@ -6,6 +6,7 @@ A card's dense bf16 peak is half of the figure that NVIDIA's datasheet gives "wi
 import re
 
 from meshwright.cluster.hardware import Cluster, Device, Tier
+from meshwright.errors import InputError
 
 # The first match wins, so a variant stands before its family. None marks a variant whose peak is not listed here.
 _BF16_TFLOPS: dict[str, float | None] = {
@@ -64,3 +65,9 @@ CLUSTERS = {
         _cluster("gb200-nvl72", "gb200", 72, 680, 400),
     )
 }
+
+
+def lacks_fp8(device_name: str, instead: str = "bf16") -> InputError:
+    return InputError(
+        f"{device_name} has no fp8 arithmetic, which came with Ada and Hopper. Use train.precision={instead}."
+    )

@@ -15,7 +15,6 @@ from meshwright.comm.group import Group
 from meshwright.comm.ledger import Ledger
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.partition import head_share
 
 TRANSPORT_TIMEOUT = timedelta(hours=1)
 """Of the store and of every group. It is the watchdog that tells a hang from a wait, and long before this."""
@@ -58,7 +57,8 @@ class Mesh:
         """The host waits too."""
         self.world.all_reduce(torch.zeros(1, device=self.device), "barrier").wait().item()
 
-    def copies(self, name: str) -> Group:
+    def replica_group(self, name: str) -> Group:
+        """The group that a parameter's `replicated_over` names."""
         return {"tp": self.tp, "kv": self.kv, "tied": self.tied}[name]
 
 
@@ -119,7 +119,7 @@ def build_mesh(layout: Layout, model: ModelSpec, device: torch.device, ledger: L
     ledger = ledger or Ledger()
     join = partial(join_groups, ledger=ledger)
     tensor_groups, pipelines = layout.groups(["tp"]), layout.groups(["pp"])
-    kv_holders = dict.fromkeys(head_share(model, layout.tp, index).kv_holders for index in range(layout.tp))
+    kv_holders = dict.fromkeys(model.kv_holders(layout.tp, index) for index in range(layout.tp))
     data = join("data", layout.groups(["dp", "cp"]))
     zero, replica = _split_data_group(layout, data)
     return Mesh(

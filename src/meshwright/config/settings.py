@@ -12,7 +12,19 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from meshwright.config.data_sources import DataSources
 from meshwright.config.overrides import apply_override, flatten, warn_of_replaced_data
 from meshwright.config.toml_file import Keys, TomlFile
-from meshwright.config.values import AnyCase, Cadence, Commas, Count, Duration, Fraction, Real, Switch, Text, Whole
+from meshwright.config.values import (
+    AnyCase,
+    Cadence,
+    Commas,
+    Count,
+    Duration,
+    Fraction,
+    Named,
+    Real,
+    Switch,
+    Text,
+    Whole,
+)
 from meshwright.errors import InputError
 from meshwright.notices import tell
 
@@ -29,9 +41,21 @@ class Section(BaseModel):
 
 class ModelSettings(Section):
     source: Text | None = None
+    factory: Named | None = None
+    implementation: Annotated[Literal["auto", "hand-tuned", "transformers"], AnyCase] = "auto"
     init: Annotated[Literal["pretrained", "random"], AnyCase] | None = None
     dropout: Fraction = 0.0
     ignore_keys: Annotated[tuple[str, ...], Commas] = ()
+
+    @model_validator(mode="after")
+    def _refuse_what_a_factory_would_ignore(self) -> Self:
+        if self.factory and (self.implementation != "auto" or self.ignore_keys):
+            raise ValueError("implementation and ignore_keys are about a config.json, and a factory's module has none")
+        return self
+
+    @property
+    def name(self) -> str:
+        return self.factory or self.source or ""
 
 
 class DataSettings(Section):
@@ -135,6 +159,7 @@ class RunSettings(Section):
     hang_timeout: Duration | None = None
     tensorboard: bool = False
     wandb: Text | None = None
+    callbacks: Annotated[tuple[Named, ...], Commas] = ()
 
 
 class _WrongSettings(InputError):

@@ -68,6 +68,12 @@ def _text(value: Any) -> Any:
     return value
 
 
+def _named(value: Any) -> Any:
+    if isinstance(value, str) and not re.fullmatch(r"\w+(\.\w+)*(?<!\.py):\w+(\.\w+)*", value):
+        raise ValueError("it must be written as package.module:name, without a path or .py")
+    return value
+
+
 def _duration(value: Any) -> str:
     parse_duration(str(value))
     return str(value)
@@ -103,6 +109,8 @@ Count = Annotated[int, BeforeValidator(_whole_number), Field(ge=1, lt=2**31)]
 Real = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[Real, Field(lt=1)]
 Text = Annotated[str, BeforeValidator(_text)]
+Named = Annotated[str, BeforeValidator(_named)]
+"""A function or a class of the user's own."""
 Duration = Annotated[str, BeforeValidator(_duration)]
 """Kept as the user wrote it; `parse_duration` gives the seconds."""
 Switch = Annotated[bool | Literal["auto"], BeforeValidator(_switch)]

@@ -11,7 +11,7 @@ from meshwright.data.prepare.prepared import JOURNAL, damaged, is_prepared, read
 from meshwright.data.prepare.preparing import Preparation
 from meshwright.data.prepare.scan import Scan, scan
 from meshwright.data.read.formats import Format, find_files, format_of
-from meshwright.data.read.token_files import Param, megatron_shard, npy_shard
+from meshwright.data.read.token_files import Shard, megatron_shard, npy_shard
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.errors import InputError
 
@@ -21,7 +21,7 @@ class Corpus:
     """A token stream on disk. It holds no open file, so it can be sent to other processes."""
 
     source: str
-    shards: tuple[Param, ...]
+    shards: tuple[Shard, ...]
     scan: Scan
     # Both are unknown for ids that were made elsewhere.
     tokenizer_fingerprint: str | None = None

@@ -27,7 +27,7 @@ from meshwright.launch.survey import cluster_in_use, find_islands, locate, surve
 from meshwright.launch.task import Task, hang_timeout_s
 from meshwright.notices import tell
 from meshwright.ops.device import choose_device_type, gpu_count
-from meshwright.trainer.rank_context import RankContext
+from meshwright.trainer.callback import RankContext
 from meshwright.watch.watchdog import this_process
 
 _TIME_TO_UNWIND_S = 2.0

@@ -14,7 +14,7 @@ from meshwright.launch.survey import cluster_in_use, find_islands, locate, surve
 from meshwright.launch.task import Task, hang_timeout_s
 from meshwright.ops.device import choose_device_type, gpu_count
 from meshwright.spec.layout import devices_named
-from meshwright.trainer.rank_context import RankContext
+from meshwright.trainer.callback import RankContext
 
 _MOST_LOCAL_RANKS = 256
 

@@ -15,10 +15,12 @@ from meshwright.data.tokenizer import load_tokenizer
 from meshwright.errors import InputError
 from meshwright.models.source import open_model_source
 from meshwright.notices import tell
+from meshwright.planner.request import usual_precision
 from meshwright.runlog.dashboards.sink import check_sinks
 from meshwright.runlog.folder import RunFolder
 from meshwright.spec.layout import devices_named
-from meshwright.trainer.job import plan_job, run_dir_of
+from meshwright.trainer.job import check_data_is_named, plan_job, run_dir_of
+from meshwright.trainer.user_callbacks import find_callbacks
 
 _USUAL_GPUS = 8
 _H100 = CLUSTERS["dgx-h100"]
@@ -42,10 +44,11 @@ def check_before_queueing(config: RunConfig, nodes: int, ranks_per_node: int | N
     ranks_per_node = ranks_per_node or _usual_ranks_per_node(config, described, nodes, has_gpus)
 
     model = open_model_source(config.model).spec
-    precision = config.train.precision or ("bf16" if has_gpus else "fp32")
+    precision = config.train.precision or usual_precision("cuda" if has_gpus else "cpu")
     _, prediction, cautions = plan_job(config, model, precision, described or _ANY_CLUSTER, nodes * ranks_per_node)
     _check_data(config)
     check_sinks(config.run)
+    find_callbacks(config.run)
     RunFolder(run_dir_of(config)).check_usable()
     if described:
         tell(f"Planned for {described.name}: {prediction.layout}.")
@@ -66,8 +69,7 @@ def _usual_ranks_per_node(config: RunConfig, described: Cluster | None, nodes: i
 
 
 def _check_data(config: RunConfig) -> None:
-    if config.data.train is None:
-        raise InputError("data.train is not set. Give files or a folder of text, or of token ids.")
+    check_data_is_named(config)
     for key, setting in (("train", config.data.train), ("validation", config.data.validation)):
         for source in sources_of(setting or ()):
             _check_exists(f"data.{key}", source.path)

@@ -20,7 +20,7 @@ from meshwright.comm.mesh import join_groups, world_group
 from meshwright.config.units import rounded
 from meshwright.ops.attention import attend, attend_backward
 from meshwright.ops.device import device_name, synchronize
-from meshwright.trainer.rank_context import RankContext
+from meshwright.trainer.callback import RankContext
 
 Record = TypeVar("Record", Device, Tier)
 _WINDOW_S = 0.4

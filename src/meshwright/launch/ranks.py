@@ -12,7 +12,7 @@ from meshwright.launch.seat import seat_from_environment
 
 if TYPE_CHECKING:
     from meshwright.launch.failure import Failure
-    from meshwright.trainer.rank_context import RankContext
+    from meshwright.trainer.callback import RankContext
 
 
 class Ranks(Protocol):

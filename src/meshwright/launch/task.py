@@ -14,7 +14,7 @@ from meshwright.launch.failure import Failure
 from meshwright.launch.seat import Seat
 from meshwright.launch.signals import on_stop_signals
 from meshwright.ops.device import claim_device
-from meshwright.trainer.rank_context import RankContext
+from meshwright.trainer.callback import RankContext
 from meshwright.watch.heartbeat import DEFAULT_TIMEOUT_S, Hang
 from meshwright.watch.watchdog import Watchdog
 

@@ -16,10 +16,11 @@ from meshwright.notices import tell
 from meshwright.ops.device import make_deterministic
 from meshwright.runlog.dashboards.sink import check_sinks
 from meshwright.runlog.folder import TRIAL_FOLDER, RunFolder
+from meshwright.trainer.callback import RankContext
 from meshwright.trainer.compatibility import has_work_left
 from meshwright.trainer.job import Job, resolve_job, run_dir_of
 from meshwright.trainer.loop import Loop
-from meshwright.trainer.rank_context import RankContext
+from meshwright.trainer.user_callbacks import find_callbacks
 from meshwright.trainer.verification import Verification
 from meshwright.trainer.verification_scope import Scope, choose_scope
 from meshwright.trainer.verification_verdict import Verdict
@@ -31,6 +32,7 @@ def agreed_job(config: RunConfig, ranks: Ranks) -> Job:
     streams = [(stream.fingerprint, stream.proportions) for stream in (job.samples, job.validation) if stream]
     ranks.agree_on("the data", repr((streams, job.end_id, job.config.data.document_mask)))
     ranks.agree_on("the model", repr(job.source.spec))
+    ranks.agree_on("run.callbacks", repr(config.run.callbacks))
     ranks.agree_on("the settings for compiling", repr((config.train.compile, config.train.one_pass_update)))
     shared = {"model": {"dropout", "init"}, "data": {"seq_len"}, "train": True, "optimizer": True, "layout": True}
     ranks.agree_on("the settings", job.config.model_dump_json(include=shared | {"checkpoint": True}))  # type: ignore[arg-type]
@@ -42,6 +44,7 @@ def train_on(ranks: Ranks, config: RunConfig) -> RunFolder:
     if ranks.is_leader:
         folder.check_usable()
         check_sinks(config.run)
+        find_callbacks(config.run)
     job = agreed_job(config, ranks)
 
     def record(failure: Failure) -> None:
@@ -70,12 +73,13 @@ def check_on(ranks: Ranks, config: RunConfig) -> list[dict[str, Any]]:
     if ranks.is_leader:
         RunFolder(run_dir_of(config)).check_usable()
         check_sinks(config.run)
+        find_callbacks(config.run)
     job = agreed_job(config, ranks)
     # On the run's own storage, which is what the save is to try, and which all nodes share.
     home = next(folder for folder in (job.run_dir, *job.run_dir.parents) if folder.is_dir())
     folder = RunFolder(home / (TRIAL_FOLDER if home == job.run_dir else f"{TRIAL_FOLDER}-{job.run_dir.name}"))
     trial = job.config.replace(
-        run={"dir": folder.path, "profile_steps": (), "tensorboard": False, "wandb": None},
+        run={"dir": folder.path, "profile_steps": (), "tensorboard": False, "wandb": None, "callbacks": ()},
         train={"steps": max(job.config.train.steps, STEPS_TO_VERDICT + 1)},
         checkpoint={"every": STEPS_TO_VERDICT, "mtbf": None, "cost": None},
     )

@@ -1,8 +1,8 @@
 """The safetensors weights of a Hugging Face folder: checked against the config, then read slice by slice."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -10,9 +10,12 @@ from torch import Tensor
 
 from meshwright.config.files import read_json_object
 from meshwright.errors import InputError
-from meshwright.models.llama.spec import EMBEDDING, OUTPUT, parameter_shapes
+from meshwright.models.wrapped.spec import Wrapped
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.params import Box, whole_box
+from meshwright.spec.params import Arrangement, Box, Stored, whole_box
+
+if TYPE_CHECKING:
+    from meshwright.models.wrapped.files import Converter
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -22,20 +25,61 @@ _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _COMPARE_ELEMENTS = 2**22
 
 
-@dataclass(frozen=True)
 class PretrainedWeights:
-    files: dict[str, Path]
-    """By tensor name."""
+    def __init__(self, files: Mapping[str, Path], arrangement: Arrangement, model: ModelSpec) -> None:
+        """`files` are by the name of a tensor."""
+        self.files, self.arrangement, self._model = files, arrangement, model
+        self._groups = {name: group for group in arrangement.trained for name in group.params}
+        self._converted: dict[str, Tensor] = {}
 
     def __call__(self, name: str, box: Box) -> Tensor:
-        if name == EMBEDDING and name not in self.files:
-            name = OUTPUT
-        # Opened for each read, so that the pages of earlier reads leave this process.
-        with safe_open(self.files[name], framework="pt") as file:
-            stored = file.get_slice(name)
+        group, shapes = self._groups[name], self._model.shapes
+        if group.converted:
+            if name not in self._converted:
+                self._converted = self._convert(group)
+            whole = whole_box(shapes[name])
+            return self._converted[name].reshape(whole.shape)[box.within(whole)]
+        first = sum(shapes[earlier][0] for earlier in group.params[: group.params.index(name)])
+        return self.read(
+            next(iter(group.tensors)), box._replace(rows=range(first + box.rows.start, first + box.rows.stop))
+        )
+
+    def read(self, tensor: str, box: Box) -> Tensor:
+        """By its name in the files. They are opened for each read, so that the pages of earlier reads leave."""
+        with safe_open(self.files[tensor], framework="pt") as file:
+            stored = file.get_slice(tensor)
             rows, columns = (slice(span.start, span.stop) for span in box)
-            values: Tensor = stored[rows, columns] if len(stored.get_shape()) == 2 else stored[rows]
-            return values.reshape(box.shape)
+            if (dims := len(stored.get_shape())) == 2:
+                return stored[rows, columns]  # type: ignore[no-any-return]
+            values: Tensor = stored[rows] if dims else file.get_tensor(tensor)
+            return values.reshape(len(box.rows), -1)[:, columns]
+
+    def whole(self, tensor: str) -> Tensor:
+        with safe_open(self.files[tensor], framework="pt") as file:
+            return file.get_tensor(tensor)  # type: ignore[no-any-return]
+
+    def buffers(self) -> dict[str, Tensor]:
+        """The carried tensors that the text model reads, by their names in the module."""
+        buffers: dict[str, Tensor] = {}
+        for group in self.arrangement.carried:
+            if any(name in self._model.buffers for name in group.params):
+                buffers |= (
+                    self._convert(group)
+                    if group.converted
+                    else {group.params[0]: self.whole(next(iter(group.tensors)))}
+                )
+        return buffers
+
+    def _convert(self, group: Stored) -> dict[str, Tensor]:
+        return converter_of(self._model).from_files({name: self.whole(name) for name in group.tensors})
+
+
+def converter_of(model: ModelSpec) -> "Converter":
+    """Only a wrapped module's files can need one."""
+    from meshwright.models.wrapped.files import converter_for
+
+    assert isinstance(model, Wrapped)
+    return converter_for(model.origin)
 
 
 def has_weights(folder: Path) -> bool:
@@ -44,36 +88,45 @@ def has_weights(folder: Path) -> bool:
 
 
 def open_pretrained(folder: Path, model: ModelSpec) -> PretrainedWeights:
-    """The folder must hold exactly the tensors that the config describes."""
-    expected = parameter_shapes(model)
-    allowed = expected | {OUTPUT: expected[EMBEDDING]}
+    """The folder must hold exactly the tensors that the model has a place for."""
     files: dict[str, Path] = {}
+    headers = {}
     for path in _weight_files(folder):
-        for name, (shape, dtype) in _read_header(path).items():
-            # Early Llama files store the rotary frequencies, which follow from the config.
-            if name.endswith("rotary_emb.inv_freq"):
-                continue
+        for name, header in _read_header(path).items():
             if name in files:
                 raise InputError(f"{name} is in both {files[name]} and {path}. Keep one of them.")
-            if name in allowed and dtype not in _FLOAT_TYPES:
-                raise InputError(
-                    f"{path}: {name} is stored as {dtype}. Quantized weights are not implemented: use the model's "
-                    "fp32, bf16 or fp16 files."
-                )
-            if shape != allowed.get(name, shape):
-                raise InputError(f"{path}: {name} has shape {list(shape)}, and config.json says {list(allowed[name])}.")
-            files[name] = path
-    # A tied matrix is stored under either of its names: safetensors' own save_model keeps the output layer's.
-    present = {*files, EMBEDDING} if model.tied and OUTPUT in files else files
-    if missing := [name for name in expected if name not in present]:
+            files[name], headers[name] = path, header
+    arrangement = model.arrange({name: shape for name, (shape, _) in headers.items()})
+    trained, carried = (
+        {name: shape for group in side for name, shape in group.tensors.items()} for side in arrangement
+    )
+    for name, (shape, dtype) in headers.items():
+        if name in trained and dtype not in _FLOAT_TYPES:
+            raise InputError(
+                f"{files[name]}: {name} is stored as {dtype}. Quantized weights are not implemented: use the model's "
+                "fp32, bf16 or fp16 files."
+            )
+        if shape != (expected := trained.get(name, carried.get(name, shape))):
+            raise InputError(
+                f"{files[name]}: {name} has shape {list(shape)}, and {model.described_by} says {list(expected)}."
+            )
+    if missing := [name for name in trained | carried if name not in files]:
         raise InputError(f"{folder} lacks {_some(missing)}. Complete the files, or set model.init=random.")
-    if extra := [name for name in files if name not in allowed]:
-        raise InputError(f"{folder} holds {_some(extra)}, for which config.json has no place. Correct one of the two.")
-    weights = PretrainedWeights(files)
-    if model.tied and OUTPUT in files and EMBEDDING in files:
-        bands = whole_box(expected[EMBEDDING]).bands(_COMPARE_ELEMENTS)
-        if not all(torch.equal(weights(OUTPUT, band), weights(EMBEDDING, band)) for band in bands):
-            raise InputError(f"{folder}: {OUTPUT} differs from {EMBEDDING}. Set tie_word_embeddings to false.")
+    # Early Llama files store the rotary frequencies, which follow from the config.
+    files = {name: path for name, path in files.items() if name in carried or not name.endswith("rotary_emb.inv_freq")}
+    if extra := [name for name in files if name not in trained and name not in carried]:
+        raise InputError(
+            f"{folder} holds {_some(extra)}, for which {model.described_by} has no place. Correct one of the two."
+        )
+    weights = PretrainedWeights(files, arrangement, model)
+    for group in arrangement.trained:
+        first, *others = group.tensors
+        for other in () if group.converted else others:
+            bands = whole_box(trained[first]).bands(_COMPARE_ELEMENTS)
+            if not all(torch.equal(weights.read(other, band), weights.read(first, band)) for band in bands):
+                raise InputError(
+                    f"{folder}: {other} differs from {first}, and the two are tied. Set tie_word_embeddings to false."
+                )
     return weights
 
 

@@ -5,19 +5,17 @@ import torch
 import xxhash
 from torch import Tensor
 
-from meshwright.models.llama.spec import parameter_shapes
-from meshwright.spec.model import ModelSpec
-from meshwright.spec.params import Box, whole_box
+from meshwright.spec.params import Box, Shapes, whole_box
 
 # Each tile has a stream of its own, so that a rank draws little more than its slice.
 _TILE_ROWS, _TILE_COLUMNS = 64, 512
 
 
-class RandomWeights:
-    """transformers' recipe: normal matrices, norm weights of one, biases of zero."""
+class NormalWeights:
+    """transformers' recipe for a Llama: normal matrices, norm weights of one, biases of zero."""
 
-    def __init__(self, model: ModelSpec, seed: int) -> None:
-        self._shapes, self._std, self._seed = parameter_shapes(model), model.init_std, seed
+    def __init__(self, shapes: Shapes, std: float, seed: int) -> None:
+        self._shapes, self._std, self._seed = shapes, std, seed
 
     def __call__(self, name: str, box: Box) -> Tensor:
         shape = self._shapes[name]

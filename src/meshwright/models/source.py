@@ -1,6 +1,8 @@
-"""What `model.source` names: a preset, a config.json, a folder or a hub repository."""
+"""What the `model` settings name: a preset, a config.json, a folder, a hub repository or the user's own module."""
 
-from collections.abc import Sequence
+import importlib.util
+import json
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,29 +10,71 @@ from typing import Any
 from meshwright.config.files import is_hub_name, locate_folder, read_json_object
 from meshwright.config.settings import ModelSettings
 from meshwright.errors import InputError
-from meshwright.models.llama.config import parse_config
+from meshwright.models.config_keys import NotHandTuned
+from meshwright.models.families import parse_config
 from meshwright.models.presets import PRESETS
+from meshwright.models.wrapped.anatomy import Origin
 from meshwright.spec.model import ModelSpec
+
+PROCESSOR_FILES = "*processor_config.json"
 
 
 @dataclass(frozen=True)
 class ModelSource:
     spec: ModelSpec
     config: dict[str, Any]
+    """It is empty for the user's own module."""
     folder: Path | None
     """Where weights and a tokenizer may lie. A preset and a lone config file have none."""
+    implementation: str = "hand-tuned"
+    reason: str = "They cover this config."
+    """For that implementation."""
+
+    @property
+    def is_wrapped(self) -> bool:
+        return self.implementation != "hand-tuned"
 
 
 def open_model_source(settings: ModelSettings, download: Sequence[str] = ()) -> ModelSource:
     """From the hub, config.json is fetched along with the files that match `download`."""
+    if settings.factory:
+        folder = locate_folder(settings.source, download) if settings.source else None
+        origin = Origin(settings.factory, factory=settings.factory, folder=str(Path.cwd()))
+        return ModelSource(_open_wrapped(origin), {}, folder, "factory", f"It comes from {settings.factory}.")
     source = settings.source
     if source is None:
         raise InputError("model.source is not set. Give a hub name, a folder, a config.json, or a preset such as tiny.")
     try:
-        config, origin, folder = _find_config(source, download)
+        config, name, folder = _find_config(source, download)
     except OSError as error:
         raise InputError(f"Cannot open model.source={source}: {error}") from error
-    return ModelSource(parse_config(config, origin, settings.ignore_keys), config, folder)
+    try:
+        if settings.implementation == "transformers" and isinstance(config.get("model_type"), str):
+            raise NotHandTuned(f"{name}: model.implementation=transformers is set")
+        return ModelSource(parse_config(config, name, settings.ignore_keys), config, folder)
+    except NotHandTuned as reason:
+        if settings.implementation == "hand-tuned":
+            raise InputError(
+                f"{reason}. Leave model.implementation out, and transformers' own code trains it."
+            ) from None
+        spec = _open_wrapped(transformers_origin(config, name, settings.ignore_keys, str(reason)))
+        own_code = " The code that auto_map names is not run." * ("auto_map" in config)
+        return ModelSource(spec, config, folder, "transformers", f"{reason}.{own_code}")
+
+
+def transformers_origin(config: dict[str, Any], name: str, ignore_keys: Collection[str], needed_for: str) -> Origin:
+    if importlib.util.find_spec("transformers") is None:
+        raise InputError(f"{needed_for}, so it needs transformers: pip install 'meshwright[transformers]'.")
+    kept = dict(config)
+    if kept.pop("quantization_config", None) and "quantization_config" not in ignore_keys:
+        raise InputError(f"{name}: quantization_config is not implemented. Use the model's fp32, bf16 or fp16 release.")
+    return Origin(f"{name} (model_type={config['model_type']})", json.dumps(kept))
+
+
+def _open_wrapped(origin: Origin) -> ModelSpec:
+    from meshwright.models.wrapped.opening import open_wrapped
+
+    return open_wrapped(origin)
 
 
 def _find_config(source: str, download: Sequence[str]) -> tuple[dict[str, Any], str, Path | None]:
@@ -48,6 +92,6 @@ def _find_config(source: str, download: Sequence[str]) -> tuple[dict[str, Any], 
             raise InputError(f"model.source={source} is a file of weights. Give the folder that holds config.json.")
         return read_json_object(path), source, None
     if path.is_dir() or (is_hub_name(source) and path.suffix.lower() != ".json"):
-        folder = locate_folder(source, ["config.json", "generation_config.json", *download])
+        folder = locate_folder(source, ["config.json", "generation_config.json", PROCESSOR_FILES, *download])
         return read_json_object(folder / "config.json"), f"{source}/config.json", folder
     raise InputError(f"model.source={source} is not a file, a folder, a hub name or a preset ({', '.join(PRESETS)}).")

@@ -14,7 +14,7 @@ from meshwright.ops import tiled_attention as tiled
 from meshwright.ops.choice import CHOICE
 from meshwright.ops.fusion import fused
 from meshwright.ops.plain_attention import plain_attention, plain_attention_backward
-from meshwright.spec.model import HEAD_ALIGNMENT
+from meshwright.spec.block import HEAD_ALIGNMENT
 
 Kernel = Literal["tiled", "cpu", "cudnn", "flash", "efficient", "plain"]
 KERNEL_NAMES: dict[Kernel, str] = {

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from meshwright.models.llama.spec import VOCAB_ALIGNMENT
 from meshwright.ops import cpu_gemm
 from meshwright.ops.attention import KERNEL_NAMES, attend, attend_backward, kernel_for
 from meshwright.ops.choice import CHOICE, COMPILER
@@ -66,9 +65,9 @@ class KernelChecks:
         last, work = "torch.mm on widened fp8", self._three_gemms(Fp8Gemm(), tokens, inputs, outputs)
         return self._settle(lambda: SCALED_MM if CHOICE.allows(SCALED_MM) else last, last, work)
 
-    def loss(self, vocab: int, is_split: bool) -> None:
+    def loss(self, vocab: int, padding: int, is_split: bool) -> None:
         """For use while `compare_compiled` intercepts. A new model's probabilities are too small to show an error."""
-        logits = 5 * self._normal((_LOSS_ROWS, vocab + -vocab % VOCAB_ALIGNMENT))[0]
+        logits = 5 * self._normal((_LOSS_ROWS, vocab + padding))[0]
         labels = torch.arange(_LOSS_ROWS, device=self._device)
         weights = torch.ones_like(labels, dtype=torch.float32)
         lse = logit_summary(logits, labels, vocab)[0]

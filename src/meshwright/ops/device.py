@@ -11,6 +11,7 @@ from typing import Literal
 import torch
 
 from meshwright.cluster.hardware import DeviceType, core_count
+from meshwright.cluster.presets import lacks_fp8
 from meshwright.config.settings import Precision
 from meshwright.errors import InputError
 from meshwright.ops.gemm import PLAIN
@@ -35,10 +36,7 @@ def choose_precision(wanted: Precision | None, device_type: DeviceType) -> Preci
     capability = torch.cuda.get_device_capability(0)
     has_bf16 = capability >= (8, 0)
     if wanted == "fp8" and capability < (8, 9):
-        raise InputError(
-            f"{torch.cuda.get_device_name(0)} has no fp8 arithmetic, which came with Ada and Hopper. "
-            f"Use train.precision={'bf16' if has_bf16 else 'fp32'}."
-        )
+        raise lacks_fp8(torch.cuda.get_device_name(0), "bf16" if has_bf16 else "fp32")
     if wanted == "bf16" and not has_bf16:
         raise InputError(f"{torch.cuda.get_device_name(0)} has no bf16 arithmetic. Use train.precision=fp32.")
     return wanted or ("bf16" if has_bf16 else "fp32")

@@ -35,6 +35,18 @@ def compiled_form(function: Callable[P, R], on_cpu: bool) -> Callable[P, R]:
     return torch.compile(function, fullgraph=True, dynamic=False, options=_INDUCTOR_OPTIONS)
 
 
+@functools.cache
+def compile_with_autograd(function: Callable[P, R]) -> Callable[P, R]:
+    """For a wrapped module's layers. Their collectives are opaque operators, which the compiler cannot misplace."""
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, _MOST_GRAPHS)
+    return torch.compile(function, dynamic=False, options=_INDUCTOR_OPTIONS)
+
+
+def current_interceptor() -> Interceptor | None:
+    return _interceptor.get()
+
+
 def fused(function: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate[Tensor, P], R]:
     """`function` must hold no collective: compiling across one has given zero gradients with no error."""
     name = function.__name__

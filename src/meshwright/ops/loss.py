@@ -55,3 +55,14 @@ def cross_entropy_in_place(logits: Tensor, labels: Tensor, width: int, token_wei
     lse, picked = _summary(logits, labels, width)
     logits_to_gradient(logits, labels, width, lse, token_weights)
     return lse - picked
+
+
+@fused
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    return (logits.float() / cap).tanh_().mul_(cap).to(logits.dtype)
+
+
+@fused
+def soft_cap_backward(grad: Tensor, uncapped: Tensor, cap: float) -> None:
+    """In place."""
+    grad.copy_(grad * (1 - (uncapped.float() / cap).tanh_().square_()))

@@ -22,6 +22,7 @@ class Update(NamedTuple):
     branch: Tensor
     bias: Tensor | None
     dropout: Dropout | None
+    multiplier: float
 
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -48,20 +49,26 @@ def rms_norm_backward(
 
 
 @fused
-def add_branch(x: Tensor, branch: Tensor, bias: Tensor | None, dropout: Dropout | None) -> Tensor:
+def add_branch(x: Tensor, branch: Tensor, bias: Tensor | None, dropout: Dropout | None, multiplier: float) -> Tensor:
     update = branch.float() if bias is None else branch.float() + bias
-    return (x + drop(update, dropout)).to(x.dtype)
+    return x.add(drop(update, dropout), alpha=multiplier).to(x.dtype)
 
 
 @fused
-def add_branch_backward(dy: Tensor, dropout: Dropout) -> Tensor:
-    return drop(dy.float(), dropout).to(dy.dtype)
+def add_branch_backward(dy: Tensor, dropout: Dropout | None, multiplier: float) -> Tensor:
+    return drop(dy.float() * multiplier, dropout).to(dy.dtype)
 
 
 @fused
 def add_branch_and_norm(
-    x: Tensor, branch: Tensor, bias: Tensor | None, dropout: Dropout | None, weight: Tensor, eps: float
+    x: Tensor,
+    branch: Tensor,
+    bias: Tensor | None,
+    dropout: Dropout | None,
+    multiplier: float,
+    weight: Tensor,
+    eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As `rms_norm` of the sum, and then the sum."""
-    total = add_branch(x, branch, bias, dropout)
+    total = add_branch(x, branch, bias, dropout, multiplier)
     return *rms_norm(total, weight, eps), total

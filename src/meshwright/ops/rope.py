@@ -1,6 +1,5 @@
 """From the QKV projection to attention's inputs: the split into heads, QK norm and rotary positions."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -8,14 +7,15 @@ from torch import Tensor
 
 from meshwright.ops.fusion import fused
 from meshwright.ops.norm import inverse_rms, rms_norm, rms_norm_backward
-from meshwright.spec.model import Rope
 
 
 class Rotation(NamedTuple):
-    """fp32, [positions, 1, head_dim / 2], with a dim for the batch in front where its sequences differ."""
+    """fp32, [positions, 1, rotated channels / 2], with a dim for the batch in front where its sequences differ."""
 
     cos: Tensor
     sin: Tensor
+    unrotated: int = 0
+    """The last channels of each head, which partial RoPE leaves as they are."""
 
 
 class HeadNorms(NamedTuple):
@@ -24,20 +24,10 @@ class HeadNorms(NamedTuple):
     eps: float
 
 
-def rotation_table(rope: Rope, head_dim: int, positions: Tensor, device: torch.device) -> Rotation:
-    """The angles are fp32 whatever the precision: that is what published weights were trained with."""
-    frequencies = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
-    slowed = frequencies / rope.factor
-    if rope.original_positions and rope.low_freq_factor and rope.high_freq_factor:
-        turns = rope.original_positions / (2 * math.pi / frequencies)
-        unchanged = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
-        slowed = (1 - unchanged) * frequencies / rope.factor + unchanged * frequencies
-    angles = positions.float()[:, None, None] * slowed
-    return Rotation(angles.cos().to(device), angles.sin().to(device))
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Channel i pairs with channel i + head_dim / 2, as in transformers."""
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, unrotated: int) -> Tensor:
+    """Of the channels that turn, each of the first half pairs with one of the second, as in transformers."""
+    if unrotated:
+        return torch.cat([_rotate(x[..., :-unrotated], cos, sin, 0), x[..., -unrotated:]], dim=-1)
     # With no `cat`, the kernel needs no masked loads.
     halves, signs = x.unflatten(-1, (2, -1)), torch.arange(-1, 2, 2, device=x.device)[:, None]
     rotated = (halves * cos.unsqueeze(-2)).addcmul_(halves.flip(-2), sin.unsqueeze(-2) * signs)
@@ -46,7 +36,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def _split(qkv: Tensor, kv_heads: int, rotation: Rotation) -> tuple[Tensor, ...]:
     positions, _, half = rotation.cos.shape[-3:]
-    heads = qkv.view(len(qkv) // positions, positions, -1, 2 * half)
+    heads = qkv.view(len(qkv) // positions, positions, -1, 2 * half + rotation.unrotated)
     return tuple(heads.split([heads.shape[2] - 2 * kv_heads, kv_heads, kv_heads], dim=2))
 
 
@@ -64,7 +54,7 @@ def to_heads_backward(
     dq: Tensor, dk: Tensor, dv: Tensor, rotation: Rotation, norms: HeadNorms | None, qkv: Tensor | None
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """The gradient of `qkv`, and those of the two norm weights. Only QK norm needs `qkv` itself."""
-    dq, dk = _rotate(dq, rotation.cos, -rotation.sin), _rotate(dk, rotation.cos, -rotation.sin)
+    dq, dk = (_rotate(grad, rotation.cos, -rotation.sin, rotation.unrotated) for grad in (dq, dk))
     norm_grads: tuple[Tensor, ...] = ()
     if norms is not None:
         assert qkv is not None

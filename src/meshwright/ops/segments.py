@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from meshwright.ops.attention import attend, attend_backward
+from meshwright.ops.band import Band
 from meshwright.ops.packed import Packing, attend_packed, attend_packed_backward
 
 Stretch = tuple[int, slice]
@@ -26,8 +27,12 @@ class Segments(NamedTuple):
         return all(list(lengths) == [x.shape[1]] * len(x) for lengths, x in sides)
 
 
-def attend_within(segments: Segments | None, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+def attend_within(
+    segments: Segments | Band | None, q: Tensor, k: Tensor, v: Tensor, causal: bool
+) -> tuple[Tensor, Tensor]:
     """As `attend`. A query in no segment gets zeros and a log-sum-exp of -inf, which a merge passes over."""
+    if isinstance(segments, Band):
+        return segments.attend(q, k, v)
     if segments is None or segments.is_whole(q, k):
         return attend(q, k, v, causal)
     packing, queries, keys = segments
@@ -38,8 +43,17 @@ def attend_within(segments: Segments | None, q: Tensor, k: Tensor, v: Tensor, ca
 
 
 def attend_within_backward(
-    segments: Segments | None, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool
+    segments: Segments | Band | None,
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    causal: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    if isinstance(segments, Band):
+        return segments.attend_backward(dout, q, k, v, out, lse)
     if segments is None or segments.is_whole(q, k):
         return attend_backward(dout, q, k, v, out, lse, causal)
     packing, queries, keys = segments

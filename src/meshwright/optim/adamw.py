@@ -19,8 +19,8 @@ class AdamW:
 
     def __init__(self, buckets: Sequence[Bucket], settings: OptimizerSettings) -> None:
         self._buckets, self._settings = buckets, settings
-        self.exp_avg = [torch.zeros_like(bucket.master) for bucket in buckets]
-        self.exp_avg_sq = [torch.zeros_like(bucket.master) for bucket in buckets]
+        self.exp_avg = [torch.zeros_like(bucket.owned_grad) for bucket in buckets]
+        self.exp_avg_sq = [torch.zeros_like(bucket.owned_grad) for bucket in buckets]
 
     def update(self, step: int, lr: float, grad_norm: Tensor, skip: Tensor) -> None:
         """`skip` is a boolean on the device, so that the host need not wait to learn it."""
@@ -53,9 +53,10 @@ class AdamW:
         return ((grad_norm + _CLIP_EPS) / self._settings.clip).clamp(min=1).float()
 
     def _each_bucket(self) -> Iterator[tuple[Bucket, tuple[Tensor, Tensor], float]]:
-        """With its moments and its weight decay."""
+        """That is trained, with its moments and its weight decay."""
         for bucket, exp_avg, exp_avg_sq in zip(self._buckets, self.exp_avg, self.exp_avg_sq, strict=True):
-            yield bucket, (exp_avg, exp_avg_sq), 0.0 if bucket.plan.holds_vectors else self._settings.weight_decay
+            if not bucket.plan.is_frozen:
+                yield bucket, (exp_avg, exp_avg_sq), self._settings.weight_decay * (bucket.plan.key.rule == "adamw")
 
 
 class OnePassAdamW(AdamW):

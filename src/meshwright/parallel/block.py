@@ -1,13 +1,20 @@
-"""What the pipeline asks of a model: a chain of blocks, each with a forward and a backward function."""
+"""What the pipeline asks of a block on a rank, and what a block is built from."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
-from meshwright.parallel.documents import Documents
+from meshwright.comm.mesh import Mesh
+from meshwright.parallel.masks import AttentionMasks, Documents
+from meshwright.parallel.tensor import TensorParallel
+from meshwright.parallel.zero import ShardedParameters
+from meshwright.spec.model import ModelSpec
+
+T = TypeVar("T")
+DeferredWgrads = list[Callable[[], None]]
 
 
 @dataclass(frozen=True)
@@ -30,26 +37,60 @@ class Block(Protocol):
     def forward(self, x: Any, batch: MicroBatch) -> tuple[Any, Any]:
         """The output, and whatever `backward` will need. The first block's `x` is the tokens.
 
-        What enters the loss or leaves a stage is one tensor. Within a stage, neighbours may agree on anything.
+        What enters the head or leaves a stage is one tensor. Within a stage, neighbours may agree on anything.
         """
 
-    def backward(self, dy: Tensor, saved: Any, batch: MicroBatch) -> Tensor:
-        """Add to the parameters' gradients, and return the gradient of the input."""
+    def backward(self, dy: Tensor, saved: Any, batch: MicroBatch, deferred: DeferredWgrads | None) -> Tensor:
+        """Add to the parameters' gradients, and return the gradient of the input.
+
+        Given a list, a layer leaves the gradients of its matrices to functions that it appends.
+        """
 
 
-class Chain(Protocol):
-    """The blocks of one rank, by their number in the whole model."""
-
-    def block(self, index: int) -> Block: ...
+class Head(Protocol):
+    """The last block. It goes forward and backward at once, so that no logits wait in between."""
 
     def loss(self, x: Tensor, batch: MicroBatch) -> Tensor:
-        """The last block, forward only: the summed loss."""
+        """The summed loss, forward only."""
 
     def loss_and_gradient(self, x: Tensor, batch: MicroBatch, scale: float) -> tuple[Tensor, Tensor]:
-        """The last block, forward and backward at once: the summed loss, and the gradient of `scale` times it."""
+        """The summed loss, and the gradient of `scale` times it."""
 
-    def postponing_weight_grads(self) -> AbstractContextManager[Callable[[], None]]:
-        """Around the backward pass of a block between the first and the last. It yields what finishes the work."""
+
+@dataclass
+class Rank:
+    """One rank's part of a model: its blocks, and all that they are built from."""
+
+    model: ModelSpec
+    mesh: Mesh
+    parameters: ShardedParameters
+    tensor: TensorParallel
+    masks: AttentionMasks
+    stages: Sequence[range]
+    seq_len: int
+    dtype: torch.dtype
+    dropout: float
+    seed: int
+    read_buffers: Callable[[], Mapping[str, Tensor]] = dict
+    """Those of the pretrained weights."""
+    _built: dict[Hashable, Any] = field(default_factory=dict)
+
+    def block(self, index: int) -> Any:
+        """A `Block`, or at the last index a `Head`."""
+        if index not in self._built:
+            self._built[index] = self.model.blocks[index].build(self, index)
+        return self._built[index]
+
+    def shared(self, make: Callable[["Rank"], T]) -> T:
+        """Something that all of the rank's blocks use, made once."""
+        if make not in self._built:
+            self._built[make] = make(self)
+        return self._built[make]  # type: ignore[no-any-return]
 
     def empty_boundary(self, batch: MicroBatch) -> Tensor:
-        """Room for what passes between two blocks."""
+        """Room for what passes between two stages."""
+        rows, dtype = (
+            self.tensor.stream_rows(len(batch.tokens)),
+            torch.float32 if self.model.fp32_stream else self.dtype,
+        )
+        return torch.empty(rows, self.model.hidden, dtype=dtype, device=self.mesh.device)

@@ -6,7 +6,8 @@
     working weights whole     whole     whole     part
 
 A buffer that is kept only in part is made whole for the moment that a block needs it. The parts are cut over
-the mesh's `zero` group, and each is the same on all ranks of a `replica` group.
+the mesh's `zero` group, and each is the same on all ranks of a `replica` group. A frozen bucket's gradient is empty,
+and so are its moments.
 """
 
 from collections.abc import Callable, Iterator
@@ -32,17 +33,18 @@ _SAMPLE_STRIDE = 251
 class Bucket:
     def __init__(self, plan: BucketPlan, mesh: Mesh, dtype: torch.dtype) -> None:
         self.plan, self._zero, self._replica, self._device = plan, mesh.zero, mesh.replica, mesh.device
-        self._copies = mesh.copies(plan.copies) if plan.copies else None
+        self._replica_group = mesh.replica_group(plan.replicated_over) if plan.replicated_over else None
         self.part = plan.part(mesh.layout.part_index(mesh.data.index))
-        """What no other rank of dp x cp answers for, in the norm and in a checkpoint."""
+        """The slice that only this rank of dp x cp saves and counts in the gradient norm."""
         self.span = plan.part(mesh.zero.index * mesh.replica.size, mesh.replica.size)
         """Where `master` and `owned_grad` lie in the whole bucket."""
         owned_size = self.span.stop - self.span.start
 
         self.weights = self._zeros(plan.size, dtype) if plan.zero < 3 else None
-        self.grad = self._zeros(plan.size, torch.float32) if plan.zero < 2 else None
+        self.grad = self._zeros(plan.size, torch.float32) if plan.zero < 2 and not plan.is_frozen else None
         self.owned_weights = self._zeros(owned_size, dtype) if self.weights is None else self.weights[self.span]
-        self.owned_grad = self._zeros(owned_size, torch.float32) if self.grad is None else self.grad[self.span]
+        grad_size = 0 if plan.is_frozen else owned_size
+        self.owned_grad = self._zeros(grad_size, torch.float32) if self.grad is None else self.grad[self.span]
         self.master = self.owned_weights if dtype == torch.float32 else self._zeros(owned_size, torch.float32)
 
         self.unreduced_sum = self._zeros(1, torch.float32)
@@ -66,18 +68,18 @@ class Bucket:
         return owned[self.plan.part(self._replica.index)]
 
     def unique_pieces(self, owned: Tensor) -> Iterator[tuple[Param, Box, Tensor]]:
-        """The boxes in a buffer shaped like `master` that this rank answers for. All ranks' cover the model once."""
-        if self.plan.is_first_copy:
+        """The boxes in a buffer shaped like `master` that only this rank saves. All ranks' cover the model once."""
+        if self.plan.is_first_copy and len(owned):
             part = self.own_part(owned)
-            for shard, box, offset in self.plan.pieces(self.part):
-                yield shard, box, part[offset : offset + box.size].view(box.shape)
+            for param, box, offset in self.plan.pieces(self.part):
+                yield param, box, part[offset : offset + box.size].view(box.shape)
 
     def fill(self, owned: Tensor, read: Reader) -> None:
         """Fill a buffer shaped like `master`, reading only what this rank owns, a bounded band at a time."""
-        for shard, box, offset in self.plan.pieces(self.span):
+        for param, box, offset in self.plan.pieces(self.span) if len(owned) else ():
             target = owned[offset : offset + box.size].view(box.shape)
             for band in box.bands(_READ_ELEMENTS):
-                target[band.within(box)].copy_(read(shard.name, band))
+                target[band.within(box)].copy_(read(param.name, band))
 
     def publish_master(self) -> None:
         """Refresh the working weights after `master` has changed."""
@@ -138,19 +140,19 @@ class Bucket:
                 self.owned_grad += reduced
 
     def sum_over_replicas(self) -> Pending:
-        """Once a step, after the last reduction. With copies still to be added, each rank takes only its part."""
+        """Once a step, after the last reduction. If a replica group's sum follows, each rank takes only its part."""
         if self._replica_sum is None:
             self._replica_sum = (
                 self._replica.reduce_scatter(self.owned_grad, "gradients", self.own_part(self.owned_grad))
-                if self._copies
+                if self._replica_group
                 else self._replica.all_reduce(self.owned_grad, "gradients")
             )
         return self._replica_sum
 
-    def sum_over_copies(self) -> None:
+    def sum_over_replica_group(self) -> None:
         """After the sums over dp x cp. Each element is summed by one group, so its replicas agree bit for bit."""
-        if self._copies:
-            part = self._copies.all_reduce(self.own_part(self.owned_grad), "copies").wait()
+        if self._replica_group:
+            part = self._replica_group.all_reduce(self.own_part(self.owned_grad), "copies").wait()
             self._replica.all_gather(part, "gradients", self.owned_grad).wait()
 
     def unique_grad_squares(self) -> Tensor:

@@ -12,21 +12,22 @@ from torch import Tensor
 
 from meshwright.comm.group import Group, Pending
 from meshwright.ops.attention import add_block_gradients, merge_attention
+from meshwright.ops.band import Band
 from meshwright.ops.segments import Segments, attend_within, attend_within_backward
+
+Mask = Sequence[Segments] | Sequence[Band] | None
+"""For each rank's block, which of the visible pairs attend. None means all of them."""
 
 
 class _Block(NamedTuple):
     k: Tensor
     v: Tensor
     queries: slice
-    segments: Segments | None
+    segments: Segments | Band | None
 
 
-def ring_attention(ring: Group, q: Tensor, kv: Tensor, mask: Sequence[Segments] | None) -> tuple[Tensor, Tensor]:
-    """The output and log-sum-exp for q [batch, positions, heads, head_dim]. `kv` stacks k and v.
-
-    `mask` says, for each rank's block, which of the visible pairs share a document.
-    """
+def ring_attention(ring: Group, q: Tensor, kv: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
+    """The output and log-sum-exp for q [batch, positions, heads, head_dim]. `kv` stacks k and v."""
     blocks = _circulate(ring, kv, "kv", mask)
     own = next(blocks)
     out, lse = attend_within(own.segments, q, own.k, own.v, causal=True)
@@ -37,7 +38,7 @@ def ring_attention(ring: Group, q: Tensor, kv: Tensor, mask: Sequence[Segments] 
 
 
 def ring_attention_backward(
-    ring: Group, dout: Tensor, q: Tensor, kv: Tensor, out: Tensor, lse: Tensor, mask: Sequence[Segments] | None
+    ring: Group, dout: Tensor, q: Tensor, kv: Tensor, out: Tensor, lse: Tensor, mask: Mask
 ) -> tuple[Tensor, Tensor, Tensor]:
     """dq, dk and dv. The gradient of each block follows one hop behind it, in fp32, and ends at its owner."""
     blocks = _circulate(ring, kv, "kv again", mask)
@@ -69,7 +70,7 @@ def visible_parts(index: int, owner: int, positions: int) -> tuple[slice, slice]
     return late if owner > index else everything, early if owner < index else everything
 
 
-def _circulate(ring: Group, kv: Tensor, purpose: str, mask: Sequence[Segments] | None) -> Iterator[_Block]:
+def _circulate(ring: Group, kv: Tensor, purpose: str, mask: Mask) -> Iterator[_Block]:
     """Every rank's visible keys, beginning with this rank's. The next block is in flight while one is used."""
     for hop in range(ring.size):
         arriving = ring.shift(kv, purpose) if hop < ring.size - 1 else Pending(kv)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshwright.parallel.block import Chain, MicroBatch
-from meshwright.parallel.zero import ShardedParameters, Visit
+from meshwright.parallel.block import MicroBatch, Rank
+from meshwright.parallel.zero import Visit
 
 
 class _Recording(NamedTuple):
@@ -24,8 +24,9 @@ class _Recording(NamedTuple):
 class GraphedPasses:
     """It stands in for a `Pipeline` of one stage."""
 
-    def __init__(self, chain: Chain, blocks: int, parameters: ShardedParameters) -> None:
-        self._chain, self._blocks, self._parameters = chain, blocks, parameters
+    def __init__(self, rank: Rank) -> None:
+        blocks, parameters = len(rank.model.blocks), rank.parameters
+        self._rank, self._blocks, self._parameters = rank, blocks, parameters
         self._reads = [Visit(block, True, False, False) for block in range(blocks)]
         self._additions = [Visit(block, False, True, True) for block in reversed(range(blocks))]
         self._loss_sum = parameters.buckets[0].master.new_zeros((), dtype=torch.float64)
@@ -60,13 +61,13 @@ class GraphedPasses:
             bucket.operands.clear()
         flow, saved = batch.tokens, []
         for index in range(self._blocks - 1):
-            flow, kept = self._chain.block(index).forward(flow, batch)
+            flow, kept = self._rank.block(index).forward(flow, batch)
             saved.append(kept)
         del kept
-        loss, flow = self._chain.loss_and_gradient(flow, batch, loss_scale)
+        loss, flow = self._rank.block(self._blocks - 1).loss_and_gradient(flow, batch, loss_scale)
         self._loss_sum += loss
         for index in reversed(range(self._blocks - 1)):
-            flow = self._chain.block(index).backward(flow, saved.pop(), batch)
+            flow = self._rank.block(index).backward(flow, saved.pop(), batch, None)
 
 
 def run_and_record(function: Callable[[], None]) -> Callable[[], None]:

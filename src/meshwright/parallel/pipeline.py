@@ -1,27 +1,26 @@
 """Pipeline parallelism: one executor for every table. Without a pipeline, the table has one stage."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshwright.comm.group import Pending
-from meshwright.comm.mesh import Mesh
-from meshwright.parallel.block import Chain, MicroBatch
-from meshwright.parallel.zero import ShardedParameters, Visit
+from meshwright.parallel.block import DeferredWgrads, MicroBatch, Rank
+from meshwright.parallel.zero import Visit
 from meshwright.spec.schedule import Action, Pass, Phase, build_table, validate_table, with_receives_first
 
 _MOST_SENDS_IN_FLIGHT = 2
 
 
 class Pipeline:
-    def __init__(self, mesh: Mesh, chain: Chain, stages: Sequence[range], parameters: ShardedParameters) -> None:
-        self._mesh, self._chain, self._stages, self._parameters = mesh, chain, stages, parameters
-        self._loss_block = stages[-1][-1]
+    def __init__(self, rank: Rank) -> None:
+        self._rank, self._mesh, self._stages, self._parameters = rank, rank.mesh, rank.stages, rank.parameters
+        self._head = rank.stages[-1][-1]
         self._programs: dict[tuple[int, bool], tuple[Sequence[Action], list[Visit]]] = {}
-        self._postponed: dict[tuple[int, int], Callable[[], None]] = {}
+        self._deferred: dict[tuple[int, int], DeferredWgrads] = {}
 
     def run(self, micro_batches: Sequence[MicroBatch], loss_scale: float) -> Tensor:
         """Forward and backward over all micro-batches. Returns the summed loss on the last stage, else zero."""
@@ -48,7 +47,7 @@ class Pipeline:
             stage, index, phase = subject
             batch, purpose = micro_batches[index], "activations" if phase == Phase.FORWARD else "gradients"
             if peer is not None and kind == "receive":
-                results[subject] = link.receive(self._chain.empty_boundary(batch), peer, purpose)
+                results[subject] = link.receive(self._rank.empty_boundary(batch), peer, purpose)
             elif peer is not None:
                 if len(sends) == _MOST_SENDS_IN_FLIGHT:
                     sends.popleft().wait()
@@ -74,7 +73,7 @@ class Pipeline:
     def _forward(self, current: Pass, x: Tensor, saved: list[Any], batch: MicroBatch) -> Tensor:
         for visit in self._visits(current):
             with self._parameters.visit(visit):
-                x, kept = self._chain.block(visit.block).forward(x, batch)
+                x, kept = self._rank.block(visit.block).forward(x, batch)
                 saved.append(kept)
         return x
 
@@ -82,43 +81,43 @@ class Pipeline:
         """The stage's output, which on the last stage is the loss."""
         for visit in self._visits(current, forward_only=True):
             with self._parameters.visit(visit):
-                if visit.block == self._loss_block:
-                    x = self._chain.loss(x, batch)
+                if visit.block == self._head:
+                    x = self._rank.block(visit.block).loss(x, batch)
                 else:
-                    x = self._chain.block(visit.block).forward(x, batch)[0]
+                    x = self._rank.block(visit.block).forward(x, batch)[0]
         return x
 
     def _backward(
         self, current: Pass, flow: Tensor, saved: list[Any], batch: MicroBatch, loss_scale: float, losses: list[Tensor]
     ) -> Tensor:
-        """`flow` is the gradient of the stage's output. On the last stage it begins as the loss block's input."""
+        """`flow` is the gradient of the stage's output. On the last stage it begins as the head's input."""
+        index = current.micro_batch
         for visit in self._visits(current):
             with self._parameters.visit(visit):
-                if visit.block == self._loss_block:
-                    loss, flow = self._chain.loss_and_gradient(flow, batch, loss_scale)
+                if visit.block == self._head:
+                    loss, flow = self._rank.block(visit.block).loss_and_gradient(flow, batch, loss_scale)
                     losses.append(loss)
-                elif visit.adds_to_matrices:
-                    flow = self._chain.block(visit.block).backward(flow, saved.pop(), batch)
                 else:
-                    with self._chain.postponing_weight_grads() as finish:
-                        flow = self._chain.block(visit.block).backward(flow, saved.pop(), batch)
-                    self._postponed[visit.block, current.micro_batch] = finish
+                    deferred = None if visit.adds_to_matrices else self._deferred.setdefault((visit.block, index), [])
+                    flow = self._rank.block(visit.block).backward(flow, saved.pop(), batch, deferred)
         return flow
 
     def _weights(self, current: Pass) -> None:
         for visit in self._visits(current):
             with self._parameters.visit(visit):
-                self._postponed.pop((visit.block, current.micro_batch))()
+                deferred = self._deferred.pop((visit.block, current.micro_batch))
+                while deferred:
+                    deferred.pop()()
 
     def _visits(self, current: Pass, forward_only: bool = False) -> Iterator[Visit]:
-        """The loss block does all of its work in the backward pass, so that no logits wait in between."""
+        """The head does all of its work in the backward pass."""
         blocks = self._stages[current.stage]
         if current.phase == Phase.FORWARD:
-            return (Visit(block, True, False, False) for block in blocks if forward_only or block != self._loss_block)
-        postponed = range(1, self._loss_block) if self._mesh.layout.schedule == "zero-bubble" else range(0)
+            return (Visit(block, True, False, False) for block in blocks if forward_only or block != self._head)
+        deferred = range(1, self._head) if self._mesh.layout.schedule == "zero-bubble" else range(0)
         if current.phase == Phase.BACKWARD:
-            return (Visit(block, True, True, block not in postponed) for block in reversed(blocks))
-        return (Visit(block, False, False, True) for block in reversed(blocks) if block in postponed)
+            return (Visit(block, True, True, block not in deferred) for block in reversed(blocks))
+        return (Visit(block, False, False, True) for block in reversed(blocks) if block in deferred)
 
     def _program(self, micro_batches: int, forward_only: bool) -> tuple[Sequence[Action], list[Visit]]:
         if (key := (micro_batches, forward_only)) not in self._programs:

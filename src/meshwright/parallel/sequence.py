@@ -12,6 +12,7 @@ from torch import Tensor
 
 from meshwright.comm.group import Group, Pending
 from meshwright.ops.gemm import Operand
+from meshwright.spec.partition import sequence_share
 
 Rows = TypeVar("Rows", Tensor, Operand)
 
@@ -37,7 +38,9 @@ class Arrival(NamedTuple):
             start += len(arrived)
 
 
-class Stream:
+class SequenceParallel:
+    """With `sequence_parallel` off, each of its collectives is the all-reduce or nothing."""
+
     def __init__(self, group: Group, sequence_parallel: bool, chunks: int) -> None:
         self.group, self._chunks = group, chunks
         self._parts = group.size if sequence_parallel else 1
@@ -52,7 +55,7 @@ class Stream:
         return self._parts / self.group.size
 
     def stream_rows(self, tokens: int) -> int:
-        return tokens if self._parts == 1 else self._chunks * self._chunk_rows(tokens) // self._parts
+        return sequence_share(tokens, self._parts, self._chunks)
 
     def own_rows(self, per_token: Tensor) -> Tensor:
         """This rank's rows, from a tensor that has all of them."""

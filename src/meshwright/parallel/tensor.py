@@ -3,22 +3,20 @@
 Between the two, every rank has all tokens and some channels. Outside them lies the residual stream.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
 from meshwright.comm.group import Group
 from meshwright.ops.gemm import PLAIN, Gemm, Operand, for_wgrad, plain
-from meshwright.parallel.sequence import Arrival, Stream
+from meshwright.parallel.sequence import Arrival, SequenceParallel
 from meshwright.parallel.weight import Weight
 
 _Multiply = Callable[[Operand, Operand, Tensor | None], Tensor]
 
 
-class _PostponedGrad(NamedTuple):
+class DeferredWgrad(NamedTuple):
     """The operands of a wgrad. The one that came from the stream is kept as the stream has it."""
 
     weight: Weight
@@ -27,13 +25,12 @@ class _PostponedGrad(NamedTuple):
     stream_is_input: bool
 
 
-class TensorParallel(Stream):
+class TensorParallel(SequenceParallel):
     def __init__(self, group: Group, sequence_parallel: bool, chunks: int, gemm: Gemm) -> None:
         super().__init__(group, sequence_parallel, chunks)
         self.gemm = gemm
         self.stream_gemm = PLAIN if self.is_split else gemm
         """It prepares the stream's operands. Those that are still to be gathered stay plain tensors."""
-        self._postponed: list[_PostponedGrad] | None = None
 
     def column(self, stream: Operand, weight: Weight, tokens: int) -> Tensor:
         if not self.is_split:
@@ -41,9 +38,11 @@ class TensorParallel(Stream):
         x, operand = self.gather(plain(stream), "layers"), weight.operand(self.gemm)
         return _multiply_on_arrival(x, tokens, self.gemm.fprop, operand, operand.shape[0])
 
-    def column_backward(self, dy: Operand, stream: Operand, weight: Weight) -> Tensor:
-        if self._postponed is not None:
-            self._postponed.append(_PostponedGrad(weight, for_wgrad(stream), for_wgrad(dy), stream_is_input=True))
+    def column_backward(
+        self, dy: Operand, stream: Operand, weight: Weight, deferred: list[DeferredWgrad] | None
+    ) -> Tensor:
+        if deferred is not None:
+            deferred.append(DeferredWgrad(weight, for_wgrad(stream), for_wgrad(dy), stream_is_input=True))
             return self._summed(self.gemm.dgrad, dy, weight, dim=1).wait()
         # Gathering again, behind one product, is what lets the forward pass save only its own tokens.
         x = self._whole(stream, len(dy))
@@ -54,7 +53,9 @@ class TensorParallel(Stream):
     def row(self, x: Operand, weight: Weight) -> Tensor:
         return self._summed(self.gemm.fprop, x, weight, dim=0).wait()
 
-    def row_backward(self, dstream: Operand, x: Operand, weight: Weight) -> Tensor:
+    def row_backward(
+        self, dstream: Operand, x: Operand, weight: Weight, deferred: list[DeferredWgrad] | None
+    ) -> Tensor:
         operand = weight.operand(self.gemm)
         arrival = self.gather(plain(dstream), "layers") if self.is_split else None
         if arrival and len(arrival.chunks) > 1:
@@ -63,28 +64,21 @@ class TensorParallel(Stream):
         else:
             dy = self.gemm.prepare(arrival.wait()[: len(x)] if arrival else dstream, is_grad=True)
             dx = self.gemm.dgrad(dy, operand)
-        if self._postponed is None:
+        if deferred is None:
             weight.add_wgrad(dy, x, self.gemm)
         else:
             kept = dstream if self.is_split else for_wgrad(dy)
-            self._postponed.append(_PostponedGrad(weight, kept, for_wgrad(x), stream_is_input=False))
+            deferred.append(DeferredWgrad(weight, kept, for_wgrad(x), stream_is_input=False))
         return dx
 
-    @contextmanager
-    def postponing_weight_grads(self) -> Iterator[Callable[[], None]]:
-        """Backward passes inside leave their weight gradients to the function that this yields."""
-        postponed = self._postponed = []
-        yield partial(self._add_weight_grads, postponed)
-        self._postponed = None
-
-    def _add_weight_grads(self, postponed: list[_PostponedGrad]) -> None:
-        tokens = len(postponed[-1].channels)
-        arriving = self._whole(postponed[-1].stream, tokens)
-        while postponed:
-            weight, _, channels, stream_is_input = postponed.pop()
+    def add_deferred(self, deferred: list[DeferredWgrad]) -> None:
+        tokens = len(deferred[-1].channels)
+        arriving = self._whole(deferred[-1].stream, tokens)
+        while deferred:
+            weight, _, channels, stream_is_input = deferred.pop()
             whole = arriving()
-            if postponed:
-                arriving = self._whole(postponed[-1].stream, tokens)
+            if deferred:
+                arriving = self._whole(deferred[-1].stream, tokens)
             dy, x = (channels, whole) if stream_is_input else (whole, channels)
             weight.add_wgrad(dy, x, self.gemm)
 

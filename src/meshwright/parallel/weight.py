@@ -48,12 +48,17 @@ class Weight:
 
     @property
     def grad(self) -> Tensor:
-        ((_, grad),) = self._grads()
-        return grad
+        (segment,) = self._segments
+        return segment.view(segment.bucket.grad)
+
+    @property
+    def is_frozen(self) -> bool:
+        return self._segments[0].bucket.plan.is_frozen
 
     def add_grad(self, update: Tensor, scale: float = 1.0) -> None:
-        for rows, grad in self._grads():
-            grad.add_(update[rows], alpha=scale)
+        for rows, segment in self._stacked():
+            segment.view(segment.bucket.grad).add_(update[rows], alpha=scale)
+            segment.bucket.added_to.add(segment.offset)
 
     def operand(self, gemm: Gemm) -> Operand:
         """The value as `gemm` reads it. An fp8 cast is made once, and serves until the weights change or go."""
@@ -67,12 +72,15 @@ class Weight:
 
     def add_wgrad(self, dy: Operand, x: Operand, gemm: Gemm) -> None:
         """For y = x @ value.T."""
-        for (rows, grad), (bucket, offset, _) in zip(self._grads(), self._segments, strict=True):
-            gemm.wgrad(grad, dy, x, rows, is_zero=offset not in bucket.added_to)
-            bucket.added_to.add(offset)
+        for rows, segment in self._stacked():
+            bucket = segment.bucket
+            gemm.wgrad(segment.view(bucket.grad), dy, x, rows, is_zero=segment.offset not in bucket.added_to)
+            bucket.added_to.add(segment.offset)
 
-    def _grads(self) -> Iterator[tuple[slice, Tensor]]:
+    def _stacked(self) -> Iterator[tuple[slice, Segment]]:
+        """Each segment that is trained, with its rows of the stack."""
         row = 0
         for segment in self._segments:
-            yield slice(row, row + segment.shape[0]), segment.view(segment.bucket.grad)
+            if not segment.bucket.plan.is_frozen:
+                yield slice(row, row + segment.shape[0]), segment
             row += segment.shape[0]

@@ -28,13 +28,14 @@ class ShardedParameters:
     def __init__(self, plans: Sequence[BucketPlan], mesh: Mesh, dtype: torch.dtype) -> None:
         self._mesh = mesh
         self.buckets = [Bucket(plan, mesh, dtype) for plan in plans]
+        self.trained = [bucket for bucket in self.buckets if not bucket.plan.is_frozen]
         self._buckets_of: dict[int, list[Bucket]] = defaultdict(list)
         self._segments: dict[str, Segment] = {}
         for bucket in self.buckets:
             for block in bucket.plan.blocks:
                 self._buckets_of[block].append(bucket)
-            for shard, offset in zip(bucket.plan.shards, bucket.plan.offsets, strict=False):
-                self._segments[shard.name] = Segment(bucket, offset, shard.held_shape)
+            for param, offset in zip(bucket.plan.params, bucket.plan.offsets, strict=False):
+                self._segments[param.name] = Segment(bucket, offset, param.held_shape or (1,))
         self._visits: Sequence[Visit] = ()
         self._position = 0
         self._last_addition: dict[Bucket, int] = {}
@@ -76,7 +77,7 @@ class ShardedParameters:
         for bucket in added_to:
             bucket.open_grad()
         yield
-        # The last whole gradient has had this visit to travel. Now its memory goes.
+        # Wait for the previous block's reduce-scatter, then free its unsharded gradient.
         while self._reducing:
             bucket = self._reducing.pop()
             bucket.finish_reduction()
@@ -92,7 +93,7 @@ class ShardedParameters:
         return self._buckets_of[visit.block] if visit.reads_weights else []
 
     def _added_to(self, visit: Visit) -> list[Bucket]:
-        buckets = self._buckets_of[visit.block]
+        buckets = (bucket for bucket in self._buckets_of[visit.block] if not bucket.plan.is_frozen)
         return [b for b in buckets if (visit.adds_to_vectors if b.plan.holds_vectors else visit.adds_to_matrices)]
 
     def _start_reductions(self, buckets: list[Bucket]) -> None:
@@ -104,18 +105,19 @@ class ShardedParameters:
 
     def finish_reduction(self) -> None:
         self._reducing.clear()
-        for bucket in self.buckets:
+        for bucket in self.trained:
             bucket.finish_reduction()
             bucket.sum_over_replicas()
-        for bucket in self.buckets:
+        for bucket in self.trained:
             bucket.sum_over_replicas().wait()
         # All ranks take the groups in one order, so that none waits for another in a circle.
-        for bucket in sorted(self.buckets, key=lambda bucket: bucket.plan.copies or ""):
-            bucket.sum_over_copies()
+        for bucket in sorted(self.trained, key=lambda bucket: bucket.plan.replicated_over or ""):
+            bucket.sum_over_replica_group()
 
     def grad_norm(self) -> Tensor:
         """Of the whole model, and equal on all ranks."""
-        squares = torch.stack([bucket.unique_grad_squares() for bucket in self.buckets]).sum()
+        nothing = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
+        squares = torch.stack([bucket.unique_grad_squares() for bucket in self.trained] or [nothing]).sum()
         return self._mesh.world.all_reduce(squares, "norm").wait().sqrt()
 
 
@@ -125,8 +127,8 @@ class Assembler:
     def __init__(self, mesh: Mesh, unique_pieces: Iterable[tuple[Param, Box, Tensor]]) -> None:
         self._mesh = mesh
         self._pieces: dict[str, list[tuple[Box, Tensor]]] = defaultdict(list)
-        for shard, box, values in unique_pieces:
-            self._pieces[shard.name].append((box, values))
+        for param, box, values in unique_pieces:
+            self._pieces[param.name].append((box, values))
 
     def __call__(self, name: str, wanted: Box) -> Tensor:
         whole = torch.zeros(wanted.shape, device=self._mesh.device)

@@ -33,7 +33,8 @@ def time_parts(timing: Timing) -> dict[str, float]:
 def advice(request: Request, found: Sequence[Priced]) -> list[str]:
     best = found[0]
     notes = [_why_it_lost(best, found[1]) if len(found) > 1 else None, _one_more_stage(request, best)]
-    return [note for note in (*notes, _on_recomputation(request, best), _on_chunks(request, best)) if note]
+    notes += [_on_recomputation(request, best), _on_chunks(request, best)]
+    return [note for note in notes if note] + [note for _, note in request.workload.model.notes(best.layout)]
 
 
 def _why_it_lost(best: Priced, second: Priced) -> str:
@@ -57,7 +58,7 @@ def _one_more_stage(request: Request, best: Priced) -> str | None:
     deeper = [pp for pp in divisors(ranks) if layout.pp < pp <= layers]
     pp = next((pp for pp in deeper if workload.global_batch % (ranks // pp * layout.micro_batch) == 0), None)
     other = replace(layout, pp=pp, dp=ranks // pp) if pp else replace(layout, pp=layout.pp + 1)
-    if other.pp > layers or workload.traits.cuda_graphs:
+    if other.pp > layers or workload.traits.cuda_graphs or workload.model.refusal(other):
         return None
     virtual_stages = min(other.virtual_stages, (layers + 2) // other.pp)
     schedule = "1f1b" if virtual_stages == 1 and other.schedule == "interleaved" else other.schedule
@@ -84,7 +85,11 @@ def _on_recomputation(request: Request, best: Priced) -> str | None:
 
 
 def _on_chunks(request: Request, best: Priced) -> str | None:
-    if best.layout.tp == 1 or best.layout.tp_chunks > 1:
+    if (
+        best.layout.tp == 1
+        or best.layout.tp_chunks > 1
+        or request.workload.model.refusal(replace(best.layout, tp_chunks=2))
+    ):
         return None
     now, *others = (price(request, replace(best.layout, tp_chunks=chunks)) for chunks in (1, 2, 4, 8))
     chunked = min(others, key=lambda priced: priced.step_time_s)

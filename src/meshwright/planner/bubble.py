@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from meshwright.spec.layout import Layout
 from meshwright.spec.schedule import pass_order, simulate
-from meshwright.spec.workload import Workload, layers_by_stage
+from meshwright.spec.workload import Workload, mean_layers_by_stage
 
 
 class Blocks(NamedTuple):
-    """A figure for each kind of block: how many there are, or how long one takes."""
+    """A figure for each role of a block: how many there are, in mean layers, or how long one takes."""
 
     layer: float
     embedding: float
@@ -21,6 +21,9 @@ class Blocks(NamedTuple):
 
     def plus(self, other: "Blocks") -> "Blocks":
         return Blocks(self[0] + other[0], self[1] + other[1], self[2] + other[2])
+
+    def times(self, factor: float) -> "Blocks":
+        return Blocks(self[0] * factor, self[1] * factor, self[2] * factor)
 
 
 class _Rank(NamedTuple):
@@ -45,7 +48,7 @@ class Stages(NamedTuple):
 @lru_cache(maxsize=1024)
 def stages_of(workload: Workload, pp: int, virtual_stages: int) -> Stages:
     model, count = workload.model, pp * virtual_stages
-    layers = layers_by_stage(workload, count)
+    layers = mean_layers_by_stage(workload, count)
     each = tuple(Blocks(n, index == 0, index == count - 1) for index, n in enumerate(layers))
     own = [_total(each[rank::pp]) for rank in range(pp)]
     prefix = list(accumulate(layers, initial=0))
@@ -65,11 +68,11 @@ def stages_of(workload: Workload, pp: int, virtual_stages: int) -> Stages:
 
 
 def span_s(
-    stages: Stages, layout: Layout, micro_batches: int, forward: Blocks, backward: Blocks, postponed_s: float
+    stages: Stages, layout: Layout, micro_batches: int, forward: Blocks, backward: Blocks, deferred_s: float
 ) -> float:
     """The longest of a few chains of passes that must follow one another. Interleaving unequal stages can add more."""
     if layout.schedule == "zero-bubble":
-        return _zero_bubble_span_s(stages, layout.pp, micro_batches, forward, backward, postponed_s)
+        return _zero_bubble_span_s(stages, layout.pp, micro_batches, forward, backward, deferred_s)
     both = forward.plus(backward)
     # The first micro-batch goes all the way, and the rest queue at the slowest stage: both ways, if they all wait.
     queues_s = [max(kind.dot(way) for kind in stages.kinds) for way in (forward, backward)]
@@ -88,31 +91,31 @@ def span_s(
 
 
 def _zero_bubble_span_s(
-    stages: Stages, pp: int, micro_batches: int, forward: Blocks, backward: Blocks, postponed_s: float
+    stages: Stages, pp: int, micro_batches: int, forward: Blocks, backward: Blocks, deferred_s: float
 ) -> float:
     both = forward.plus(backward)
-    urgent = both._replace(layer=both.layer - postponed_s)
+    urgent = both._replace(layer=both.layer - deferred_s)
     longest_s = 0.0
     for own, _, before, after, later_ranks in stages.ranks:
         # The rank runs ahead while the first micro-batch is away, and has weight gradients to do while the last is.
         passes, lag = min(later_ranks, micro_batches - 1), min(pp - later_ranks, micro_batches)
         filling_s = before.dot(forward) + max(0.0, after.dot(urgent) - passes * own.dot(forward))
-        draining_s = before.dot(urgent) - before.dot(forward) + (stages.each[0].layer - lag * own.layer) * postponed_s
+        draining_s = before.dot(urgent) - before.dot(forward) + (stages.each[0].layer - lag * own.layer) * deferred_s
         longest_s = max(longest_s, filling_s + micro_batches * own.dot(both) + max(0.0, draining_s))
     return longest_s
 
 
 def simulated_span_s(
-    stages: Stages, layout: Layout, micro_batches: int, forward: Blocks, backward: Blocks, postponed_s: float
+    stages: Stages, layout: Layout, micro_batches: int, forward: Blocks, backward: Blocks, deferred_s: float
 ) -> float:
     """The same, from the order that the executor runs."""
-    durations = [phase_times_s(stage, forward, backward, postponed_s) for stage in stages.each]
+    durations = [phase_times_s(stage, forward, backward, deferred_s) for stage in stages.each]
     orders = [pass_order(layout.schedule, layout.pp, layout.virtual_stages, micro_batches, r) for r in range(layout.pp)]
     return max(end for _, _, end in simulate(orders, layout.stages, lambda p: durations[p.stage][p.phase]))
 
 
-def phase_times_s(stage: Blocks, forward: Blocks, backward: Blocks, postponed_s: float) -> tuple[float, float, float]:
-    return stage.dot(forward), stage.dot(backward) - stage.layer * postponed_s, stage.layer * postponed_s
+def phase_times_s(stage: Blocks, forward: Blocks, backward: Blocks, deferred_s: float) -> tuple[float, float, float]:
+    return stage.dot(forward), stage.dot(backward) - stage.layer * deferred_s, stage.layer * deferred_s
 
 
 def _total(stages: tuple[Blocks, ...]) -> Blocks:

@@ -10,10 +10,10 @@ from meshwright.config.settings import AXES, PipelineSchedule, Recompute
 from meshwright.errors import InputError
 from meshwright.planner.links import data_ranks_by_domain
 from meshwright.planner.request import Request
+from meshwright.spec.block import AttentionCost
 from meshwright.spec.layout import Layout, check_layout, divisors, simplest_layout
-from meshwright.spec.model import ModelSpec
-from meshwright.spec.partition import layer_work
-from meshwright.spec.workload import stage_layers
+from meshwright.spec.partition import block_work
+from meshwright.spec.workload import Workload, heaviest_tp_index, stages_for
 
 T = TypeVar("T")
 _MOST_VIRTUAL_STAGES = 16
@@ -32,8 +32,9 @@ def shapes(request: Request) -> Iterator[Layout]:
     workload, fixed, model = request.workload, request.fixed, request.workload.model
     if workload.traits.cuda_graphs:
         fixed = fixed.model_copy(update={"tp": 1, "cp": 1, "pp": 1})
-    most_tp, factors = min(model.heads, model.mlp_width, model.vocab), divisors(request.devices)
-    tps = _unless_fixed(fixed.tp, [tp for tp in factors if tp <= most_tp])
+    given = fixed.model_dump(include={"sequence_parallel", "zero_group", "tp_chunks"})
+    factors, base = divisors(request.devices), Layout(zero=fixed.zero or 0, **given)
+    tps = _unless_fixed(fixed.tp, [tp for tp in factors if not model.refusal(replace(base, tp=tp))])
     pps = _unless_fixed(fixed.pp, [pp for pp in factors if pp <= model.layers])
     dps = _unless_fixed(fixed.dp, [dp for dp in factors if workload.global_batch % dp == 0])
     for dp in dps:
@@ -42,22 +43,10 @@ def shapes(request: Request) -> Iterator[Layout]:
             cp, left_over = divmod(request.devices, tp * pp * dp)
             if left_over or fixed.cp not in (None, cp) or (cp > 1 and workload.seq_len % (2 * cp)):
                 continue
-            schedule, virtual_stages = schedules(request, pp)[0]
+            schedule, v = schedules(request, pp)[0]
             for size in sizes:
-                layout = Layout(
-                    tp,
-                    cp,
-                    pp,
-                    dp,
-                    size,
-                    fixed.zero or 0,
-                    fixed.sequence_parallel,
-                    "none",
-                    schedule,
-                    virtual_stages,
-                    AXES,
-                    fixed.zero_group,
-                    fixed.tp_chunks,
+                layout = replace(
+                    base, tp=tp, cp=cp, pp=pp, dp=dp, micro_batch=size, schedule=schedule, virtual_stages=v
                 )
                 try:
                     check_layout(layout, model, workload.seq_len, workload.global_batch)
@@ -80,13 +69,23 @@ def explain_no_shape(request: Request) -> InputError:
     except InputError as error:
         return error
     fewer = range(request.devices - simplest.devices, 0, -simplest.devices)[:_COUNTS_TRIED]
-    even = (s.devices for n in fewer for s in shapes(replace(request, devices=n)) if workload.model.heads % s.tp == 0)
+    even = (s.devices for n in fewer for s in shapes(replace(request, devices=n)) if not head_imbalance(workload, s.tp))
     usable = next(even, simplest.devices)
     return InputError(
         f"layout: no degrees multiply to {request.devices} ranks for this model, with dp dividing "
         f"train.global_batch={workload.global_batch} and 2*cp dividing data.seq_len={workload.seq_len}. "
         f"Use {usable} ranks, or change the batch."
     )
+
+
+def head_imbalance(workload: Workload, tp: int) -> tuple[AttentionCost, AttentionCost] | None:
+    """The heaviest rank's heads and all heads, where the ranks cannot have equally many."""
+    model, seq_len = workload.model, workload.seq_len
+    for kind in model.layer_kinds:
+        own, whole = kind.cost(seq_len, tp, heaviest_tp_index(model, seq_len, tp)), kind.cost(seq_len, 1, 0)
+        if not own.autograd and own.attention and own.attention[0].heads * tp > whole.attention[0].heads:
+            return own.attention[0], whole.attention[0]
+    return None
 
 
 def schedules(request: Request, pp: int) -> list[tuple[PipelineSchedule, int]]:
@@ -106,7 +105,7 @@ def promising_schedules(request: Request, shape: Layout) -> Iterator[tuple[Pipel
     """More virtual stages mean more traffic, so they must shorten the pipeline's span to be worth pricing."""
     workload, shortest = request.workload, float("inf")
     for schedule, virtual_stages in schedules(request, shape.pp):
-        busiest, longest_stage = _loads(workload.model, workload.seq_len, shape.pp, virtual_stages)
+        busiest, longest_stage = _loads(workload, shape.pp, virtual_stages)
         span = shape.accumulation(workload.global_batch) * busiest + (shape.pp - 1) * longest_stage
         if schedule == "zero-bubble" or span < _WORTHWHILE_SPAN * shortest:
             shortest = span
@@ -114,10 +113,10 @@ def promising_schedules(request: Request, shape: Layout) -> Iterator[tuple[Pipel
 
 
 @lru_cache(maxsize=4096)
-def _loads(model: ModelSpec, seq_len: int, pp: int, virtual_stages: int) -> tuple[int, int]:
+def _loads(workload: Workload, pp: int, virtual_stages: int) -> tuple[int, int]:
     """The work of the busiest rank and of the longest stage, for one micro-batch."""
-    costs = [layers * layer_work(model, seq_len) for layers in stage_layers(model, seq_len, pp * virtual_stages)]
-    costs[-1] += model.output_parameters
+    work = block_work(workload.model, workload.seq_len)
+    costs = [sum(work[stage.start : stage.stop]) for stage in stages_for(workload, pp * virtual_stages)]
     return max(sum(costs[rank::pp]) for rank in range(pp)), max(costs)
 
 

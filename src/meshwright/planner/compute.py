@@ -1,4 +1,4 @@
-"""How long one device takes over its share of a layer, the embedding and the output layer, traffic aside."""
+"""How long one device takes over its share of a block, traffic aside."""
 
 import math
 from functools import lru_cache
@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from meshwright.cluster.hardware import Device
 from meshwright.planner import constants
+from meshwright.spec.block import AttentionCost, BlockCost, Pointwise
 from meshwright.spec.layout import Layout
-from meshwright.spec.workload import Workload, widest
+from meshwright.spec.workload import Workload, heaviest_tp_index
 
 _REFERENCE_SIZE = 8192  # The matrices' side and the sequence length at which a `Device` has its rates.
 _REFERENCE_HEAD_DIM = 128
@@ -33,14 +34,13 @@ class Product(NamedTuple):
 
 
 class Work(NamedTuple):
-    """For one micro-batch."""
+    """One block's, for one micro-batch."""
 
-    layer: Passes
-    embedding: Passes
-    output: Passes
+    cost: BlockCost
+    passes: Passes
     products: tuple[Product, ...]
-    """Up and down for attention, then for the MLP."""
-    attention: Passes
+    """Of each of its linear layers."""
+    attention: tuple[Passes, ...]
     selective_s: float
     """What selective recomputation adds to a layer's backward pass."""
     full_s: float
@@ -82,34 +82,44 @@ def slowest_device(device: Device, layout: Layout) -> float:
     return 1 + constants.SPEED_SPREAD * math.sqrt(2 * math.log(layout.tp * layout.cp * layout.dp))
 
 
-def host_s(workload: Workload, layout: Layout) -> float:
+def host_s(workload: Workload, layout: Layout, layer: BlockCost) -> float:
     """Launching a layer's kernels, both ways."""
     if workload.traits.cuda_graphs:
         return 0.0
-    collectives = layout.tp_chunks * (0 if layout.tp == 1 else 4 if layout.sequence_parallel else 2)
-    # Beyond one launch for each of the four products: further chunks, and the cast of an operand for fp8.
-    chunks, scalings = 4 * (layout.tp_chunks - 1), 4 * (workload.precision == "fp8")
-    forward = 11 + collectives + chunks + scalings + 3 * (layout.cp - 1)
-    backward = 18 + 1.5 * collectives + chunks + 2.5 * scalings + 6 * (layout.cp - 1)
+    linears, rings = len(layer.linears), len(layer.attention)
+    sums = sum(linear.split == "row" for linear in layer.linears) * (layout.tp > 1)
+    collectives = layout.tp_chunks * sums * (2 if layout.sequence_parallel else 1)
+    # Beyond one launch for each product: further chunks, and the cast of an operand for fp8.
+    chunks, scalings = linears * (layout.tp_chunks - 1), linears * (workload.precision == "fp8")
+    forward = layer.forward.kernels + linears + rings * (3 * layout.cp - 1) + collectives + chunks + scalings
+    backward = layer.backward.kernels + 2 * linears + rings * (6 * layout.cp - 4)
+    backward += 1.5 * collectives + chunks + 2.5 * scalings
     launches = forward * (2 if layout.recompute == "full" else 1) + backward
-    return launches * (constants.AUTOGRAD_LAUNCH_S if workload.traits.autograd else constants.LAUNCH_S)
+    return launches * (
+        constants.AUTOGRAD_LAUNCH_S if workload.traits.autograd or layer.autograd else constants.LAUNCH_S
+    )
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16_384)
 def work(
-    workload: Workload, device: Device, tp: int, cp: int, micro_batch: int, sequence_parallel: bool, chunks: int
+    workload: Workload,
+    device: Device,
+    block: int,
+    tp: int,
+    cp: int,
+    micro_batch: int,
+    sequence_parallel: bool,
+    chunks: int,
 ) -> Work:
+    """Of that block of the model, on its tensor group's heaviest rank."""
     model, traits, item_bytes = workload.model, workload.traits, workload.item_bytes
-    share, hidden = widest(model, tp), model.hidden
-    tokens = micro_batch * workload.seq_len / cp
-    stream = tokens * hidden / (tp if sequence_parallel else 1)
-    qkv_width = (share.heads + 2 * share.kv_heads) * model.head_dim
-    up_width = share.mlp * (2 if traits.gated_mlp else 1)
+    cost = model.blocks[block].cost(workload.seq_len, tp, heaviest_tp_index(model, workload.seq_len, tp))
+    tokens, is_layer = micro_batch * workload.seq_len / cp, 1 <= block <= model.layers
     repeats = 1 if traits.fused_pointwise else constants.UNFUSED_PASSES
     if device.type == "cpu":
         repeats = constants.CPU_PASSES
 
-    def pointwise_s(elements: float, kernels: int) -> float:
+    def pointwise_s(elements: float, kernels: float) -> float:
         return repeats * (elements * item_bytes / device.memory_bandwidth + kernels * device.kernel_overhead_s)
 
     def product(inputs: int, outputs: int, chunks: int = 1, in_fp8: bool = False) -> Product:
@@ -128,44 +138,37 @@ def work(
             max(matmul_s(device, outputs, inputs, tokens, item_bytes), accumulate_s),
         )
 
-    matrices = ((hidden, qkv_width), (share.heads * model.head_dim, hidden), (hidden, up_width), (share.mlp, hidden))
-    products = tuple(product(*matrix, chunks, in_fp8=workload.precision == "fp8") for matrix in matrices)
-    attention = (_fused_attention if traits.fused_attention else _unfused_attention)(
-        workload, device, share.heads, cp, micro_batch
-    )
-    # Elements read and written by the two norms with their residual sums, the rotation and the activation.
-    masks = 2 * stream if workload.dropout else 0
-    activation = tokens * (up_width + share.mlp)
-    forward_s = attention.forward_s + pointwise_s(9 * stream + masks + 2 * tokens * qkv_width + activation, 5)
-    backward_s = attention.backward_s + pointwise_s(
-        12 * stream + 2 * masks + 2 * tokens * qkv_width + activation + tokens * up_width, 8
-    )
-    forward_s += sum(p.forward_s for p in products)
+    def passes_over_s(moved: Pointwise, masks: int = 0) -> float:
+        stream = (moved.stream + masks * model.hidden * (is_layer and workload.dropout)) / (
+            tp if sequence_parallel else 1
+        )
+        return pointwise_s(tokens * (stream + moved.channels), moved.kernels)
+
+    in_fp8 = is_layer and workload.precision == "fp8"
+    products = tuple(product(each.inputs, each.outputs, chunks if is_layer else 1, in_fp8) for each in cost.linears)
+    price = _fused_attention if traits.fused_attention else _unfused_attention
+    attention = tuple(price(workload, device, each, cp, micro_batch) for each in cost.attention)
+    other_s = 2 * tokens * cost.other_macs / (device.fp32_flops if item_bytes == 4 else device.matmul_flops)
+    gemms_s, attention_s = sum(p.forward_s for p in products), sum(each.forward_s for each in attention)
+    forward_s = passes_over_s(cost.forward, masks=2) + attention_s + gemms_s + other_s
+    backward_s = passes_over_s(cost.backward, masks=4) + sum(each.backward_s for each in attention) + 2 * other_s
     backward_s += sum(p.input_grad_s + p.weight_grad_s for p in products)
 
-    selective_s = pointwise_s(4 * stream + activation, 3) if traits.fused_attention else attention.forward_s
+    selective_s = passes_over_s(cost.selective) + other_s if traits.fused_attention else attention_s
     if traits.selective_products:
-        selective_s += sum(p.forward_s for p in products) / 2
-
-    logits = product(hidden, share.vocab)
-    logits_s = logits.forward_s + pointwise_s(2 * stream + tokens * share.vocab, 4)
-    logits_grad_s = logits.input_grad_s + logits.weight_grad_s + pointwise_s(4 * stream + 2 * tokens * share.vocab, 4)
-    return Work(
-        layer=Passes(forward_s, backward_s),
-        embedding=Passes(pointwise_s(4 * tokens * hidden, 4), pointwise_s(10 * tokens * hidden, 4)),
-        output=Passes(0.0, logits_s + logits_grad_s) if traits.chunked_loss else Passes(logits_s, logits_grad_s),
-        products=products,
-        attention=attention,
-        selective_s=selective_s,
-        full_s=forward_s - (0 if traits.recomputes_last_product else products[-1].forward_s),
-    )
+        selective_s += gemms_s / 2
+    skips_last = products and not (cost.autograd or traits.recomputes_last_product)
+    full_s = forward_s - (products[-1].forward_s if skips_last else 0)
+    if block > model.layers and traits.chunked_loss:
+        forward_s, backward_s = 0.0, forward_s + backward_s
+    return Work(cost, Passes(forward_s, backward_s), products, attention, selective_s, full_s)
 
 
-def _fused_attention(workload: Workload, device: Device, heads: int, cp: int, micro_batch: int) -> Passes:
+def _fused_attention(workload: Workload, device: Device, attention: AttentionCost, cp: int, micro_batch: int) -> Passes:
     """A block for each rank of the ring, and after all but the first a merge in fp32."""
-    head_dim, seq_len = workload.model.head_dim, workload.seq_len
+    heads, head_dim, seq_len = attention.heads, attention.head_dim, workload.seq_len
     queries = micro_batch * seq_len / cp * heads * head_dim
-    rate, keys = device.attention_flops, seq_len / 2
+    rate, keys = device.attention_flops, attention.keys(seq_len, causal=True) / 2
     if workload.item_bytes == 4:
         rate = _FP32_ATTENTION_SHARE * device.fp32_flops
     if device.type == "cuda":
@@ -180,9 +183,11 @@ def _fused_attention(workload: Workload, device: Device, heads: int, cp: int, mi
     return Passes(forward_s + extra_s, _ATTENTION_BACKWARD * forward_s + extra_s)
 
 
-def _unfused_attention(workload: Workload, device: Device, heads: int, cp: int, micro_batch: int) -> Passes:
-    head_dim, keys, item_bytes = workload.model.head_dim, workload.seq_len, workload.item_bytes
-    queries, count = keys / cp, micro_batch * heads
+def _unfused_attention(
+    workload: Workload, device: Device, attention: AttentionCost, cp: int, micro_batch: int
+) -> Passes:
+    head_dim, keys, item_bytes = attention.head_dim, workload.seq_len, workload.item_bytes
+    queries, count = keys / cp, micro_batch * attention.heads
     scores_s = matmul_s(device, queries, keys, head_dim, item_bytes, count)
     values_s = matmul_s(device, queries, head_dim, keys, item_bytes, count)
     softmax_s = constants.SCORE_PASSES * count * queries * keys * item_bytes / device.memory_bandwidth

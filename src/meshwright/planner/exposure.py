@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from meshwright.planner.bubble import Blocks, Stages
-from meshwright.planner.compute import Work
+from meshwright.planner.compute import Passes, Work
 from meshwright.planner.links import Route, exposed_s
 from meshwright.spec.layout import Layout
-from meshwright.spec.workload import Workload, micro_batch_tokens, stream_rows, widest
+from meshwright.spec.workload import Workload, micro_batch_tokens, stream_bytes
 
 
 class Cost(NamedTuple):
@@ -21,22 +21,36 @@ class Cost(NamedTuple):
     def plus(self, other: "Cost") -> "Cost":
         return Cost(self.forward.plus(other.forward), self.backward.plus(other.backward))
 
+    def add(self, passes: Passes, share: Blocks) -> "Cost":
+        return self.plus(Cost(share.times(passes.forward_s), share.times(passes.backward_s)))
+
 
 FREE = Cost(Blocks(0, 0, 0), Blocks(0, 0, 0))
 
 
-def tensor_cost(workload: Workload, layout: Layout, work: Work, link: Route) -> Cost:
+def tensor_s(workload: Workload, layout: Layout, block: int, work: Work, link: Route) -> Passes:
+    """What the tensor group's traffic adds to one block."""
     if layout.tp == 1:
-        return FREE
-    size_bytes = micro_batch_tokens(workload, layout) * workload.model.hidden * workload.item_bytes
+        return Passes(0.0, 0.0)
+    model = workload.model
+    if work.cost.autograd:
+        traffic = model.blocks[block].tensor_traffic(workload, layout)
+        price = {"all_reduce": link.all_reduce_s, "all_gather": link.gather_s, "reduce_scatter": link.scatter_s}
+        total_s = sum(price[operation](size) for operation, size in traffic.items() if size)
+        return Passes(0.0, total_s) if block > model.layers else Passes(total_s / 2, total_s / 2)
+    size_bytes = micro_batch_tokens(workload, layout) * model.hidden * workload.item_bytes
     link = link._replace(ring_latency_s=layout.tp_chunks * link.ring_latency_s)
     gather_s = link.gather_s(size_bytes) if layout.sequence_parallel else 0.0
     reduce_s = link.scatter_s(size_bytes) if layout.sequence_parallel else link.all_reduce_s(size_bytes)
+    if block == 0:
+        return Passes(reduce_s, gather_s)
+    if block > model.layers:
+        return Passes(0.0, gather_s + reduce_s + link.ring_latency_s)
     # A product that is cut into chunks can hide all but one chunk's transfer.
     chunks = layout.tp if workload.traits.overlaps_tensor_traffic else layout.tp_chunks
     cover = 1 - 1 / chunks
     forward_s = backward_s = last_s = 0.0
-    for up, down in (work.products[:2], work.products[2:]):
+    for up, down in zip(work.products[::2], work.products[1::2], strict=True):
         last_s = exposed_s(reduce_s, cover * down.forward_s)
         forward_s += exposed_s(gather_s, cover * up.forward_s) + last_s
         backward_s += exposed_s(gather_s, cover * down.input_grad_s)
@@ -53,23 +67,22 @@ def tensor_cost(workload: Workload, layout: Layout, work: Work, link: Route) -> 
             backward_s += gather_s + reduce_s
     if layout.recompute == "full":
         backward_s += forward_s - (0 if workload.traits.recomputes_last_product else last_s)
-    output_s = gather_s + reduce_s + link.ring_latency_s
-    return Cost(Blocks(forward_s, reduce_s, 0), Blocks(backward_s, gather_s, output_s))
+    return Passes(forward_s, backward_s)
 
 
-def context_cost(workload: Workload, layout: Layout, work: Work, link: Route) -> Cost:
-    if layout.cp == 1:
-        return FREE
-    model, hops = workload.model, layout.cp - 1
-    elements = 2 * micro_batch_tokens(workload, layout) * widest(model, layout.tp).kv_heads * model.head_dim
-    kv_s, grad_s = link.hop_s(elements * workload.item_bytes), link.hop_s(elements * 4)
-    block_s, block_backward_s = work.attention.forward_s / layout.cp, work.attention.backward_s / layout.cp
-    forward_s = hops * exposed_s(kv_s, block_s)
-    # Gradients set out two blocks after the first KV, and nothing is left to hide their last hop.
-    backward_s = exposed_s(kv_s, block_backward_s) + (hops - 1) * exposed_s(kv_s + grad_s, block_backward_s) + grad_s
-    if layout.recompute == "full":
-        backward_s += forward_s
-    return Cost(Blocks(forward_s, 0, 0), Blocks(backward_s, 0, 0))
+def context_s(workload: Workload, layout: Layout, work: Work, link: Route) -> Passes:
+    """What the context group's traffic adds to one block."""
+    hops, forward_s, backward_s = layout.cp - 1, 0.0, 0.0
+    for attention, passes in zip(work.cost.attention, work.attention, strict=True) if hops else ():
+        elements = 2 * micro_batch_tokens(workload, layout) * attention.kv_heads * attention.head_dim
+        kv_s, grad_s = link.hop_s(elements * workload.item_bytes), link.hop_s(elements * 4)
+        block_s, block_backward_s = (attention.rides_the_ring * each_s / layout.cp for each_s in passes)
+        forward_s += hops * exposed_s(kv_s, block_s)
+        if attention.rides_the_ring:
+            # Gradients set out two blocks after the first KV, and nothing is left to hide their last hop.
+            backward_s += exposed_s(kv_s, block_backward_s) + (hops - 1) * exposed_s(kv_s + grad_s, block_backward_s)
+        backward_s += grad_s if attention.rides_the_ring else hops * kv_s
+    return Passes(forward_s, backward_s + forward_s * (layout.recompute == "full"))
 
 
 def pipeline_s(workload: Workload, layout: Layout, link: Route, stage_s: float) -> float:
@@ -77,7 +90,7 @@ def pipeline_s(workload: Workload, layout: Layout, link: Route, stage_s: float) 
     if layout.pp == 1:
         return 0.0
     passes = layout.accumulation(workload.global_batch) * layout.virtual_stages
-    hop_s = link.hop_s(stream_rows(workload, layout) * workload.model.hidden * workload.item_bytes)
+    hop_s = link.hop_s(stream_bytes(workload, layout))
     if not workload.traits.overlaps_pipeline_traffic:
         # Megatron sends a slice from each tensor rank, with or without sequence parallelism.
         sliced_bytes = micro_batch_tokens(workload, layout) * workload.model.hidden * workload.item_bytes / layout.tp
@@ -86,14 +99,6 @@ def pipeline_s(workload: Workload, layout: Layout, link: Route, stage_s: float) 
         # It has no slack: only pp micro-batches are under way, and each one's round trip has 2 (pp - 1) hops.
         return 2 * hop_s * (layout.pp - 1) * max(1, passes / layout.pp)
     return 2 * hop_s * (layout.stages - 1) + (passes - 1) * exposed_s(2 * hop_s, stage_s)
-
-
-def block_parameters(workload: Workload, tp: int) -> Blocks:
-    """In the matrices of one tensor rank."""
-    model, share = workload.model, widest(workload.model, tp)
-    mlp_matrices = 3 if workload.traits.gated_mlp else 2
-    layer = model.hidden * (2 * (share.heads + share.kv_heads) * model.head_dim + mlp_matrices * share.mlp)
-    return Blocks(layer, share.vocab * model.hidden, share.vocab * model.hidden)
 
 
 def data_s(
@@ -111,7 +116,7 @@ def data_s(
     forward_s, backward_s = cover * busy.forward.layer, cover * busy.backward.layer
 
     # The first rank starts first and ends last, so the others' traffic has the pipeline's idle time to hide in.
-    first, shared = stages.ranks[0].own, workload.model.tied and layout.pp == 1
+    first, shared = stages.ranks[0].own, bool(workload.model.tied) and layout.pp == 1
     micro_batches = layout.accumulation(workload.global_batch)
     round_size = micro_batches / max(1, micro_batches // layout.pp)
     passes = first.layer * (1 + (layout.virtual_stages - 1) * round_size) / layout.virtual_stages

@@ -1,15 +1,25 @@
 """The allocator's peak on the heaviest rank. docs/memory-model.md says what is counted."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from meshwright.cluster.hardware import DeviceType
-from meshwright.models.llama.memory import Footprint, footprint
-from meshwright.planner.memory_buckets import rank_buckets
-from meshwright.planner.memory_peaks import PeakPoints, heavy_ranks, made_whole
+from meshwright.planner.memory_buckets import first_of_its_kind, kind_counts, rank_buckets
+from meshwright.planner.memory_peaks import Footprint, PeakPoints, heavy_ranks, made_whole
+from meshwright.spec.block import BlockMemory
+from meshwright.spec.buckets import VECTORS
 from meshwright.spec.layout import Layout
-from meshwright.spec.model import ModelSpec
-from meshwright.spec.workload import Workload, layers_by_stage, micro_batch_tokens, widths
+from meshwright.spec.workload import (
+    Workload,
+    heaviest_tp_index,
+    layers_by_stage,
+    layers_in,
+    micro_batch_tokens,
+    stages_for,
+    stream_bytes,
+)
 
 _FP32, _INT64 = 4, 8
 # Two sends stay referenced until later ones replace them, and one receive is posted ahead.
@@ -35,67 +45,109 @@ class Memory:
 
 
 def peak_memory(workload: Workload, layout: Layout, device_type: DeviceType) -> Memory:
-    model = workload.model
-    tp_index = heaviest_tp_index(model, layout.tp)
-    sizes = footprint(workload, layout, widths(model, layout.tp, tp_index), device_type)
-    ranks = heavy_ranks(layers_by_stage(workload, layout.stages), layout.pp)
-    if layout.schedule == "zero-bubble":
-        # A later rank postpones more, so the last of a run of equal ranks can be the heaviest too.
-        layers = layers_by_stage(workload, layout.stages)
+    model, layers = workload.model, layers_by_stage(workload, layout.stages)
+    tp_index = heaviest_tp_index(model, workload.seq_len, layout.tp)
+    blocks = {
+        block: model.blocks[block].memory(workload, layout, tp_index, device_type) for block in kind_counts(model)
+    }
+    ranks = heavy_ranks(layers, layout.pp)
+    if len(model.layer_kinds) > 1:
+        ranks = tuple((index, layers[index :: layout.pp]) for index in range(layout.pp))
+    elif layout.schedule == "zero-bubble":
+        # A later rank defers more, so the last of a run of equal ranks can be the heaviest too.
         ranks += tuple((index, (count,)) for index, count in enumerate(layers[:-1]) if count > layers[index + 1])
-    peaks = [_rank_peak(workload, layout, device_type, sizes, tp_index, *rank) for rank in ranks]
+    peaks = [_rank_peak(workload, layout, device_type, blocks, tp_index, *rank) for rank in ranks]
     heaviest = max(peaks, key=sum)
     return Memory(*heaviest, pp_index=ranks[peaks.index(heaviest)][0])
 
 
-@lru_cache(maxsize=1024)
-def heaviest_tp_index(model: ModelSpec, tp: int) -> int:
-    def layer_columns(index: int) -> int:
-        share = widths(model, tp, index)
-        return 2 * (share.heads + share.kv_heads) * model.head_dim + 3 * share.mlp
+class _Holdings(NamedTuple):
+    """A rank's parameters, in elements."""
 
-    return max(range(tp), key=layer_columns)
+    matrices: int
+    vectors: int
+    frozen_matrices: int
+    frozen_vectors: int
+    """Both are among the above."""
+    in_layers: int
+    layer: int
+    """The largest layer's matrices."""
+    table: int
+    """The matrices of the embedding or of the head, whichever has more."""
+    kinds: dict[int, int]
+    """How many of its layers equal each block."""
+
+
+@lru_cache(maxsize=8192)
+def _holdings(workload: Workload, tp: int, tp_index: int, pp: int, pp_index: int, stages: int, parts: int) -> _Holdings:
+    model, own = workload.model, stages_for(workload, stages)[pp_index::pp]
+    totals, by_block = [0, 0, 0, 0], dict.fromkeys(first_of_its_kind(model), 0)
+    for bucket in rank_buckets(model, tp, tp_index, pp > 1, parts, own):
+        is_vector = bucket.key.owner == VECTORS
+        totals[is_vector] += bucket.copies * bucket.elements
+        totals[2 + is_vector] += bucket.copies * bucket.elements * (not bucket.is_trained)
+        for block in bucket.blocks:
+            by_block[block] += bucket.elements * (not is_vector)
+    kinds = Counter(first_of_its_kind(model)[block] for stage in own for block in layers_in(stage, model))
+    in_layers = sum(count * by_block[block] for block, count in kinds.items())
+    layer, table = max((by_block[block] for block in kinds), default=0), max(by_block[0], by_block[model.layers + 1])
+    return _Holdings(totals[0], totals[1], totals[2], totals[3], in_layers, layer, table, kinds)
 
 
 def _rank_peak(
     workload: Workload,
     layout: Layout,
     device_type: DeviceType,
-    sizes: Footprint,
+    blocks: dict[int, BlockMemory],
     tp_index: int,
     pp_index: int,
     stages: tuple[int, ...],
 ) -> tuple[int, int, int, int, int]:
     """The byte counts of `Memory`."""
-    model, item, layers, parts = workload.model, workload.item_bytes, sum(stages), layout.dp * layout.cp
-    shards, is_first, is_last = layout.zero_shards, pp_index == 0, pp_index == layout.pp - 1
-    zero = layout.zero if shards > 1 else 0
-    buckets = rank_buckets(model, workload.traits.gated_mlp, layout.tp, tp_index, parts, layers, is_last)
-    layer, vectors = sum([size for _, size in buckets.layer]), sum([size for _, size in buckets.vectors])
-    matrices = layers * layer + buckets.table * ((is_first or is_last) if model.tied else is_first + is_last)
+    item, shards, zero = workload.item_bytes, layout.zero_shards, layout.zero_in_effect
+    held = _holdings(workload, layout.tp, tp_index, layout.pp, pp_index, layout.stages, layout.dp * layout.cp)
+    matrices, vectors = held.matrices - held.frozen_matrices, held.vectors - held.frozen_vectors
 
-    weights = (matrices // (shards if zero == 3 else 1) + vectors) * item
+    weights = (held.matrices // (shards if zero == 3 else 1) + held.vectors) * item
     # In fp8 a layer's matrices are also held in two layouts, for as long as they are whole.
-    casts = 2 * (workload.precision == "fp8")
-    weights += casts * layer * (min(1, layers) if zero == 3 else layers)
+    weights += 2 * (workload.precision == "fp8") * (held.layer if zero == 3 else held.in_layers)
     gradients = (matrices // (shards if zero >= 2 else 1) + vectors) * _FP32
-    optimizer = (matrices + vectors) // shards * _FP32 * (3 if item < _FP32 else 2)
+    optimizer = (2 * (matrices + vectors) + (item < _FP32) * (held.matrices + held.vectors)) // shards * _FP32
 
-    whole_layer, whole_table = (
-        made_whole(elements, item, zero, shards, device_type) for elements in (layer, buckets.table)
-    )
-    micro_batches = layout.accumulation(workload.global_batch)
-    activations, buffers = PeakPoints(layout, micro_batches, pp_index, stages, sizes, whole_layer, whole_table).peak()
+    layer, table = (made_whole(elements, item, zero, shards, device_type) for elements in (held.layer, held.table))
+    micro_batches, sizes = layout.accumulation(workload.global_batch), _footprint(workload, layout, blocks, held.kinds)
+    activations, buffers = PeakPoints(layout, micro_batches, pp_index, stages, sizes, layer, table).peak()
     buffers += _lasting_bytes(workload, layout, micro_batches, sizes)
     if not workload.traits.chunked_loss:
         # Megatron-LM adds up gradients in place, and hands autograd a placeholder for each shape of matrix.
-        buffers += (layer + is_last * buckets.table) * item
+        buffers += (held.layer + (pp_index == layout.pp - 1) * held.table) * item
     return weights, gradients, optimizer, activations, buffers
+
+
+def _footprint(workload: Workload, layout: Layout, blocks: dict[int, BlockMemory], kinds: dict[int, int]) -> Footprint:
+    """What layers keep counts by their mean, and what they need for a moment by the largest."""
+    kept = deferred = work = 0
+    for block, count in kinds.items():
+        layer = blocks[block]
+        kept, deferred, work = (
+            kept + count * layer.kept,
+            deferred + count * layer.deferred,
+            max(work, layer.backward_work),
+        )
+    embedding, head, layers = blocks[0], blocks[workload.model.layers + 1], max(1, sum(kinds.values()))
+    ends = head.backward_work, embedding.backward_work, embedding.forward_work
+    return Footprint(stream_bytes(workload, layout), kept // layers, work, *ends, deferred // layers)
 
 
 def _lasting_bytes(workload: Workload, layout: Layout, micro_batches: int, sizes: Footprint) -> int:
     """The step's tokens and labels, the rotary table, and what is on its way between stages."""
     ids = 2 * _INT64 * micro_batches * micro_batch_tokens(workload, layout)
-    rotations = workload.seq_len // layout.cp * workload.model.head_dim * _FP32
+    rotations = workload.seq_len // layout.cp * _head_dim(workload) * _FP32
     boundaries = min(_BOUNDARIES_IN_FLIGHT, micro_batches * layout.virtual_stages) if layout.pp > 1 else 0
     return ids + rotations + boundaries * sizes.stream
+
+
+@lru_cache(maxsize=256)
+def _head_dim(workload: Workload) -> int:
+    costs = (kind.cost(workload.seq_len, 1, 0) for kind in workload.model.layer_kinds)
+    return max((attention.head_dim for cost in costs for attention in cost.attention), default=0)

@@ -1,59 +1,64 @@
-"""The sizes of the buckets that `plan_buckets` makes, without listing every parameter."""
+"""The sizes of the buckets that `plan_buckets` makes, without listing every layer's parameters."""
 
 import math
 from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
-from meshwright.models.llama.spec import block_shards
-from meshwright.spec.buckets import ALIGNMENT
-from meshwright.spec.layout import Layout
+from meshwright.spec.block import BlockSpec
+from meshwright.spec.buckets import VECTORS, BucketKey, padded_size
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.params import Copies
 
 
 class BucketSize(NamedTuple):
-    copies: Copies | None
+    key: BucketKey
     elements: int
     """With the padding that lets ZeRO cut it evenly."""
+    blocks: tuple[int, ...]
+    """The blocks that use it. Equal layers have `copies` equal buckets, and this names the first of them."""
+    copies: int = 1
 
-
-class RankBuckets(NamedTuple):
-    layer: tuple[BucketSize, ...]
-    """Of the matrices of each layer."""
-    table: int
-    """The elements of the embedding, and equally of the output layer."""
-    vectors: tuple[BucketSize, ...]
-    """Of all the rank's norms and biases."""
+    @property
+    def is_trained(self) -> bool:
+        return self.key.rule != "frozen"
 
 
 @lru_cache(maxsize=8192)
 def rank_buckets(
-    model: ModelSpec, gated_mlp: bool, tp: int, tp_index: int, parts: int, layers: int, has_output: bool
-) -> RankBuckets:
-    """For a rank that holds `layers` layers and is one of `parts` in dp x cp."""
-
-    def padded(elements: int) -> int:
-        return elements + -elements % (parts * ALIGNMENT)
-
-    matrices, layer_vectors = _layer_elements(model, gated_mlp, tp, tp_index)
-    vectors = Counter({copies: layers * elements for copies, elements in layer_vectors.items()})
-    vectors["tp" if tp > 1 else None] += has_output * model.hidden
-    return RankBuckets(
-        tuple(BucketSize(copies, padded(elements)) for copies, elements in matrices.items()),
-        padded(math.prod(block_shards(model, Layout(tp=tp), tp_index, 0)[0].held_shape)),
-        tuple(BucketSize(copies, padded(elements)) for copies, elements in vectors.items() if elements),
-    )
+    model: ModelSpec, tp: int, tp_index: int, has_pipeline: bool, parts: int, stages: tuple[range, ...]
+) -> tuple[BucketSize, ...]:
+    """For a rank that holds those stages, and is one of `parts` in dp x cp."""
+    elements: Counter[BucketKey] = Counter()
+    blocks: dict[BucketKey, tuple[int, ...]] = {}
+    copies: dict[BucketKey, int] = {}
+    counts = Counter(first_of_its_kind(model)[block] for stage in stages for block in stage)
+    for block, count in counts.items():
+        for key, is_tied, size in _elements(model, tp, tp_index, has_pipeline, block):
+            if not (is_tied and block and 0 in counts):
+                elements[key] += size * (count if key.owner == VECTORS else 1)
+            blocks[key], copies[key] = (*blocks.get(key, ()), block), count if key.owner == block else 1
+    return tuple(BucketSize(key, padded_size(size, parts), blocks[key], copies[key]) for key, size in elements.items())
 
 
-@lru_cache(maxsize=1024)
-def _layer_elements(
-    model: ModelSpec, gated_mlp: bool, tp: int, tp_index: int
-) -> tuple[Counter[Copies | None], Counter[Copies | None]]:
-    """Of one layer's matrices and of its vectors."""
-    matrices: Counter[Copies | None] = Counter()
-    vectors: Counter[Copies | None] = Counter()
-    for shard in block_shards(model, Layout(tp=tp), tp_index, 1):
-        if gated_mlp or "gate_proj" not in shard.name:
-            (vectors if shard.is_vector else matrices)[shard.copies] += shard.box.size
-    return matrices, vectors
+@lru_cache(maxsize=256)
+def first_of_its_kind(model: ModelSpec) -> tuple[int, ...]:
+    """For each block, the first that equals it."""
+    firsts: dict[BlockSpec, int] = {}
+    return tuple(firsts.setdefault(block, index) for index, block in enumerate(model.blocks))
+
+
+@lru_cache(maxsize=256)
+def kind_counts(model: ModelSpec) -> Counter[int]:
+    """How many blocks there are of each kind, by the first of them."""
+    return Counter(first_of_its_kind(model))
+
+
+@lru_cache(maxsize=4096)
+def _elements(
+    model: ModelSpec, tp: int, tp_index: int, has_pipeline: bool, block: int
+) -> list[tuple[BucketKey, bool, int]]:
+    """Of one block, by bucket and by whether they are tied."""
+    sizes: Counter[tuple[BucketKey, bool]] = Counter()
+    for param in model.params(block, tp, tp_index, 1 + has_pipeline):
+        sizes[BucketKey.of(param, block, model), param.name in model.tied] += math.prod(param.held_shape)
+    return [(*key, size) for key, size in sizes.items()]

@@ -6,12 +6,28 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from meshwright.cluster.hardware import DeviceType
-from meshwright.models.llama.memory import Footprint
 from meshwright.spec.layout import Layout
 from meshwright.spec.schedule import forwards_ahead
 
 # Forward passes run less than two rounds ahead, so more rounds of one size only repeat what these have shown.
 _ROUNDS_IN_VIEW = 3
+
+
+class Footprint(NamedTuple):
+    """One micro-batch on one rank, in bytes."""
+
+    stream: int
+    """The rank's rows of the residual stream."""
+    kept: int
+    """By each layer, from its forward pass to its backward pass."""
+    layer_work: int
+    """On top of that, at the peak of a layer's backward pass."""
+    loss_work: int
+    embedding_work: int
+    lookup_work: int
+    """Of the embedding's forward pass."""
+    deferred: int
+    """By each layer, from its backward pass to its wgrads."""
 
 
 class Held(NamedTuple):
@@ -110,29 +126,29 @@ class PeakPoints:
         self._next_layer = layer.weights if self._held.most else 0
 
     def peak(self) -> Point:
-        moments = list(self._in_layers()) if self._held.most else []
+        points = list(self._in_layers()) if self._held.most else []
         if self._pp_index == self._layout.pp - 1:
-            moments += self._around_the_loss()
+            points += self._around_the_loss()
         if self._pp_index == 0:
-            moments += self._around_the_embedding()
+            points += self._around_the_embedding()
         if self._layout.schedule == "zero-bubble":
-            return max(self._with_postponed_gradients(moments), key=sum)
-        return max(moments, key=sum)
+            return max(self._with_deferred_wgrads(points), key=sum)
+        return max(points, key=sum)
 
-    def _with_postponed_gradients(self, moments: list[Point]) -> Iterator[Point]:
-        """A backward pass begins with 1F1B's moments, and ends having turned what it kept into operands."""
+    def _with_deferred_wgrads(self, points: list[Point]) -> Iterator[Point]:
+        """A backward pass begins with 1F1B's points, and ends having turned what it kept into operands."""
         sizes, (layers,), rank, count = self._sizes, self._stages, self._pp_index, self._micro_batches
-        waiting = min(rank, count - min(self._layout.pp - rank, count)) * layers * sizes.postponed
+        waiting = min(rank, count - min(self._layout.pp - rank, count)) * layers * sizes.deferred
         # A layer's whole gradient is not opened until its own pass.
         unopened = self._layer.gradient + self._layer.reducing
-        for activations, buffers in moments:
+        for activations, buffers in points:
             in_layer = buffers in (self._in_layer, self._in_layer + self._layer.reducing)
             yield activations + waiting, self._in_layer - self._layer.gradient if in_layer else buffers
         if layers:
-            postponed = min(rank + 1, count)
-            in_flight = min(self._layout.pp - rank - 1, count - postponed)
-            activations = layers * (postponed * sizes.postponed + in_flight * sizes.kept)
-            yield activations - sizes.postponed + sizes.kept, self._in_layer - self._layer.gradient
+            deferred = min(rank + 1, count)
+            in_flight = min(self._layout.pp - rank - 1, count - deferred)
+            activations = layers * (deferred * sizes.deferred + in_flight * sizes.kept)
+            yield activations - sizes.deferred + sizes.kept, self._in_layer - self._layer.gradient
             yield activations, 2 * sizes.stream + (unopened if layers > 1 else self._layer.gradient)
             if rank == 0:
                 yield (

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from meshwright.cluster.hardware import Cluster
-from meshwright.cluster.presets import is_known_to_lack_fp8
+from meshwright.cluster.hardware import Cluster, DeviceType
+from meshwright.cluster.presets import is_known_to_lack_fp8, lacks_fp8
 from meshwright.config.settings import LayoutSettings, Precision, RunConfig
 from meshwright.errors import InputError
 from meshwright.spec.layout import check_device_count
@@ -23,6 +23,10 @@ class Request:
     devices: int
 
 
+def usual_precision(device_type: DeviceType) -> Precision:
+    return "bf16" if device_type == "cuda" else "fp32"
+
+
 def make_request(config: RunConfig, model: ModelSpec, precision: Precision, cluster: Cluster, devices: int) -> Request:
     """Whatever this accepts, `plan` and `train` both accept."""
     if not 1 <= devices <= MOST_DEVICES:
@@ -33,20 +37,14 @@ def make_request(config: RunConfig, model: ModelSpec, precision: Precision, clus
             "Add a tier for the links beyond them, or use fewer."
         )
     seq_len = config.data.seq_len or min(_DEFAULT_SEQ_LEN, model.max_positions)
-    if model.sliding_window is not None and seq_len > model.sliding_window:
-        raise InputError(
-            f"{config.model.source} has sliding_window={model.sliding_window}, which is not implemented and would "
-            f"take effect at data.seq_len={seq_len}. Use data.seq_len={model.sliding_window} or less."
-        )
+    model.check_settings(config, seq_len)
     if config.train.global_batch > _MOST_SEQUENCES_A_DEVICE * devices:
         raise InputError(
             f"train.global_batch={config.train.global_batch} is over {_MOST_SEQUENCES_A_DEVICE:,} sequences for each "
             "device. It counts sequences, not tokens: divide it by data.seq_len."
         )
     if precision == "fp8" and is_known_to_lack_fp8(cluster.device.name):
-        raise InputError(
-            f"{cluster.device.name} has no fp8 arithmetic, which came with Ada and Hopper. Use train.precision=bf16."
-        )
+        raise lacks_fp8(cluster.device.name)
     if graphs := config.train.cuda_graphs:
         _check_graphs(config, cluster, devices)
     check_device_count(config.layout, devices)
@@ -55,7 +53,12 @@ def make_request(config: RunConfig, model: ModelSpec, precision: Precision, clus
         one_pass = cluster.device.type == "cuda" if config.train.compile == "auto" else config.train.compile
     traits = Traits(one_pass_update=one_pass, cuda_graphs=graphs, overlaps_data_traffic=not graphs)
     workload = Workload(model, seq_len, config.train.global_batch, precision, config.model.dropout > 0, traits)
-    return Request(workload, config.layout, cluster, devices)
+    fixed = (
+        config.layout
+        if model.takes_sequence_parallel
+        else config.layout.model_copy(update={"sequence_parallel": False})
+    )
+    return Request(workload, fixed, cluster, devices)
 
 
 def _check_graphs(config: RunConfig, cluster: Cluster, devices: int) -> None:

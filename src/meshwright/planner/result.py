@@ -7,7 +7,6 @@ from typing import Any
 from meshwright.cluster.hardware import Tier
 from meshwright.config.settings import AXES, CheckpointSettings, LayoutSettings
 from meshwright.config.units import parse_duration
-from meshwright.models.llama.spec import parameter_count
 from meshwright.planner.advice import advice, time_parts
 from meshwright.planner.bubble import phase_times_s, stages_of
 from meshwright.planner.checkpoints import checkpoint_interval_s, estimate_mtbf_s, goodput
@@ -115,7 +114,7 @@ def make_plan(request: Request, model_name: str, checkpoint: CheckpointSettings,
     found, workload = search(request, LISTED), request.workload
     return PlanResult(
         model=model_name,
-        parameters=parameter_count(workload.model),
+        parameters=workload.model.parameter_count,
         cluster=request.cluster.name,
         device=request.cluster.device.name,
         devices=request.devices,
@@ -150,7 +149,7 @@ def describe(request: Request, priced: Priced, checkpoint: CheckpointSettings, t
             exposed_s=timing.exposed_s[axis],
         )
     training_s = tokens / workload.tokens_per_step * timing.step_time_s
-    state_bytes = _STATE_BYTES_PER_PARAMETER * parameter_count(workload.model)
+    state_bytes = _STATE_BYTES_PER_PARAMETER * workload.model.parameter_count
     mtbf_s = parse_duration(checkpoint.mtbf) if checkpoint.mtbf else estimate_mtbf_s(request.devices)
     interval_s, kept = _saving(checkpoint, state_bytes, request.devices, mtbf_s, timing.step_time_s, training_s)
     parts = ("weights", "gradients", "optimizer", "activations", "buffers")
@@ -183,7 +182,7 @@ def _equal_stages(request: Request, layout: Layout) -> list[EqualStages]:
     prices = block_prices(request.workload, layout, request.cluster)
     stages = []
     for stage, equal in groupby(stages_of(request.workload, layout.pp, layout.virtual_stages).each):
-        forward_s, backward_s, weights_s = phase_times_s(stage, *prices.busy, prices.postponed_s)
+        forward_s, backward_s, weights_s = phase_times_s(stage, *prices.busy, prices.deferred_s)
         stages.append(
             EqualStages(count=len(list(equal)), forward_s=forward_s, backward_s=backward_s, weights_s=weights_s)
         )

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from meshwright.cluster.hardware import Cluster
 from meshwright.config.settings import Recompute
 from meshwright.planner.bubble import Blocks, Stages, simulated_span_s, span_s, stages_of
-from meshwright.planner.compute import Work, host_s, optimizer_s, slowest_device, work
-from meshwright.planner.exposure import FREE, Cost, block_parameters, context_cost, data_s, pipeline_s, tensor_cost
+from meshwright.planner.compute import Passes, Work, host_s, optimizer_s, slowest_device, work
+from meshwright.planner.exposure import FREE, Cost, context_s, data_s, pipeline_s, tensor_s
 from meshwright.planner.links import Route, best_route, route, zero_routes
+from meshwright.planner.memory_buckets import kind_counts
 from meshwright.spec.layout import Layout
-from meshwright.spec.workload import Workload
+from meshwright.spec.model import ModelSpec
+from meshwright.spec.workload import Workload, heaviest_tp_index
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class BlockPrices(NamedTuple):
     context: Cost
     busy: Cost
     """The four together."""
-    postponed_s: float
+    deferred_s: float
     """Of a layer's backward pass: what the schedule leaves to a pass of its own."""
     parameters: Blocks
     pipeline: Route
@@ -62,7 +64,7 @@ def step_time(workload: Workload, layout: Layout, cluster: Cluster, *, from_tabl
     bubble_s = 0.0
     if layout.pp > 1:
         span = simulated_span_s if from_table else span_s
-        bubble_s = max(0.0, span(stages, layout, micro_batches, *busy, prices.postponed_s) - busy_s)
+        bubble_s = max(0.0, span(stages, layout, micro_batches, *busy, prices.deferred_s) - busy_s)
         if workload.traits.splits_backward:
             bubble_s /= 3  # Of a forward pass and the two halves of a backward pass, one half cancels the other.
 
@@ -88,13 +90,13 @@ def step_time(workload: Workload, layout: Layout, cluster: Cluster, *, from_tabl
 def compute_floor_s(workload: Workload, layout: Layout, cluster: Cluster) -> float:
     """No ZeRO stage, recomputation, schedule or order makes these degrees and this micro-batch faster than this."""
     plain = replace(layout, recompute="none", schedule="1f1b")
-    done = _work(workload, layout, cluster)
-    tensor = tensor_cost(workload, plain, done, best_route(cluster, layout.tp))
-    whole = Blocks(workload.model.layers, 1, 1)
-    traffic_s = tensor.forward.layer + tensor.backward.layer
-    total_s = _compute_cost(workload, plain, cluster, done, traffic_s).of(whole) + tensor.of(whole)
+    link, model, total_s = best_route(cluster, layout.tp), workload.model, 0.0
+    for block, count in kind_counts(model).items():
+        done = _work(workload, layout, cluster, block)
+        traffic_s = sum(tensor_s(workload, plain, block, done, link))
+        total_s += count * (traffic_s + sum(_compute_s(workload, plain, cluster, block, done, traffic_s)))
     # The busiest rank has at least the mean of the work, and one micro-batch must pass through all of it.
-    # Postponed weight gradients are off that path, and are under half of the work.
+    # Deferred weight gradients are off that path, and are under half of the work.
     return total_s * max(0.5 if layout.pp > 1 else 1, layout.accumulation(workload.global_batch) / layout.pp)
 
 
@@ -115,26 +117,46 @@ def _block_prices(
     order: tuple[str, ...],
     splits: bool,
 ) -> BlockPrices:
-    layout = Layout(
-        *degrees, 0, sequence_parallel, recompute, "zero-bubble" if splits else "1f1b", 1, order, None, tp_chunks
-    )
-    done = _work(workload, layout, cluster)
+    """A layer's figures are the mean over the model's layers."""
+    model, schedule = workload.model, "zero-bubble" if splits else "1f1b"
+    choices: dict[str, Any] = {"sequence_parallel": sequence_parallel, "recompute": recompute, "schedule": schedule}
+    layout = Layout(*degrees, order=order, tp_chunks=tp_chunks, **choices)
     tp_route, cp_route, pp_route = _routes(cluster, degrees[:4], order)
-    tensor = tensor_cost(workload, layout, done, tp_route)
-    context = context_cost(workload, layout, done, cp_route)
-    recompute_s = {"none": 0.0, "selective": done.selective_s, "full": done.full_s}[recompute]
-    recompute_s *= slowest_device(cluster.device, layout)
-    extra = tensor.plus(context).plus(Cost(FREE.forward, Blocks(recompute_s, 0, 0)))
-    compute = _compute_cost(workload, layout, cluster, done, extra.forward.layer + extra.backward.layer)
-    parameters = block_parameters(workload, layout.tp)
-    postponed_s = splits * sum(product.weight_grad_s for product in done.products)
-    return BlockPrices(compute, recompute_s, tensor, context, compute.plus(extra), postponed_s, parameters, pp_route)
-
-
-def _work(workload: Workload, layout: Layout, cluster: Cluster) -> Work:
-    return work(
-        workload, cluster.device, layout.tp, layout.cp, layout.micro_batch, layout.sequence_parallel, layout.tp_chunks
+    compute = tensor = context = FREE
+    recompute_s = deferred_s = 0.0
+    for block, count in kind_counts(model).items():
+        done, share = _work(workload, layout, cluster, block), _share(model, block, count)
+        in_tp, in_cp = tensor_s(workload, layout, block, done, tp_route), context_s(workload, layout, done, cp_route)
+        redone_s = {"none": 0.0, "selective": done.selective_s, "full": done.full_s}[recompute]
+        redone_s *= slowest_device(cluster.device, layout)
+        own = _compute_s(workload, layout, cluster, block, done, sum(in_tp) + sum(in_cp) + redone_s)
+        compute, tensor, context = compute.add(own, share), tensor.add(in_tp, share), context.add(in_cp, share)
+        recompute_s += share.layer * redone_s
+        deferred_s += share.layer * splits * sum(product.weight_grad_s for product in done.products)
+    busy = compute.plus(tensor).plus(context).plus(Cost(FREE.forward, Blocks(recompute_s, 0, 0)))
+    return BlockPrices(
+        compute, recompute_s, tensor, context, busy, deferred_s, _matrices(workload, layout.tp), pp_route
     )
+
+
+def _share(model: ModelSpec, block: int, count: int) -> Blocks:
+    """What `count` blocks of one kind contribute to the figures of the mean layer and of the two ends."""
+    return Blocks((0 < block <= model.layers) * count / model.layers, block == 0, block > model.layers)
+
+
+@lru_cache(maxsize=1024)
+def _matrices(workload: Workload, tp: int) -> Blocks:
+    """The elements in the matrices of one tensor rank."""
+    model, sizes = workload.model, FREE.forward
+    for block, count in kind_counts(model).items():
+        params = model.blocks[block].params(tp, heaviest_tp_index(model, workload.seq_len, tp))
+        sizes = sizes.plus(_share(model, block, count).times(sum(p.box.size for p in params if not p.is_vector)))
+    return sizes
+
+
+def _work(workload: Workload, layout: Layout, cluster: Cluster, block: int) -> Work:
+    split = layout.tp, layout.cp, layout.micro_batch, layout.sequence_parallel, layout.tp_chunks
+    return work(workload, cluster.device, block, *split)
 
 
 @lru_cache(maxsize=4096)
@@ -150,16 +172,15 @@ def _zero_routes(
     return zero_routes(cluster, Layout(*degrees, order=order, zero_group=shards))
 
 
-def _compute_cost(workload: Workload, layout: Layout, cluster: Cluster, done: Work, extra_s: float) -> Cost:
-    """With any wait for the host, which gains `extra_s` in each layer from traffic and recomputation."""
-    slowest = slowest_device(cluster.device, layout)
-    launches_s, layer_s = host_s(workload, layout), sum(done.layer)
-    # A GPU works while the host launches. A CPU is its own host.
-    layer = 1 + launches_s / layer_s if cluster.device.type == "cpu" else max(slowest, (launches_s - extra_s) / layer_s)
-    forward, backward = (
-        Blocks(layer * done.layer[way], slowest * done.embedding[way], slowest * done.output[way]) for way in (0, 1)
-    )
-    return Cost(forward, backward)
+def _compute_s(workload: Workload, layout: Layout, cluster: Cluster, block: int, done: Work, extra_s: float) -> Passes:
+    """With any wait for the host, which gains `extra_s` in a layer from traffic and recomputation."""
+    factor = slowest_device(cluster.device, layout)
+    if 1 <= block <= workload.model.layers:
+        launches_s, layer_s = host_s(workload, layout, done.cost), sum(done.passes)
+        # A GPU works while the host launches. A CPU is its own host.
+        is_cpu = cluster.device.type == "cpu"
+        factor = 1 + launches_s / layer_s if is_cpu else max(factor, (launches_s - extra_s) / layer_s)
+    return Passes(factor * done.passes.forward_s, factor * done.passes.backward_s)
 
 
 def _tied_sum_s(workload: Workload, layout: Layout, prices: BlockPrices) -> float:

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import pairwise
 
 from meshwright.config.settings import AXES, PipelineSchedule
-from meshwright.planner.memory_buckets import BucketSize, rank_buckets
+from meshwright.planner.memory_buckets import BucketSize, first_of_its_kind, rank_buckets
 from meshwright.spec.layout import Layout
-from meshwright.spec.partition import head_share, stage_blocks
 from meshwright.spec.schedule import Phase, pass_order
-from meshwright.spec.workload import Workload, micro_batch_tokens, stage_layers, stream_rows, widths
+from meshwright.spec.workload import Workload, micro_batch_tokens, stages_for, stream_bytes
 
 _Entry = tuple[str, str, int]
 """Group, operation and bytes."""
@@ -38,9 +38,12 @@ def axis_bytes(workload: Workload, layout: Layout) -> dict[str, int]:
     Sums over copied KV heads count under tp, those over a tied embedding under pp, and all of ZeRO's under dp.
     """
     model, busiest = workload.model, dict.fromkeys(AXES, 0)
-    unlike = {
-        (widths(model, layout.tp, i), len(head_share(model, layout.tp, i).kv_holders)): i for i in range(layout.tp)
-    }
+
+    def share(index: int) -> object:
+        sizes = tuple(param.box.size for kind in model.block_kinds for param in kind.params(layout.tp, index))
+        return sizes, len(model.kv_holders(layout.tp, index))
+
+    unlike = {share(index): index for index in range(layout.tp)}
     for tp_index in unlike.values():
         for pp_index in range(layout.pp):
             sent = _Rank(workload, layout, tp_index, pp_index).wire_bytes()
@@ -52,14 +55,12 @@ class _Rank:
     def __init__(self, workload: Workload, layout: Layout, tp_index: int, pp_index: int) -> None:
         model = workload.model
         self._workload, self._layout, self._tp_index, self._pp_index = workload, layout, tp_index, pp_index
-        self._layers = sum(stage_layers(model, workload.seq_len, layout.stages)[pp_index :: layout.pp])
-        self._is_first, self._is_last = pp_index == 0, pp_index == layout.pp - 1
+        self._stages = stages_for(workload, layout.stages)[pp_index :: layout.pp]
+        self._kinds = Counter(first_of_its_kind(model)[block] for stage in self._stages for block in stage)
         self._micro_batches = layout.accumulation(workload.global_batch)
-        self._redone = layout.recompute == "full"
-        self._stream_bytes = stream_rows(workload, layout) * model.hidden * workload.item_bytes
         self._group_sizes = {
             "tp": layout.tp,
-            "kv": len(head_share(model, layout.tp, tp_index).kv_holders),
+            "kv": len(model.kv_holders(layout.tp, tp_index)),
             "cp": layout.cp,
             "pp": layout.pp,
             "tied": min(layout.pp, 2),
@@ -84,85 +85,76 @@ class _Rank:
         return sent
 
     def _tensor(self) -> Iterator[_Entry]:
-        layout, ends = self._layout, self._is_first + self._is_last
-        streams = self._micro_batches * self._stream_bytes
-        sums = (4 + self._redone) * self._layers + ends
-        if layout.sequence_parallel:
-            yield "tp", "reduce_scatter", sums * streams * layout.tp
-            gathers = 6 + 2 * self._redone + 2 * (layout.schedule == "zero-bubble")
-            yield "tp", "all_gather", (gathers * self._layers + ends) * streams * layout.tp
-        else:
-            yield "tp", "all_reduce", sums * streams
-        # The loss takes two numbers a token from each rank.
-        tokens = self._micro_batches * micro_batch_tokens(self._workload, layout)
-        yield "tp", "all_gather", self._is_last * layout.tp * tokens * 2 * _FP32
+        for block, count in self._kinds.items():
+            for operation, size in (
+                self._workload.model.blocks[block].tensor_traffic(self._workload, self._layout).items()
+            ):
+                yield "tp", operation, self._micro_batches * count * size
 
     def _transfers(self) -> Iterator[_Entry]:
-        workload, layout, model = self._workload, self._layout, self._workload.model
-        kv_heads = widths(model, layout.tp, self._tp_index).kv_heads
-        block = 2 * micro_batch_tokens(workload, layout) * kv_heads * model.head_dim
-        hops = self._micro_batches * self._layers * (layout.cp - 1)
-        yield "cp", "send", hops * block * ((2 + self._redone) * workload.item_bytes + _FP32)
-        boundaries = 2 * layout.virtual_stages - self._is_first - self._is_last
-        yield "pp", "send", self._micro_batches * boundaries * self._stream_bytes
+        workload, layout, item = self._workload, self._layout, self._workload.item_bytes
+        tokens = self._micro_batches * micro_batch_tokens(workload, layout)
+        for block, count in self._kinds.items():
+            for attention in workload.model.blocks[block].cost(workload.seq_len, layout.tp, self._tp_index).attention:
+                kv = 2 * count * tokens * attention.kv_heads * attention.head_dim
+                if attention.rides_the_ring:
+                    yield "cp", "send", (layout.cp - 1) * kv * ((2 + (layout.recompute == "full")) * item + _FP32)
+                else:
+                    yield "cp", "all_gather", layout.cp * kv * item * (1 + (layout.recompute != "none"))
+                    yield "cp", "reduce_scatter", layout.cp * kv * item
+        boundaries = 2 * layout.virtual_stages - (self._pp_index == 0) - (self._pp_index == layout.pp - 1)
+        yield "pp", "send", self._micro_batches * boundaries * stream_bytes(workload, layout)
 
     def _parameters(self) -> Iterator[_Entry]:
-        workload, layout, model = self._workload, self._layout, self._workload.model
-        parts, ends = self._group_sizes["data"], self._is_first + self._is_last
-        zero = layout.zero if layout.zero_shards > 1 else 0
-        buckets = rank_buckets(
-            model, workload.traits.gated_mlp, layout.tp, self._tp_index, parts, self._layers, self._is_last
+        layout, model, parts = self._layout, self._workload.model, self._group_sizes["data"]
+        for bucket in rank_buckets(model, layout.tp, self._tp_index, layout.pp > 1, parts, self._stages):
+            zero, gradient = bucket.key.zero(layout), bucket.elements * _FP32 * bucket.is_trained
+            # Frozen weights that stay whole are gathered once, before the first step.
+            gathers = self._gathers_under_zero_3(bucket) if zero == 3 else bucket.copies * bucket.is_trained
+            yield "zero", "all_gather", gathers * bucket.elements * self._workload.item_bytes
+            reductions = bucket.copies * (self._micro_batches * len(bucket.blocks) if zero >= 2 else 1)
+            yield "zero", "reduce_scatter", reductions * gradient
+            shards = bucket.copies * gradient // self._group_sizes["zero"]
+            if bucket.key.replicated_over:
+                yield "replica", "reduce_scatter", shards
+                yield bucket.key.replicated_over, "all_reduce", shards // self._group_sizes["replica"]
+                yield "replica", "all_gather", shards
+            else:
+                yield "replica", "all_reduce", shards
+
+    def _gathers_under_zero_3(self, bucket: BucketSize) -> int:
+        """Every visit gathers its weights, unless the visit before it used the same ones."""
+        layout, firsts = self._layout, first_of_its_kind(self._workload.model)
+        stages = stages_for(self._workload, layout.stages)
+        pairs = _successions(stages, layout.schedule, layout.pp, self._micro_batches, self._pp_index)
+        is_shared = len(bucket.blocks) > 1
+        return sum(
+            count
+            for (before, block), count in pairs.items()
+            if firsts[block] in bucket.blocks and before != block and not (is_shared and before in bucket.blocks)
         )
-        tables = min(ends, 1) if model.tied else ends
-        table = BucketSize("tied" if model.tied and layout.pp > 1 else None, buckets.table)
-        layer_gathers, table_gathers = self._gathers_under_zero_3() if zero == 3 else (self._layers, tables)
-        each_pass = self._micro_batches if zero >= 2 else 0
-        for bucket in buckets.vectors:
-            yield from self._bucket(bucket, count=1, reductions=1, gathers=1)
-        for bucket in buckets.layer:
-            yield from self._bucket(bucket, self._layers, self._layers * (each_pass or 1), layer_gathers)
-        yield from self._bucket(table, tables, ends * each_pass or tables, table_gathers)
-
-    def _bucket(self, bucket: BucketSize, count: int, reductions: int, gathers: int) -> Iterator[_Entry]:
-        """For `count` buckets of one size, with their reductions and gathers added up."""
-        gradient = bucket.elements * _FP32
-        yield "zero", "reduce_scatter", reductions * gradient
-        yield "zero", "all_gather", gathers * bucket.elements * self._workload.item_bytes
-        shards = count * gradient // self._group_sizes["zero"]
-        if bucket.copies:
-            yield "replica", "reduce_scatter", shards
-            yield bucket.copies, "all_reduce", shards // self._group_sizes["replica"]
-            yield "replica", "all_gather", shards
-        else:
-            yield "replica", "all_reduce", shards
-
-    def _gathers_under_zero_3(self) -> tuple[int, int]:
-        layout, model = self._layout, self._workload.model
-        stages = stage_blocks(model, self._workload.seq_len, layout.stages)
-        return _count_gathers(stages, model.tied, layout.schedule, layout.pp, self._micro_batches, self._pp_index)
 
 
 @lru_cache(maxsize=1024)
-def _count_gathers(
-    stages: tuple[range, ...], tied: bool, schedule: PipelineSchedule, pp: int, micro_batches: int, pp_index: int
-) -> tuple[int, int]:
-    """Of layers and of tables. Every visit gathers its weights, unless the visit before it used the same ones."""
-    output = stages[-1][-1]
+def _successions(
+    stages: tuple[range, ...], schedule: PipelineSchedule, pp: int, micro_batches: int, pp_index: int
+) -> Counter[tuple[int | None, int]]:
+    """How often a visit to each block's weights directly follows one to each other's."""
+    head = stages[-1][-1]
+    pairs: Counter[tuple[int | None, int]] = Counter()
     visits: dict[tuple[int, Phase], list[int]] = {}
     for stage in range(pp_index, len(stages), pp):
-        # The output layer does all of its work in the backward pass.
-        visits[stage, Phase.FORWARD] = [block for block in stages[stage] if block != output]
-        visits[stage, Phase.BACKWARD] = [0 if tied and block == output else block for block in reversed(stages[stage])]
-    gathers = Counter(block for blocks in visits.values() for block in blocks)
-    gathers = Counter({block: count * micro_batches for block, count in gathers.items()})
+        # The head does all of its work in the backward pass.
+        visits[stage, Phase.FORWARD] = [block for block in stages[stage] if block != head]
+        visits[stage, Phase.BACKWARD] = list(reversed(stages[stage]))
+    for blocks in visits.values():
+        pairs.update(dict.fromkeys(pairwise(blocks), micro_batches))
     previous = None
     for stage, _, phase in pass_order(schedule, pp, len(stages) // pp, micro_batches, pp_index):
         if phase == Phase.WEIGHTS:
             # It reads no weights, but in a stage with layers it does come between two visits that do.
-            previous = None if any(0 < block < output for block in stages[stage]) else previous
+            previous = None if any(0 < block < head for block in stages[stage]) else previous
         elif blocks := visits[stage, phase]:
-            if blocks[0] == previous:
-                gathers[blocks[0]] -= 1
+            pairs[previous, blocks[0]] += 1
             previous = blocks[-1]
-    tables = gathers[0] + gathers[output]
-    return gathers.total() - tables, tables
+    return pairs

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from meshwright.config.settings import AXES
 from meshwright.config.units import format_bytes
+from meshwright.planner.candidates import head_imbalance
 from meshwright.planner.links import slowest_tier
 from meshwright.planner.request import Request
 from meshwright.planner.search import Priced, anything_fits, best_order, price, search, usable_bytes
 from meshwright.spec.layout import Layout, divisors
-from meshwright.spec.workload import Traits, widest
+from meshwright.spec.workload import Traits
 
 # A predicted loss below this is within the model's error.
 _NOTABLE_SLOWDOWN = 1.05
@@ -171,11 +172,11 @@ def _large_bubble(request: Request, priced: Priced) -> Iterator[tuple[str, bool]
 
 
 def _uneven_heads(request: Request, priced: Priced) -> Iterator[tuple[str, bool]]:
-    model, tp = request.workload.model, priced.layout.tp
-    most = widest(model, tp).heads
-    if most * tp > _NOTABLE_IMBALANCE * model.heads:
+    tp = priced.layout.tp
+    if (uneven := head_imbalance(request.workload, tp)) and uneven[0].heads * tp > _NOTABLE_IMBALANCE * uneven[1].heads:
+        own, whole = uneven
         message = (
-            f"At layout.tp={tp} one rank has {most} of the {model.heads} heads, and the others wait for it. "
-            f"A tp that divides the {model.kv_heads} KV heads shares them evenly."
+            f"At layout.tp={tp} one rank has {own.heads} of the {whole.heads} heads, and the others wait for it. "
+            f"A tp that divides the {whole.kv_heads} KV heads shares them evenly."
         )
         yield message, False

@@ -88,6 +88,9 @@ class RunFolder:
     def tokenizer(self, fingerprint: str) -> Path:
         return self.path / "tokenizers" / fingerprint
 
+    def carried(self, fingerprint: str) -> Path:
+        return self.path / "carried" / fingerprint
+
     def saved_steps(self) -> list[int]:
         """Newest first. It refuses a folder that is not a run's."""
         try:
@@ -102,7 +105,7 @@ class RunFolder:
         try:
             held = sorted({entry.name for entry in self.path.iterdir()} - {TRIAL_FOLDER}) if self.path.exists() else []
             is_a_run = self._lock.exists() or (self.settings.exists() and self.events.path.exists())
-            is_a_branch = set(held) <= {"checkpoints", "tokenizers"} and self.checkpoints.steps()
+            is_a_branch = set(held) <= {"checkpoints", "tokenizers", "carried"} and self.checkpoints.steps()
         except OSError as error:
             raise InputError(f"run.dir={self.path} cannot be used: {error.strerror}. Choose another.") from error
         if held and not is_a_run and not is_a_branch:

@@ -1,4 +1,4 @@
-"""How one rank's shards are packed into flat buckets, and how ZeRO cuts those over dp x cp."""
+"""How one rank's parameters are packed into flat buckets, and how ZeRO cuts those over dp x cp."""
 
 import math
 from collections import defaultdict
@@ -6,26 +6,52 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
-from meshwright.models.llama.spec import block_shards
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.params import Box, Copies, Param
-from meshwright.spec.partition import head_share, stage_blocks
+from meshwright.spec.params import Box, Param, ReplicaGroup, Rule
+from meshwright.spec.partition import stage_blocks
 
 ALIGNMENT = 64
 """Every rank's part of a bucket is a multiple of this many elements."""
+VECTORS = ""
+
+
+class BucketKey(NamedTuple):
+    """The parameters with the same key share a bucket."""
+
+    owner: int | str
+    """A block, the name of a table that has a bucket to itself, or `VECTORS` for those of the whole rank."""
+    replicated_over: ReplicaGroup | None
+    rule: Rule
+
+    @classmethod
+    def of(cls, param: Param, block: int, model: ModelSpec) -> "BucketKey":
+        if param.is_vector:
+            return cls(VECTORS, param.replicated_over, "frozen" if param.rule == "frozen" else "adam")
+        is_table = param.name in model.tied or param.row_alignment > 1
+        return cls(param.name if is_table else block, param.replicated_over, param.rule)
+
+    def zero(self, layout: Layout) -> int:
+        """Vectors are too small to be worth a collective in every layer, so they stay whole between steps."""
+        return min(layout.zero_in_effect, 1 if self.owner == VECTORS else 3)
+
+
+def padded_size(elements: int, parts: int) -> int:
+    return elements + -elements % (parts * ALIGNMENT)
 
 
 @dataclass(frozen=True)
 class BucketPlan:
-    """Shards with the same `copies`, end to end.
+    """Parameters that are replicated and updated alike, end to end.
 
-    Every copy of a bucket is therefore packed and cut alike, so that the sum over copies can come last and leave
+    Every replica of a bucket is therefore packed and cut alike, so that the sum over replicas can come last and leave
     them equal bit for bit.
     """
 
-    shards: tuple[Param, ...]
+    key: BucketKey
+    params: tuple[Param, ...]
     blocks: frozenset[int]
     """The blocks that use it."""
     parts: int
@@ -35,56 +61,57 @@ class BucketPlan:
     """Whether this is the copy that counts in the norm and goes into a checkpoint."""
 
     @property
-    def copies(self) -> Copies | None:
-        return self.shards[0].copies
+    def replicated_over(self) -> ReplicaGroup | None:
+        return self.key.replicated_over
 
     @property
     def holds_vectors(self) -> bool:
-        return self.shards[0].is_vector
+        return self.key.owner == VECTORS
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.key.rule == "frozen"
 
     @cached_property
     def offsets(self) -> list[int]:
-        return list(accumulate((math.prod(shard.held_shape) for shard in self.shards), initial=0))
-
-    @property
-    def part_size(self) -> int:
-        return -(-self.offsets[-1] // (self.parts * ALIGNMENT)) * ALIGNMENT
+        return list(accumulate((math.prod(param.held_shape) for param in self.params), initial=0))
 
     @property
     def size(self) -> int:
-        return self.part_size * self.parts
+        return padded_size(self.offsets[-1], self.parts)
+
+    @property
+    def part_size(self) -> int:
+        return self.size // self.parts
 
     def part(self, index: int, count: int = 1) -> slice:
         return slice(index * self.part_size, (index + count) * self.part_size)
 
     def pieces(self, span: slice) -> Iterator[tuple[Param, Box, int]]:
         """What lies in `span` of the bucket: boxes of parameters, each with its offset from the span's start."""
-        for shard, offset in zip(self.shards, self.offsets, strict=False):
+        for param, offset in zip(self.params, self.offsets, strict=False):
             start = max(offset, span.start)
-            for box in shard.box.cover(start - offset, min(shard.box.size, span.stop - offset)):
-                yield shard, box, start - span.start
+            for box in param.box.cover(start - offset, min(param.box.size, span.stop - offset)):
+                yield param, box, start - span.start
                 start += box.size
 
 
 def plan_buckets(model: ModelSpec, layout: Layout, seq_len: int, tp_index: int, pp_index: int) -> list[BucketPlan]:
     """A bucket for each block's matrices, and one for all of the rank's vectors, in order of first use."""
-    shards: dict[tuple[int | str, Copies | None], dict[str, Param]] = defaultdict(dict)
-    blocks: dict[tuple[int | str, Copies | None], set[int]] = defaultdict(set)
+    members: dict[BucketKey, dict[str, Param]] = defaultdict(dict)
+    blocks: dict[BucketKey, set[int]] = defaultdict(set)
     for stage in stage_blocks(model, seq_len, layout.stages)[pp_index :: layout.pp]:
         for block in stage:
-            owner = 0 if model.tied and block > model.layers else block
-            for shard in block_shards(model, layout, tp_index, block):
-                key = ("vectors" if shard.is_vector else owner, shard.copies)
-                shards[key][shard.name] = shard
+            for param in model.params(block, layout.tp, tp_index, layout.pp):
+                key = BucketKey.of(param, block, model)
+                members[key][param.name] = param
                 blocks[key].add(block)
 
-    parts = layout.dp * layout.cp
-    copy_index = {None: 0, "tp": tp_index, "tied": pp_index}
-    copy_index["kv"] = head_share(model, layout.tp, tp_index).kv_holders.index(tp_index)
-    plans = []
-    for key, by_name in shards.items():
-        members = tuple(by_name.values())
-        # Vectors are too small to be worth a collective in every layer, so they stay whole between steps.
-        zero = min(layout.zero, 1 if members[0].is_vector else 3) if layout.zero_shards > 1 else 0
-        plans.append(BucketPlan(members, frozenset(blocks[key]), parts, zero, copy_index[members[0].copies] == 0))
-    return plans
+    parts, kv_index = layout.dp * layout.cp, model.kv_holders(layout.tp, tp_index).index(tp_index)
+    is_first = {None: True, "tp": tp_index == 0, "tied": pp_index == 0, "kv": kv_index == 0}
+    return [
+        BucketPlan(
+            key, (*own.values(),), frozenset(blocks[key]), parts, key.zero(layout), is_first[key.replicated_over]
+        )
+        for key, own in members.items()
+    ]

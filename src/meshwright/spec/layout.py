@@ -40,6 +40,15 @@ class Layout:
         return (self.zero_group or self.dp * self.cp) if self.zero else 1
 
     @property
+    def zero_in_effect(self) -> int:
+        """With one shard, every stage is stage 0."""
+        return self.zero if self.zero_shards > 1 else 0
+
+    @property
+    def splits_sequence(self) -> bool:
+        return self.sequence_parallel and self.tp > 1
+
+    @property
     def replicas(self) -> int:
         """How many times dp x cp holds the whole state."""
         return self.dp * self.cp // self.zero_shards
@@ -127,9 +136,8 @@ def simplest_layout(settings: LayoutSettings) -> Layout:
 
 def check_layout(layout: Layout, model: ModelSpec, seq_len: int, global_batch: int) -> None:
     """Refuse a layout that cannot run this model and batch."""
-    most_tp, what = min((model.heads, "heads"), (model.mlp_width, "MLP columns"), (model.vocab, "tokens"))
-    if layout.tp > most_tp:
-        raise InputError(f"layout.tp={layout.tp} exceeds the model's {most_tp} {what}. Use tp={most_tp} or less.")
+    if refusal := model.refusal(layout):
+        raise InputError(refusal)
     if layout.pp > model.layers:
         raise InputError(
             f"layout.pp={layout.pp} exceeds the model's {model.layers} layers. Use pp={model.layers} or less."

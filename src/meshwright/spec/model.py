@@ -1,51 +1,128 @@
-"""The architecture of a decoder."""
+"""A model as a list of blocks: the embedding, the layers and the head. Nothing outside `models` knows a family."""
 
-from dataclasses import dataclass
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
 
-HEAD_ALIGNMENT = 8
-"""Attention pads each head to a multiple of this many channels."""
+from meshwright.config.settings import RunConfig
+from meshwright.spec.block import BlockSpec
+from meshwright.spec.params import Arrangement, Param, Shapes, Stored
+
+if TYPE_CHECKING:
+    from meshwright.parallel.bucket import Reader
+    from meshwright.spec.layout import Layout
 
 
-@dataclass(frozen=True)
-class Rope:
-    """Rotary position frequencies. With `factor` alone all are slowed down; with the rest, as in Llama 3.1."""
+class ModelSpec(ABC):
+    """A subclass is a frozen dataclass with at least these fields."""
 
-    theta: float = 10_000.0
-    factor: float = 1.0
-    low_freq_factor: float | None = None
-    high_freq_factor: float | None = None
-    original_positions: int | None = None
-
-
-@dataclass(frozen=True)
-class ModelSpec:
     layers: int
     hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    mlp_width: int
+    """The elements of a token between two blocks."""
     vocab: int
-    tied: bool = False
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    norm_eps: float = 1e-6
-    rope: Rope = Rope()
-    max_positions: int = 2048
-    sliding_window: int | None = None
-    padding_id: int | None = None
-    init_std: float = 0.02
+    max_positions: int
+    takes_sequence_parallel = True
 
     @property
-    def qkv_width(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.head_dim
+    def fp32_stream(self) -> bool:
+        """Whether what passes between blocks is fp32 in every precision."""
+        return False
 
     @property
-    def layer_matmul_parameters(self) -> int:
-        return self.hidden * (self.qkv_width + self.heads * self.head_dim + 3 * self.mlp_width)
+    @abstractmethod
+    def blocks(self) -> tuple[BlockSpec, ...]:
+        """Block 0 is the embedding, 1 to `layers` are the layers, and the last is the head."""
+
+    @abstractmethod
+    def prefix(self, block: int) -> str:
+        """What goes before the names of that block's parameters."""
+
+    @abstractmethod
+    def refusal(self, layout: "Layout") -> str | None:
+        """Why this model cannot be split in that way."""
+
+    @abstractmethod
+    def random_weights(self, seed: int) -> "Reader":
+        """They are the same on every layout."""
+
+    @abstractmethod
+    def first_layers(self, count: int) -> Self:
+        """The same model with fewer layers."""
+
+    def check_settings(self, config: RunConfig, seq_len: int) -> None:  # noqa: B027
+        """Refuse a setting that this model would not obey."""
+
+    def notes(self, layout: "Layout") -> list[tuple[bool, str]]:
+        """What the user should know of this model on that layout, and whether each is a warning."""
+        return []
+
+    def without_own_dropout(self) -> Self:
+        """Without any dropout that depends on the layout."""
+        return self
+
+    def kv_holders(self, tp: int, tp_index: int) -> range:
+        """The tensor ranks that hold the same KV heads as that one."""
+        return range(tp_index, tp_index + 1)
 
     @property
-    def output_parameters(self) -> int:
-        return self.vocab * self.hidden
+    def aliases(self) -> Mapping[str, str]:
+        """The second names of tied parameters, each with the name that is used here."""
+        return {}
+
+    @property
+    def buffers(self) -> Collection[str]:
+        """The tensors that files hold and blocks read, and that are no parameters."""
+        return ()
+
+    @property
+    def described_by(self) -> str:
+        return "config.json"
+
+    def arrange(self, tensors: Shapes | None = None) -> Arrangement:
+        """How files with those tensors keep this model, or without any, how new files would."""
+        groups = []
+        for name, shape in self.shapes.items():
+            spellings = [name, *(alias for alias, meant in self.aliases.items() if meant == name)]
+            present = [spelling for spelling in spellings if spelling in (tensors or ())]
+            groups.append(Stored((name,), dict.fromkeys(present or [name], shape)))
+        return Arrangement(groups)
+
+    def params(self, block: int, tp: int = 1, tp_index: int = 0, pp: int = 1) -> list[Param]:
+        """One tensor rank's slices for that block, under their full names."""
+        named = [replace(each, name=self.prefix(block) + each.name) for each in self.blocks[block].params(tp, tp_index)]
+        return [replace(each, replicated_over="tied") if pp > 1 and each.name in self.tied else each for each in named]
+
+    @cached_property
+    def tied(self) -> frozenset[str]:
+        """The parameters that both the embedding and the head use."""
+        first, last = ({param.name for param in self.params(block)} for block in (0, self.layers + 1))
+        return frozenset(first & last)
+
+    @cached_property
+    def whole_params(self) -> dict[str, Param]:
+        return {param.name: param for block in range(self.layers + 2) for param in self.params(block)}
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        return {name: param.shape for name, param in self.whole_params.items()}
+
+    @property
+    def frozen(self) -> list[str]:
+        return [name for name, param in self.whole_params.items() if param.rule == "frozen"]
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    @cached_property
+    def layer_kinds(self) -> Counter[BlockSpec]:
+        """The different layers, and how many there are of each."""
+        return Counter(self.blocks[1:-1])
+
+    @cached_property
+    def block_kinds(self) -> Counter[BlockSpec]:
+        return Counter(self.blocks)

@@ -1,15 +1,18 @@
 """One record per parameter and rank. Whatever reads, sums or stores a parameter goes by it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Copies = Literal["tp", "kv", "tied"]
+ReplicaGroup = Literal["tp", "kv", "tied"]
+Rule = Literal["adamw", "adam", "frozen"]
+"""How a parameter is updated: with weight decay, without it, or not at all. Vectors never decay."""
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Box(NamedTuple):
-    """A rectangle of a parameter, in global coordinates. A vector is a matrix of one column."""
+    """A rectangle of a parameter, in global coordinates. All dims after the first count as its columns."""
 
     rows: range
     columns: range
@@ -63,27 +66,51 @@ def _cells(span: range, size: int) -> list[range]:
 
 
 def whole_box(shape: tuple[int, ...]) -> Box:
-    return Box(range(shape[0]), range(math.prod(shape[1:])))
+    return Box(range(math.prod(shape[:1])), range(math.prod(shape[1:])))
 
 
 @dataclass(frozen=True)
 class Param:
     name: str
-    """The Hugging Face name, the same on every layout."""
+    """The same on every layout."""
     shape: tuple[int, ...]
     """Of the whole parameter."""
     box: Box
-    """This rank's slice, before ZeRO cuts it further."""
-    copies: Copies | None = None
+    """This rank's slice, before ZeRO cuts it further. Only a matrix is cut by columns."""
+    replicated_over: ReplicaGroup | None = None
     """The group, beside dp and cp, whose ranks all hold this slice. Each has a part of its gradient, to be summed."""
     row_alignment: int = 1
     """Its bucket holds rows of zeros after it, up to a multiple of this."""
+    rule: Rule = "adamw"
+
+    @classmethod
+    def replicated(cls, name: str, shape: tuple[int, ...], tp: int) -> "Param":
+        """Whole on every tensor rank."""
+        return cls(name, shape, whole_box(shape), "tp" if tp > 1 else None)
 
     @property
     def held_shape(self) -> tuple[int, ...]:
         rows, columns = self.box.shape
-        return (rows + -rows % self.row_alignment, columns)[: len(self.shape)]
+        inner = (columns,) if len(self.shape) == 2 else self.shape[1:]
+        return (rows + -rows % self.row_alignment, *inner)[: len(self.shape)]
 
     @property
     def is_vector(self) -> bool:
-        return len(self.shape) == 1
+        return len(self.shape) <= 1
+
+
+class Stored(NamedTuple):
+    """Some parameters, and the tensors in which a model's files keep them."""
+
+    params: tuple[str, ...]
+    tensors: Shapes
+    converted: bool = False
+    """Whether transformers rearranges them. Otherwise each tensor is the parameters' rows, one after the other."""
+
+
+class Arrangement(NamedTuple):
+    """How the tensors of a model's files relate to its parameters."""
+
+    trained: Sequence[Stored]
+    carried: Sequence[Stored] = ()
+    """What training does not change: buffers, a vision tower, and tensors that the model passes over."""

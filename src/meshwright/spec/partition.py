@@ -1,8 +1,8 @@
-"""Who gets what: heads and widths over tensor ranks, tokens over context ranks, blocks over stages."""
+"""Who gets what: widths over tensor ranks, tokens over context ranks, blocks over stages."""
 
-from functools import lru_cache
+from bisect import bisect_left
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise
-from typing import NamedTuple
 
 from meshwright.spec.model import ModelSpec
 
@@ -24,24 +24,9 @@ def width_share(size: int, parts: int, index: int) -> range:
     return range(units.start * unit, size if index == parts - 1 else units.stop * unit)
 
 
-class HeadShare(NamedTuple):
-    heads: range
-    kv_heads: range
-    kv_holders: range
-    """The tensor ranks that hold these same KV heads."""
-
-
-def head_share(model: ModelSpec, tp: int, index: int) -> HeadShare:
-    """Whole KV groups while there are enough; beyond that, a copy of one KV head and some of its query heads."""
-    group = model.heads // model.kv_heads
-    if tp <= model.kv_heads:
-        kv_heads = even_share(model.kv_heads, tp, index)
-        return HeadShare(range(kv_heads.start * group, kv_heads.stop * group), kv_heads, range(index, index + 1))
-    kv_head = next(head for head in range(model.kv_heads) if index in even_share(tp, model.kv_heads, head))
-    holders = even_share(tp, model.kv_heads, kv_head)
-    heads = even_share(group, len(holders), index - holders.start)
-    first = kv_head * group
-    return HeadShare(range(first + heads.start, first + heads.stop), range(kv_head, kv_head + 1), holders)
+def sequence_share(tokens: int, parts: int, chunks: int) -> int:
+    """A rank's rows under sequence parallelism, where each chunk is padded so that it splits evenly."""
+    return tokens if parts == 1 else -(-tokens // (parts * chunks)) * chunks
 
 
 def zigzag_positions(seq_len: int, cp: int, index: int) -> list[int]:
@@ -52,33 +37,43 @@ def zigzag_positions(seq_len: int, cp: int, index: int) -> list[int]:
     return [*range(index * piece, (index + 1) * piece), *range(late * piece, (late + 1) * piece)]
 
 
-def layer_work(model: ModelSpec, seq_len: int) -> int:
-    """Multiply-adds for a token, forward, under the causal mask. The output layer's are its parameters."""
-    return model.layer_matmul_parameters + model.heads * model.head_dim * seq_len
+@lru_cache(maxsize=256)
+def block_work(model: ModelSpec, seq_len: int) -> tuple[int, ...]:
+    """Each block's multiply-adds for a token, forward, under the causal mask."""
+    of_kind = {kind: kind.cost(seq_len, 1, 0).macs(seq_len) for kind in model.block_kinds}
+    return tuple(of_kind[block] for block in model.blocks)
 
 
 @lru_cache(maxsize=256)
 def stage_blocks(model: ModelSpec, seq_len: int, stages: int) -> tuple[range, ...]:
-    """The blocks of each pipeline stage. Block 0 is the embedding, 1 to L are layers, L+1 is the output layer.
+    """The blocks of each pipeline stage.
 
     The slowest stage is as fast as it can be. Where layers do not divide evenly, the later stages get the extra
     ones, because the earlier stages hold more micro-batches' activations.
     """
-    layer_cost = layer_work(model, seq_len)
-    output_cost = model.output_parameters
     if stages == 1:
         return (range(model.layers + 2),)
+    _, *layers, head = block_work(model, seq_len)
+    ends = list(accumulate((max(1, work) for work in layers), initial=0))
 
-    def layers_per_stage(in_last: int) -> list[int]:
-        return [len(even_share(model.layers - in_last, stages - 1, s)) for s in reversed(range(stages - 1))] + [in_last]
+    def fit(count: int, among: int, limit: int) -> bool:
+        """Whether the first `count` layers go into that many stages, none with more work than the limit."""
+        for _ in range(among):
+            count = bisect_left(ends, ends[count] - limit)
+        return count == 0
 
-    def slowest_then_last(in_last: int) -> tuple[int, int]:
-        busiest_other = -(-(model.layers - in_last) // (stages - 1))
-        last = in_last * layer_cost + output_cost
-        return max(busiest_other * layer_cost, last), -in_last
+    def first_in_last(limit: int) -> int:
+        # Every stage between the first and the last needs a layer.
+        return max(stages - 2, bisect_left(ends, ends[-1] + head - limit))
 
-    # Every stage between the first and the last needs a layer.
-    counts = layers_per_stage(min(range(model.layers - (stages - 2) + 1), key=slowest_then_last))
-    counts[0] += 1
-    counts[-1] += 1
-    return tuple(range(start, stop) for start, stop in pairwise(accumulate(counts, initial=0)))
+    slowest = bisect_left(
+        range(ends[-1] + head), True, head, key=lambda most: fit(first_in_last(most), stages - 1, most)
+    )
+    cuts = [first_in_last(slowest)]
+    for earlier in range(stages - 2, 0, -1):
+        # The layers that are left are again spread as evenly as they can be.
+        stop = cuts[-1]
+        least = bisect_left(range(slowest), True, key=partial(fit, stop, earlier + 1))
+        cuts.append(min(stop - 1, max(earlier - 1, bisect_left(ends, ends[stop] - least))))
+    bounds = [0, *(cut + 1 for cut in reversed(cuts)), model.layers + 2]
+    return tuple(range(start, stop) for start, stop in pairwise(bounds))

@@ -2,20 +2,18 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import accumulate, pairwise
 
 from meshwright.config.settings import Precision
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.partition import even_share, head_share, stage_blocks, width_share
+from meshwright.spec.partition import block_work, even_share, sequence_share, stage_blocks
 
 
 @dataclass(frozen=True)
 class Traits:
-    """How a trainer and its model work. The defaults are Meshwright's; the others let published runs be priced."""
+    """How a trainer works. The defaults are Meshwright's; the others let published runs be priced."""
 
-    gated_mlp: bool = True
-    """Else it has two matrices."""
     fused_attention: bool = True
     """Else the scores are written to memory, all of them, and selective recomputation means redoing those."""
     chunked_loss: bool = True
@@ -67,43 +65,41 @@ class Workload:
         return self.seq_len * self.global_batch
 
 
-class Widths(NamedTuple):
-    """One tensor rank's slice of a layer and of the vocabulary."""
-
-    heads: int
-    kv_heads: int
-    mlp: int
-    vocab: int
+@lru_cache(maxsize=1024)
+def heaviest_tp_index(model: ModelSpec, seq_len: int, tp: int) -> int:
+    """The tensor rank with the most of the layers' matrices, which is the one that its group waits for."""
+    kinds = model.layer_kinds.items()
+    return max(range(tp), key=lambda index: sum(n * kind.cost(seq_len, tp, index).matmul_macs for kind, n in kinds))
 
 
 @lru_cache(maxsize=1024)
-def widths(model: ModelSpec, tp: int, index: int) -> Widths:
-    heads, kv_heads, _ = head_share(model, tp, index)
-    mlp, vocab = (len(width_share(size, tp, index)) for size in (model.mlp_width, model.vocab))
-    return Widths(len(heads), len(kv_heads), mlp, vocab)
+def stages_for(workload: Workload, stages: int) -> tuple[range, ...]:
+    """The blocks of each stage, as the workload's trainer would cut them."""
+    model = workload.model
+    if workload.traits.balanced_stages:
+        return stage_blocks(model, workload.seq_len, stages)
+    # The ends are the first to go short, because they have the embedding and the output layer.
+    shares = [len(even_share(model.layers, stages, stage)) for stage in range(stages)]
+    cuts = list(accumulate([shares[-1], *shares[:-1]], initial=1))
+    return tuple(range(start, stop) for start, stop in pairwise([0, *cuts[1:-1], model.layers + 2]))
 
 
-@lru_cache(maxsize=1024)
-def widest(model: ModelSpec, tp: int) -> Widths:
-    """The largest share of each, which is what the group waits for."""
-    return Widths(*map(max, zip(*(widths(model, tp, index) for index in range(tp)), strict=True)))
-
-
-@lru_cache(maxsize=1024)
-def stage_layers(model: ModelSpec, seq_len: int, stages: int) -> tuple[int, ...]:
-    """The layers in each stage. The first stage also has the embedding, and the last the output layer."""
-    blocks = stage_blocks(model, seq_len, stages)
-    return tuple(len(stage) - (0 in stage) - (model.layers + 1 in stage) for stage in blocks)
+def layers_in(stage: range, model: ModelSpec) -> range:
+    """Its blocks without the embedding and the head."""
+    return range(max(1, stage.start), min(stage.stop, model.layers + 1))
 
 
 @lru_cache(maxsize=1024)
 def layers_by_stage(workload: Workload, stages: int) -> tuple[int, ...]:
-    """As the workload's trainer would cut them."""
-    if workload.traits.balanced_stages:
-        return stage_layers(workload.model, workload.seq_len, stages)
-    # The ends are the first to go short, because they have the embedding and the output layer.
-    shares = [len(even_share(workload.model.layers, stages, stage)) for stage in range(stages)]
-    return (shares[-1], *shares[:-1])
+    return tuple(len(layers_in(stage, workload.model)) for stage in stages_for(workload, stages))
+
+
+@lru_cache(maxsize=1024)
+def mean_layers_by_stage(workload: Workload, stages: int) -> tuple[float, ...]:
+    """How many layers of the mean work each stage is worth."""
+    model, work = workload.model, block_work(workload.model, workload.seq_len)
+    own = (sum(work[block] for block in layers_in(stage, model)) for stage in stages_for(workload, stages))
+    return tuple(share * model.layers / max(1, sum(work[1:-1])) for share in own)
 
 
 def micro_batch_tokens(workload: Workload, layout: Layout) -> int:
@@ -113,7 +109,14 @@ def micro_batch_tokens(workload: Workload, layout: Layout) -> int:
 
 def stream_rows(workload: Workload, layout: Layout) -> int:
     """The rows of a rank's residual stream."""
-    tokens = micro_batch_tokens(workload, layout)
-    if layout.tp == 1 or not layout.sequence_parallel:
-        return tokens
-    return -(-tokens // (layout.tp * layout.tp_chunks)) * layout.tp_chunks
+    parts = layout.tp if layout.sequence_parallel else 1
+    return sequence_share(micro_batch_tokens(workload, layout), parts, layout.tp_chunks)
+
+
+def stream_bytes(workload: Workload, layout: Layout) -> int:
+    """Of those rows, which are also what crosses a stage's boundary."""
+    return (
+        stream_rows(workload, layout)
+        * workload.model.hidden
+        * (4 if workload.model.fp32_stream else workload.item_bytes)
+    )

@@ -13,7 +13,7 @@ from meshwright.data.sample.mixture import Mixture
 from meshwright.data.sample.samples import digest
 from meshwright.ops.device import to_device
 from meshwright.parallel.block import MicroBatch
-from meshwright.parallel.documents import DocumentFinder
+from meshwright.parallel.masks import DocumentFinder
 from meshwright.spec.partition import even_share, zigzag_positions
 
 

@@ -1,18 +1,22 @@
 """Whether a job may go on from what its folder holds."""
 
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from meshwright.checkpoint.manifest import DamagedCheckpoint, DataState, RunState, read_manifest
+from meshwright.checkpoint.manifest import DamagedCheckpoint, DataState, Manifest, RunState, read_manifest
+from meshwright.checkpoint.reader import hand_tuned_model
 from meshwright.config.overrides import flatten
 from meshwright.config.toml_file import read_toml
 from meshwright.errors import InputError
-from meshwright.models.llama.config import parse_config
+from meshwright.models.config_keys import INERT_KEYS
 from meshwright.runlog.folder import RunFolder
 from meshwright.trainer.job import Job
+
+_MOST_SHOWN = 5
 
 
 def data_state(job: Job, position: int) -> DataState:
@@ -54,11 +58,28 @@ def training_differences(job: Job, settings: Mapping[str, Any]) -> list[str]:
     return differences(settings, current)
 
 
-def check_checkpoint(job: Job, state: RunState, folder: Path) -> None:
-    saved = parse_config(state.config, str(folder), state.settings["model"]["ignore_keys"])
-    if changes := differences(asdict(saved), asdict(job.source.spec)):
+def model_differences(job: Job, manifest: Manifest, folder: Path) -> list[str]:
+    """The two kinds of blocks can go on from each other's checkpoints, where their parameters are the same."""
+    model, saved = job.source.spec, hand_tuned_model(manifest, folder)
+    if saved and not job.source.is_wrapped and (changes := differences(asdict(saved), asdict(model))):  # type: ignore[call-overload]
+        return changes
+    old: dict[str, Any] = {"frozen": manifest.module.frozen if manifest.module else [], **manifest.shapes}
+    new: dict[str, Any] = {"frozen": model.frozen, **model.shapes}
+    if not saved or job.source.is_wrapped:
+        for side, config in ((old, manifest.state.config), (new, job.exported_config)):
+            # Through JSON, as the saved one has come.
+            side |= flatten(
+                json.loads(json.dumps({key: value for key, value in config.items() if key not in INERT_KEYS}))
+            )
+    changes = [f"{key}: {old.get(key)} -> {new.get(key)}" for key in old | new if old.get(key) != new.get(key)]
+    return changes[:_MOST_SHOWN]
+
+
+def check_checkpoint(job: Job, manifest: Manifest, folder: Path) -> None:
+    state = manifest.state
+    if changes := model_differences(job, manifest, folder):
         raise InputError(
-            f"{folder} holds another model than {job.config.model.source} ({'; '.join(changes)}). "
+            f"{folder} holds another model than {job.config.model.name} ({'; '.join(changes)}). "
             "Choose another run.dir for a new model."
         )
     if (changes := data_differences(job, state)) and not job.allow_data_change:
@@ -85,7 +106,7 @@ def has_work_left(job: Job, folder: RunFolder) -> bool:
     if steps := folder.checkpoints.steps():
         for path in map(folder.checkpoints.folder, steps):
             with suppress(DamagedCheckpoint):
-                check_checkpoint(job, read_manifest(path).state, path)
+                check_checkpoint(job, read_manifest(path), path)
                 break
         return True
     if folder.model.exists() and max((line["step"] for line in folder.metrics.records()), default=0) <= finished_at:
@@ -104,7 +125,8 @@ def has_work_left(job: Job, folder: RunFolder) -> bool:
         )
     if next(folder.metrics.records(), None):
         changes = differences(
-            read_toml(folder.settings), job.config.model_dump(include={"model": {"source"}, "data": {"train"}})
+            read_toml(folder.settings),
+            job.config.model_dump(include={"model": {"source", "factory"}, "data": {"train"}}),
         )
         if changes:
             raise InputError(f"run.dir={folder.path} holds another run ({'; '.join(changes)}). Choose another run.dir.")

@@ -11,7 +11,6 @@ from meshwright.checkpoint.manifest import DamagedCheckpoint, read_manifest
 from meshwright.cluster.hardware import DeviceType
 from meshwright.config.settings import TrainSettings
 from meshwright.config.toml_file import read_toml
-from meshwright.models.llama.spec import parameter_count
 from meshwright.runlog.folder import RunFolder
 from meshwright.spec.model import ModelSpec
 from meshwright.watch.finding import Severity
@@ -43,7 +42,7 @@ def decide_compiling(
     elif device_type == "cuda":
         wanted, reason = True, "as on every GPU"
     else:
-        wanted = parameter_count(model) >= LEAST_COMPILED_PARAMETERS
+        wanted = model.parameter_count >= LEAST_COMPILED_PARAMETERS
         reason = f"as for any model of {'at least' if wanted else 'under'} {LEAST_COMPILED_PARAMETERS:,} parameters"
     missing = _missing_compiler(device_type) if wanted else None
     compiles = decide(lambda: wanted and not missing)

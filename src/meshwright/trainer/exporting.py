@@ -9,8 +9,10 @@ from meshwright.checkpoint.manifest import DamagedCheckpoint
 from meshwright.checkpoint.reader import open_step
 from meshwright.config.settings import WeightPrecision
 from meshwright.errors import InputError, RunError
+from meshwright.models.source import transformers_origin
 from meshwright.notices import tell
 from meshwright.runlog.folder import RunFolder
+from meshwright.spec.params import Stored
 
 
 def export_checkpoint(folder: RunFolder, out: Path, step: int | None, precision: WeightPrecision | None) -> int:
@@ -31,11 +33,23 @@ def export_checkpoint(folder: RunFolder, out: Path, step: int | None, precision:
 def _export(folder: RunFolder, step: int, out: Path, precision: WeightPrecision | None) -> int:
     import torch
 
-    from meshwright.models.export import write_description, write_weights
+    from meshwright.models.export import CARRIED_FILE, Contents, write_description, write_weights
     from meshwright.ops.device import DTYPES
 
     checkpoint = open_step(folder.checkpoints, step)
-    state, model = checkpoint.manifest.state, checkpoint.model
+    state, module = checkpoint.manifest.state, checkpoint.manifest.module
+    if checkpoint.model:
+        contents = Contents(checkpoint.model.shapes, checkpoint.model.arrange().trained)
+    else:
+        assert module is not None
+        groups = [Stored(group.params, group.tensors, group.converted) for group in module.stored]
+        carried = folder.carried(module.carried) if module.carried else None
+        if carried and not (carried / CARRIED_FILE).is_file():
+            raise InputError(f"{carried / CARRIED_FILE} is missing. It holds the tensors that training did not change.")
+        name, ignored = str(checkpoint.folder), state.settings["model"]["ignore_keys"]
+        converts = any(group.converted for group in groups)
+        origin = transformers_origin(state.config, name, ignored, f"{name} must be converted") if converts else None
+        contents = Contents(checkpoint.manifest.shapes, groups, origin, carried)
     trained_in = state.settings["train"]["precision"]
     if (dtype := DTYPES.get(precision or trained_in)) is None:
         raise InputError(f"{checkpoint.folder} was trained in {trained_in!r}. Use --precision fp32 or bf16.")
@@ -44,7 +58,7 @@ def _export(folder: RunFolder, step: int, out: Path, precision: WeightPrecision 
         tell(f"warning: {tokenizer} is missing, so the export has no tokenizer.")
         tokenizer = None
     with _filled_or_left_alone(out):
-        write_weights(out, model, lambda name, box: torch.from_numpy(checkpoint.read("weight", name, box)), dtype)
+        write_weights(out, contents, lambda name, box: torch.from_numpy(checkpoint.read("weight", name, box)), dtype)
         write_description(out, state.config, state.generation_config, tokenizer, dtype)
     return step
 

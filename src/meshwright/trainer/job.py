@@ -6,10 +6,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from meshwright.cluster.hardware import Cluster
 from meshwright.cluster.presets import CLUSTERS
 from meshwright.config.data_sources import with_paths
-from meshwright.config.files import is_hub_name, read_json_object
+from meshwright.config.files import is_hub_name, locate_folder, read_json_object
 from meshwright.config.settings import ModelSettings, Precision, RunConfig
 from meshwright.data.sample.mixture import Mixture
 from meshwright.data.tokenizer import TOKENIZER_FILES, Tokenizer
@@ -24,6 +26,7 @@ from meshwright.planner.warnings import Caution, warnings_about
 from meshwright.runlog.folder import RunFolder
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
+from meshwright.spec.params import Arrangement
 from meshwright.trainer.compiling import Compiling, Decide, decide_compiling
 from meshwright.trainer.job_data import open_job_data
 from meshwright.trainer.validation_plan import check_validation_settings, plan_validation
@@ -53,6 +56,8 @@ class Job:
     allow_data_change: bool
     """It holds for this command alone, so `config` never has it."""
     compiling: Compiling
+    arrangement: Arrangement
+    """Of the export."""
 
     @property
     def layout(self) -> Layout:
@@ -68,12 +73,19 @@ class Job:
         return self.end_id if self.config.data.document_mask else None
 
     @property
+    def carried(self) -> str | None:
+        """The name under which the run's folder keeps what training leaves as it is."""
+        tensors = [group.tensors for group in self.arrangement.carried]
+        origin = self.config.model.source if self.pretrained else None
+        return xxhash.xxh3_64_hexdigest(repr((origin, tensors)).encode()) if tensors else None
+
+    @property
     def run_dir(self) -> Path:
         return run_dir_of(self.config)
 
 
 def run_dir_of(config: RunConfig) -> Path:
-    name = Path(config.model.source or "").name.removesuffix(".json")
+    name = Path(config.model.name).name.removesuffix(".json").replace(":", "-")
     return Path(config.run.dir or f"runs/{name}").expanduser().absolute()
 
 
@@ -86,8 +98,7 @@ def resolve_job(
 ) -> Job:
     """The cheap checks come first, so that a wrong layout is refused before a download or a tokenization."""
     source = open_model_source(config.model, TOKENIZER_FILES)
-    if config.data.train is None:
-        raise InputError("data.train is not set. Give a file, a folder or a glob of text or of token ids.")
+    check_data_is_named(config)
     precision = choose_precision(config.train.precision, cluster.device.type)
     compiling = decide_compiling(config.train, source.spec, cluster.device.type, RunFolder(run_dir_of(config)), decide)
     request, prediction, cautions = plan_job(
@@ -101,7 +112,7 @@ def resolve_job(
     resolved = config.replace(data={"allow_change": False}).replace(
         model={"source": _anchored(config.model.source), "init": "pretrained" if pretrained else "random"},
         data={
-            "train": with_paths(config.data.train, _absolute),
+            "train": with_paths(config.data.train or (), _absolute),
             "validation": config.data.validation and with_paths(config.data.validation, _absolute),
             "seq_len": seq_len,
             "tokenizer": _anchored(tokenizer_name),
@@ -113,7 +124,16 @@ def resolve_job(
     described = _describe_for_export(source, tokenizer if tokenizer_name != config.model.source else None)
     planned = (request, prediction, cautions, launcher_ranks)
     data = (samples, validation, end_id, tokenizer)
-    return Job(resolved, source, *data, pretrained, *planned, *described, config.data.allow_change, compiling)
+    # A hand-tuned family has one spelling for its exports, whichever its source had.
+    arrangement = pretrained.arrangement if pretrained and source.is_wrapped else source.spec.arrange()
+    return Job(
+        resolved, source, *data, pretrained, *planned, *described, config.data.allow_change, compiling, arrangement
+    )
+
+
+def check_data_is_named(config: RunConfig) -> None:
+    if config.data.train is None:
+        raise InputError("data.train is not set. Give a file, a folder or a glob of text or of token ids.")
 
 
 def plan_job(
@@ -126,7 +146,7 @@ def plan_job(
     cautions = warnings_about(request, prediction)
     # The prediction is good to a few percent. Short of hopeless, the job may try.
     if prediction.memory.total_bytes > _HOPELESS * cluster.device.memory_bytes:
-        raise InputError(f"{config.model.source} does not fit at {prediction.layout}. {cautions[0].message}")
+        raise InputError(f"{config.model.name} does not fit at {prediction.layout}. {cautions[0].message}")
     if config.checkpoint.every != "auto" and (config.checkpoint.mtbf or config.checkpoint.cost):
         raise InputError(
             f"checkpoint.mtbf and .cost have no effect with checkpoint.every={config.checkpoint.every}. "
@@ -141,7 +161,7 @@ def _describe_for_export(
     source: ModelSource, foreign: Tokenizer | None
 ) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """config.json and generation_config.json. With a foreign tokenizer, the source's special tokens mean nothing."""
-    if foreign:
+    if foreign and source.config:
         return source.config | {"bos_token_id": None, "eos_token_id": foreign.end_id}, None
     generation = source.folder / "generation_config.json" if source.folder else None
     return source.config, read_json_object(generation) if generation and generation.exists() else None
@@ -153,14 +173,17 @@ def _open_weights(settings: ModelSettings, source: ModelSource) -> PretrainedWei
     if source.folder is None:
         if settings.init == "pretrained":
             raise InputError(
-                f"model.init=pretrained, but {settings.source} has no weights. "
+                f"model.init=pretrained, but {settings.name} has no weights. "
                 "Give a folder or a hub name as model.source, or set model.init=random."
             )
         return None
     # A hub repository may hold weights in a format that is never downloaded. That must not pass for having none.
     if settings.init is None and not is_hub_name(settings.source or "") and not has_weights(source.folder):
         return None
-    return open_pretrained(open_model_source(settings, WEIGHT_FILES).folder or source.folder, source.spec)
+    is_on_hub = is_hub_name(settings.source or "")
+    return open_pretrained(
+        locate_folder(settings.source or "", WEIGHT_FILES) if is_on_hub else source.folder, source.spec
+    )
 
 
 def _absolute(path: str) -> str:

@@ -1,6 +1,7 @@
 """The line of metrics.jsonl for a step, from what every rank saw of it."""
 
 import time
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from meshwright.trainer.step_reports import StepReports
 
 class Meter:
     def __init__(self, mesh: Mesh, model: ModelSpec, seq_len: int, dtype: torch.dtype, local_ranks: int) -> None:
-        self._mesh, self._model, self._seq_len = mesh, model, seq_len
+        self._mesh, self._seq_len, self._flops_per_token = mesh, seq_len, flops_per_token(model, seq_len)
+        self._causal_flops = cache(partial(flops_per_token, model, seq_len, True))
         name = device_name(mesh.device)
         listed = datasheet_peak_flops(name) if dtype == torch.bfloat16 else None
         own_peak = torch.tensor(listed or measure_matmul_flops(mesh.device, dtype, local_ranks), dtype=torch.float64)
@@ -29,13 +31,13 @@ class Meter:
     def restart_clock(self) -> None:
         self._step_began = time.perf_counter()
 
-    def measure(self, batch: Batch, result: StepResult, roll: StepReports, position: int) -> dict[str, Any]:
+    def measure(self, batch: Batch, result: StepResult, reports: StepReports, position: int) -> dict[str, Any]:
         began = self._step_began
         self.restart_clock()
         step_time_s = self._step_began - began
         tokens_per_s = batch.global_tokens / step_time_s
         # A query under the causal mask alone sees half of the sequence. The ranks of tp and pp share their tokens.
-        pairs = float(roll.attended_pairs.mean()) * self._mesh.data.size
+        pairs = float(reports.attended_pairs.mean()) * self._mesh.data.size
         causal_len = round(2 * pairs / batch.global_tokens) or self._seq_len
         return {
             "step": batch.step,
@@ -44,9 +46,9 @@ class Meter:
             "lr": result.lr,
             "step_time_s": step_time_s,
             "tokens_per_s": tokens_per_s,
-            "mfu": tokens_per_s * flops_per_token(self._model, self._seq_len) / self._peak_flops,
-            "mfu_causal": tokens_per_s * flops_per_token(self._model, causal_len, causal=True) / self._peak_flops,
-            "peak_memory_bytes": roll.heard.peak_memory_bytes,
-            "batch_digest": f"{roll.heard.digest:016x}",
+            "mfu": tokens_per_s * self._flops_per_token / self._peak_flops,
+            "mfu_causal": tokens_per_s * self._causal_flops(causal_len) / self._peak_flops,
+            "peak_memory_bytes": reports.combined.peak_memory_bytes,
+            "batch_digest": f"{reports.combined.digest:016x}",
             "data_position": position,
         }

@@ -2,14 +2,15 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from meshwright.cluster.nominal import NOMINAL
 from meshwright.data.corpus import Corpus
 from meshwright.data.read.formats import note_on_repeats, origin_of
-from meshwright.models.llama.spec import parameter_count
+from meshwright.models.export import write_carried
 from meshwright.models.pretrained import has_weights
 from meshwright.planner.result import make_plan
 from meshwright.runlog.folder import RunFolder
@@ -37,7 +38,7 @@ def open_attempt(job: Job, folder: RunFolder, start: Start) -> None:
     # With no step left to train, the settings that made the model stay on record.
     if start.step < job.config.train.steps or not folder.settings.exists():
         replace_file(folder.settings, job.config.to_toml().encode())
-    _keep_tokenizer(job, folder)
+    _keep_for_export(job, folder)
     _keep_plan(job, folder)
     if previous:
         announce_return(folder, previous[-1], start.step, max(0, steps_logged - start.step))
@@ -45,13 +46,23 @@ def open_attempt(job: Job, folder: RunFolder, start: Start) -> None:
     announce_changes(job, folder, start)
 
 
-def _keep_tokenizer(job: Job, folder: RunFolder) -> None:
+def _keep_for_export(job: Job, folder: RunFolder) -> None:
     """An export then needs nothing from outside the run's folder."""
-    if job.tokenizer and not (kept := folder.tokenizer(job.tokenizer.fingerprint)).exists():
+    if job.tokenizer:
+        _fill_once(folder.tokenizer(job.tokenizer.fingerprint), job.tokenizer.save)
+    if job.carried:
+        _fill_once(
+            folder.carried(job.carried),
+            lambda to: write_carried(to, job.source, job.arrangement.carried, job.pretrained),
+        )
+
+
+def _fill_once(kept: Path, fill: Callable[[Path], None]) -> None:
+    if not kept.exists():
         partial = kept.with_name(".partial")
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
-        job.tokenizer.save(partial)
+        fill(partial)
         for path in partial.rglob("*"):
             sync(path)
         partial.rename(kept)
@@ -61,7 +72,7 @@ def _keep_plan(job: Job, folder: RunFolder) -> None:
     """For the report, which then needs neither the model nor the cluster."""
     config, request = job.config, replace(job.request, fixed=job.config.layout)
     tokens = config.train.steps * request.workload.tokens_per_step
-    plan = make_plan(request, config.model.source or "", config.checkpoint, tokens)
+    plan = make_plan(request, config.model.name, config.checkpoint, tokens)
     replace_file(folder.path / "plan.json", json.dumps({"version": 1, **asdict(plan)}).encode())
 
 
@@ -81,9 +92,18 @@ def announce_job(job: Job, folder: RunFolder, start: Start) -> None:
     folder.log_event(
         "start",
         "info",
-        f"Training {config.model.source} ({parameter_count(model):,} parameters, {config.model.init} weights, "
+        f"Training {config.model.name} ({model.parameter_count:,} parameters, {config.model.init} weights, "
         f"{config.train.precision}) for {config.train.steps:,} steps, {tokens:,} tokens.",
     )
+    way = {
+        "hand-tuned": "hand-tuned blocks",
+        "transformers": "transformers' own layers",
+        "factory": "your module's layers",
+    }
+    message = f"The model runs on {way[job.source.implementation]}. {job.source.reason}"
+    folder.log_event("model", "info", message, show=job.source.is_wrapped, implementation=job.source.implementation)
+    for is_warning, remark in model.notes(job.layout):
+        folder.log_event("model", "warning" if is_warning else "info", remark)
     for note in notes_on_data(job, start):
         folder.log_event(*note)
     _announce_layout(job, folder)
@@ -93,7 +113,7 @@ def announce_job(job: Job, folder: RunFolder, start: Start) -> None:
         folder.log_event("warmup", "warning", message)
     if not job.pretrained and job.source.folder and has_weights(job.source.folder):
         folder.log_event("init", "info", f"model.init=random, so the weights of {config.model.source} are not used.")
-    if job.seq_len > model.max_positions:
+    if job.seq_len > model.max_positions and not config.model.factory:
         message = f"data.seq_len={job.seq_len} exceeds the model's max_position_embeddings={model.max_positions}."
         folder.log_event("seq_len", "warning", message)
     if job.tokenizer and job.pretrained and config.data.tokenizer != config.model.source:

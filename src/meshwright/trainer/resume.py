@@ -11,7 +11,6 @@ from meshwright.checkpoint.manifest import DamagedCheckpoint, RunState
 from meshwright.checkpoint.reader import Checkpoint, open_step
 from meshwright.comm.mesh import Mesh
 from meshwright.errors import InputError
-from meshwright.models.random_init import RandomWeights
 from meshwright.runlog.folder import RunFolder
 from meshwright.spec.params import Box
 from meshwright.trainer.compatibility import check_checkpoint, data_begins_anew
@@ -50,13 +49,13 @@ def restore(job: Job, mesh: Mesh, trainer: Trainer, folder: RunFolder, store: di
             "Every checkpoint of this run is damaged. Restore one, or choose another run.dir to begin again.\n"
             + "\n".join(damaged.values())
         )
-    trainer.parameters.load(job.pretrained or RandomWeights(job.source.spec, job.config.train.seed))
+    trainer.parameters.load(job.pretrained or job.source.spec.random_weights(job.config.train.seed))
     return Start(0, 0, None, {})
 
 
 def _load(job: Job, mesh: Mesh, trainer: Trainer, checkpoint: Checkpoint) -> RunState:
     state = checkpoint.manifest.state
-    check_checkpoint(job, state, checkpoint.folder)
+    check_checkpoint(job, checkpoint.manifest, checkpoint.folder)
     checkpoint.check_headers(mesh.rank, mesh.world.size)
     trainer.load_state(functools.partial(_read, checkpoint))
     return state

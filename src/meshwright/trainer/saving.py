@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections import deque
+from collections.abc import Callable
 
 import torch.distributed as dist
 
@@ -13,10 +14,10 @@ from meshwright.checkpoint.shard_file import Piece
 from meshwright.comm.mesh import Mesh
 from meshwright.config.units import format_duration
 from meshwright.errors import RunError
-from meshwright.models.llama.spec import parameter_shapes
 from meshwright.ops.staging import HostCopies
 from meshwright.runlog.folder import RunFolder
 from meshwright.trainer.cadence import Cadence
+from meshwright.trainer.callback import Attempt, LoopCallback
 from meshwright.trainer.compatibility import data_state
 from meshwright.trainer.job import Job
 from meshwright.trainer.step import Trainer
@@ -26,21 +27,29 @@ MOST_FAILED_SAVES = 3
 SLOW_SAVE_S, STUCK_SAVE_S = 5 * 60.0, 60 * 60.0
 
 
-class Checkpointer:
-    def __init__(self, job: Job, mesh: Mesh, trainer: Trainer, folder: RunFolder, store: dist.Store) -> None:
-        self._job, self._mesh, self._folder = job, mesh, folder
+class Checkpointer(LoopCallback):
+    def __init__(
+        self,
+        job: Job,
+        mesh: Mesh,
+        trainer: Trainer,
+        folder: RunFolder,
+        store: dist.Store,
+        check_replicas: Callable[[int], None] = lambda step: None,
+    ) -> None:
+        self._job, self._mesh, self._folder, self._check_replicas = job, mesh, folder, check_replicas
         held = [
             (kind, bucket, bucket.own_part(buffer))
             for kind in KINDS
             for bucket, buffer in zip(trainer.parameters.buckets, trainer.state()[kind], strict=True)
-            if bucket.plan.is_first_copy
+            if bucket.plan.is_first_copy and len(buffer)
         ]
         self._copies = HostCopies([part for *_, part in held], mesh.device)
         trainer.before_update = self._copies.before_sources_change
         pieces = [
-            Piece(kind, shard.name, box, copy[offset : offset + box.size].view(box.shape).numpy())
+            Piece(kind, param.name, box, copy[offset : offset + box.size].view(box.shape).numpy())
             for (kind, bucket, _), copy in zip(held, self._copies.copies, strict=True)
-            for shard, box, offset in bucket.plan.pieces(bucket.part)
+            for param, box, offset in bucket.plan.pieces(bucket.part)
         ]
         attempt = store.compare_set("saver", "", uuid.uuid4().hex[:8]).decode()
         publisher = Publisher(self._describe, job.config.checkpoint.keep, self._report) if mesh.rank == 0 else None
@@ -54,21 +63,33 @@ class Checkpointer:
     def is_busy(self) -> bool:
         return self._saver.is_busy
 
-    @property
-    def last_error(self) -> str | None:
-        """On rank 0, after `wait`: why the last save failed."""
-        return self._errors_in_a_row[-1] if self._errors_in_a_row else None
+    def before_reports(self, run: Attempt) -> None:
+        is_due = self._cadence is not None and self._cadence.is_due(run.step, time.monotonic())
+        run.own_report = run.own_report._replace(wants_save=is_due, is_saving=self.is_busy)
 
-    def is_due(self, step: int) -> bool:
-        return self._cadence is not None and self._cadence.is_due(step, time.monotonic())
-
-    def step_done(self, step_time_s: float) -> None:
+    def after_step(self, run: Attempt) -> None:
         if self._cadence:
-            self._cadence.step_done(step_time_s)
+            self._cadence.step_done(run.metrics["step_time_s"])
         if not self.is_busy:
             self.wait()
         elif self._cadence:
-            self._notice_a_stuck_save(step_time_s)
+            self._notice_a_stuck_save(run.metrics["step_time_s"])
+        if run.reports.combined.wants_save or run.is_stopping or run.is_finished:
+            if run.reports.combined.is_saving:
+                # All wait for the slowest writer here, and not in the next step, where it would look like a hang.
+                with run.context.watchdog.extended_timeout():
+                    self.wait()
+                    self._mesh.barrier()
+            self._check_replicas(run.step)
+            self.save(run.step, run.position)
+
+    def after_run(self, run: Attempt) -> None:
+        self.wait()
+        if self._errors_in_a_row:
+            done = f"The model is in {self._folder.model}" if run.is_finished else f"Stopped after step {run.step}"
+            run.errors.append(f"{done}, but could not save a checkpoint to go on from: {self._errors_in_a_row[-1]}.")
+        elif run.errors:
+            run.errors.append(f"Step {run.step} is saved.")
 
     def save(self, step: int, position: int) -> None:
         """All ranks call this, when none is busy. It returns as soon as training may go on."""
@@ -101,7 +122,7 @@ class Checkpointer:
         if len(self._errors_in_a_row) >= MOST_FAILED_SAVES:
             raise RunError(
                 f"{MOST_FAILED_SAVES} saves in a row have failed, so training on would only add to what can be lost. "
-                f"The last: {self.last_error}. Mend the storage and run the same command again."
+                f"The last: {self._errors_in_a_row[-1]}. Mend the storage and run the same command again."
             )
         if news := self._cadence.news():
             self._folder.log_event("checkpoint_interval", "info", news, interval_s=self._cadence.interval_s())
@@ -130,10 +151,13 @@ class Checkpointer:
 
     def _describe(self, state: RunState, files: list[FileRecord]) -> Manifest:
         job = self._job
-        groups, shapes = describe_groups(job.source.spec, job.layout, job.seq_len), parameter_shapes(job.source.spec)
-        return Manifest.model_validate(
-            {"version": VERSION, "state": state, "kinds": KINDS, "shapes": shapes, "groups": groups, "files": files}
-        )
+        model, module = job.source.spec, None
+        if job.source.is_wrapped:
+            stored = [group._asdict() for group in job.arrangement.trained]
+            module = {"stored": stored, "frozen": model.frozen, "carried": job.carried}
+        content = {"state": state, "kinds": KINDS, "shapes": model.shapes, "files": files, "module": module}
+        groups = describe_groups(model, job.layout, job.seq_len)
+        return Manifest.model_validate({"version": VERSION if module else 1, "groups": groups, **content})
 
     def _report(self, outcome: SaveOutcome) -> None:
         log, step = self._folder.log_event, outcome.step

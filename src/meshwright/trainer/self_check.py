@@ -11,8 +11,8 @@ from meshwright.config.settings import RunConfig
 from meshwright.ops.checks import KernelChecks
 from meshwright.ops.choice import CHOICE
 from meshwright.ops.fusion import intercepting
+from meshwright.spec.block import BlockCost, BlockSpec
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.workload import widths
 from meshwright.trainer.batch import cut_micro_batches
 from meshwright.trainer.step import Trainer
 
@@ -47,7 +47,8 @@ def check_kernels(
         in_use = _check_library_kernels(checks, config, model, mesh)
         if CHOICE.compile or mesh.device.type == "cuda":
             _rehearse(config, model, mesh, trainer, mask_at)
-            checks.loss(widths(model, mesh.tp.size, mesh.tp.index).vocab, is_split=mesh.tp.size > 1)
+            for output in _cost(model.blocks[-1], config, mesh).linears:
+                checks.loss(output.outputs, output.padding, is_split=mesh.tp.size > 1)
         if config.train.one_pass_update:
             checks.one_pass_update()
     for name, fault in CHOICE.rejected.items():
@@ -68,19 +69,32 @@ def check_kernels(
 
 def _check_library_kernels(checks: KernelChecks, config: RunConfig, model: ModelSpec, mesh: Mesh) -> dict[str, str]:
     assert config.data.seq_len is not None
-    share, own_positions = widths(model, mesh.tp.size, mesh.tp.index), config.data.seq_len // mesh.cp.size
-    heads, positions = (share.heads, share.kv_heads, model.head_dim), min(own_positions, _aligned_as(own_positions))
-    sizes = [_aligned_as(size) for size in (own_positions * mesh.layout.micro_batch, model.hidden, share.mlp)]
-    in_use = {"attention": checks.attention(positions, positions, heads, causal=True)}
-    if mesh.cp.size > 1:
-        blocks = (positions, positions // 2), (positions // 2, positions)
-        in_use["ring attention"] = " and ".join(dict.fromkeys(checks.attention(*b, heads, False) for b in blocks))
-    if config.data.document_mask:
-        in_use["short documents"] = checks.packed_attention(positions, heads)
+    layers, own_positions = (
+        [_cost(kind, config, mesh) for kind in model.layer_kinds],
+        config.data.seq_len // mesh.cp.size,
+    )
+    attention = [each for layer in layers for each in layer.attention if each.rides_the_ring]
+    positions, in_use = min(own_positions, _aligned_as(own_positions)), {}
+    for heads in dict.fromkeys((each.heads, each.kv_heads, each.head_dim) for each in attention):
+        in_use["attention"] = checks.attention(positions, positions, heads, causal=True)
+        if mesh.cp.size > 1:
+            blocks = (positions, positions // 2), (positions // 2, positions)
+            in_use["ring attention"] = " and ".join(dict.fromkeys(checks.attention(*b, heads, False) for b in blocks))
+        if config.data.document_mask:
+            in_use["short documents"] = checks.packed_attention(positions, heads)
+        if any((each.window or config.data.seq_len) < config.data.seq_len for each in attention):
+            in_use["sliding windows"] = checks.packed_attention(positions, heads)
+    inner = next((layer.linears[-1].inputs for layer in layers if layer.linears), model.hidden)
+    sizes = [_aligned_as(size) for size in (own_positions * mesh.layout.micro_batch, model.hidden, inner)]
     in_use["GEMM"] = checks.gemms(*sizes)
     if config.train.precision == "fp8":
         in_use["fp8"] = checks.fp8_gemms(*sizes)
     return in_use
+
+
+def _cost(block: BlockSpec, config: RunConfig, mesh: Mesh) -> BlockCost:
+    assert config.data.seq_len is not None
+    return block.cost(config.data.seq_len, mesh.tp.size, mesh.tp.index)
 
 
 def _aligned_as(size: int) -> int:

@@ -8,12 +8,17 @@ from torch import Tensor
 
 from meshwright.comm.mesh import Mesh
 from meshwright.config.settings import RunConfig
-from meshwright.models.llama.blocks import Decoder
+from meshwright.models.pretrained import PretrainedWeights
 from meshwright.ops.device import DTYPES
+from meshwright.ops.fp8 import Fp8Gemm
+from meshwright.ops.gemm import PLAIN
 from meshwright.optim.adamw import AdamW, OnePassAdamW
 from meshwright.optim.learning_rate import learning_rate
+from meshwright.parallel.block import Rank
 from meshwright.parallel.graphed import GraphedPasses
+from meshwright.parallel.masks import AttentionMasks
 from meshwright.parallel.pipeline import Pipeline
+from meshwright.parallel.tensor import TensorParallel
 from meshwright.parallel.zero import ShardedParameters
 from meshwright.spec.buckets import plan_buckets
 from meshwright.spec.model import ModelSpec
@@ -31,22 +36,26 @@ class StepResult(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, config: RunConfig, model: ModelSpec, mesh: Mesh) -> None:
+    def __init__(
+        self, config: RunConfig, model: ModelSpec, mesh: Mesh, pretrained: PretrainedWeights | None = None
+    ) -> None:
         """`config` must be resolved. The weights are zero until `parameters.load` or `load_state` is called."""
         assert config.data.seq_len is not None
         assert config.train.precision is not None
         self._config, self._mesh, self.dtype = config, mesh, DTYPES[config.train.precision]
-        layout, seq_len = mesh.layout, config.data.seq_len
+        layout, seq_len, train = mesh.layout, config.data.seq_len, config.train
         buckets = plan_buckets(model, layout, seq_len, mesh.tp.index, mesh.pp.index)
         self.parameters = ShardedParameters(buckets, mesh, self.dtype)
-        stages, train = stage_blocks(model, seq_len, layout.stages), config.train
-        decoder = Decoder(
-            model, mesh, self.parameters, stages, config.train.precision, config.model.dropout, train.seed
+        gemm = Fp8Gemm() if train.precision == "fp8" else PLAIN
+        tensor = TensorParallel(mesh.tp, layout.sequence_parallel, layout.tp_chunks, gemm)
+        masks, stages = AttentionMasks(mesh.cp, mesh.device), stage_blocks(model, seq_len, layout.stages)
+        self.rank = Rank(
+            model, mesh, self.parameters, tensor, masks, stages, seq_len, self.dtype, config.model.dropout, train.seed
         )
-        self.pipeline = Pipeline(mesh, decoder, stages, self.parameters)
-        self._passes = (
-            GraphedPasses(decoder, model.layers + 2, self.parameters) if config.train.cuda_graphs else self.pipeline
-        )
+        if pretrained:
+            self.rank.read_buffers = pretrained.buffers
+        self.pipeline = Pipeline(self.rank)
+        self._passes = GraphedPasses(self.rank) if train.cuda_graphs else self.pipeline
         self.optimizer = (OnePassAdamW if config.train.one_pass_update else AdamW)(
             self.parameters.buckets, config.optimizer
         )
@@ -67,7 +76,7 @@ class Trainer:
         return StepResult(loss_sum / batch.global_tokens, grad_norm, lr)
 
     def state(self) -> dict[str, list[Tensor]]:
-        """Everything that an update changes, as one fp32 buffer for each bucket."""
+        """Everything that an update changes, as one fp32 buffer for each bucket. A frozen one's moments are empty."""
         masters = [bucket.master for bucket in self.parameters.buckets]
         return {"weight": masters, "exp_avg": self.optimizer.exp_avg, "exp_avg_sq": self.optimizer.exp_avg_sq}
 

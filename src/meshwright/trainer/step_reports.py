@@ -1,4 +1,4 @@
-"""The one exchange after each step in which every rank hears every other. It is where the host waits for the device."""
+"""The one exchange after each step, an all-gather of each rank's report. It is where the host waits for the device."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class StepReport(NamedTuple):
 
 
 class StepReports(NamedTuple):
-    heard: StepReport
+    combined: StepReport
     """The whole batch's digest, and the largest of each other field."""
     timings: NDArray[np.float64]
     """Of the step before, with a row for each rank."""
@@ -37,7 +37,9 @@ def gather_step_reports(mesh: Mesh, own: StepReport, timings: Timings, checksums
     signed_digest = ((own.digest + 2**63) % 2**64 - 2**63) * speaks_for_data
     numbers = [*own._replace(digest=signed_digest), *(round(seconds * 1e9) for seconds in timings)]
     row = torch.cat([to_device(torch.tensor(numbers, dtype=torch.int64), mesh.device), checksums])
-    table = mesh.world.all_gather(row[None], "roll call").wait().cpu().numpy()
-    answers, nanoseconds, all_checksums = np.split(table, [len(own), len(numbers)], axis=1)
-    heard = StepReport(*answers.max(axis=0).tolist())._replace(digest=int(answers[:, 0].view("uint64").sum()))
-    return StepReports(heard, nanoseconds / 1e9, all_checksums, answers[:, StepReport._fields.index("attended_pairs")])
+    table = mesh.world.all_gather(row[None], "step reports").wait().cpu().numpy()
+    reports, nanoseconds, all_checksums = np.split(table, [len(own), len(numbers)], axis=1)
+    combined = StepReport(*reports.max(axis=0).tolist())._replace(digest=int(reports[:, 0].view("uint64").sum()))
+    return StepReports(
+        combined, nanoseconds / 1e9, all_checksums, reports[:, StepReport._fields.index("attended_pairs")]
+    )

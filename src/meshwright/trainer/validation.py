@@ -6,18 +6,14 @@ from collections.abc import Callable
 
 import torch
 
-from meshwright.comm.mesh import Mesh
 from meshwright.data.sample.mixture import Mixture
 from meshwright.ops.device import to_device
 from meshwright.parallel.block import MicroBatch
 from meshwright.parallel.vocabulary import IGNORED
-from meshwright.runlog.folder import RunFolder
 from meshwright.trainer.batch import cut_micro_batches
-from meshwright.trainer.job import Job
-from meshwright.trainer.step import Trainer
+from meshwright.trainer.callback import Attempt, LoopCallback
 from meshwright.trainer.validation_plan import plan_validation
 from meshwright.watch.finding import Severity
-from meshwright.watch.watchdog import Watchdog
 
 GRACE_S = 10.0
 """How long a validation may hold up the save that a stop signal asks for."""
@@ -25,18 +21,20 @@ GRACE_S = 10.0
 _LARGEST_LOSS = 700
 
 
-class Validator:
-    """All ranks make every call."""
-
-    def __init__(self, job: Job, samples: Mixture, mesh: Mesh, trainer: Trainer, watchdog: Watchdog) -> None:
-        self._job, self._samples, self._mesh, self._trainer, self._watchdog = job, samples, mesh, trainer, watchdog
-        self._folder, self.plan = RunFolder(job.run_dir), plan_validation(job.config, samples.per_epoch)
-
-    def announce(self, steps_done: int) -> None:
-        if steps_done < self.plan.last_step:
+class Validator(LoopCallback):
+    def __init__(self, run: Attempt, samples: Mixture) -> None:
+        self._job, self._samples, self._mesh, self._trainer = run.job, samples, run.mesh, run.trainer
+        self._watchdog, self._folder = run.context.watchdog, run.folder
+        self.plan = plan_validation(run.job.config, samples.per_epoch)
+        if run.step < self.plan.last_step:
             self._tell("info", str(self.plan))
         elif self._mesh.rank == 0 and not any("val_loss" in line for line in self._folder.metrics.records()):
             self._tell("warning", "No step is left to train, so nothing is validated. Raise train.steps.")
+
+    def after_step(self, run: Attempt) -> None:
+        if self.plan.is_due(run.step):
+            with run.between_steps():
+                run.metrics = run.metrics | self.measure(run.step, run.context.stop_request.is_set)
 
     def measure(self, step: int, wants_stop: Callable[[], bool]) -> dict[str, float]:
         """What to add to the step's metrics. It goes a global batch at a time, so it needs no more memory than that."""
@@ -52,7 +50,7 @@ class Validator:
                 self._tell("warning", f"The validation of step {step} was given up, to save and stop in time.")
                 return {}
         # Else the next step would find its weights gathered, and look faster than it is.
-        for bucket in self._trainer.parameters.buckets:
+        for bucket in self._trainer.parameters.trained:
             bucket.weights_changed()
         loss, spent = loss_sum / (len(everything) * self._job.seq_len), {"val_time_s": time.perf_counter() - began}
         if not loss < _LARGEST_LOSS:

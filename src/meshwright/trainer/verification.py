@@ -13,8 +13,6 @@ from meshwright.comm.ledger import Ledger
 from meshwright.comm.mesh import Mesh, build_mesh
 from meshwright.config.settings import Precision
 from meshwright.errors import RunError
-from meshwright.models.llama.spec import block_shards, parameter_shapes
-from meshwright.models.random_init import RandomWeights
 from meshwright.notices import tell
 from meshwright.ops.choice import CHOICE
 from meshwright.ops.device import DTYPES
@@ -24,8 +22,8 @@ from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.params import whole_box
 from meshwright.trainer.batch import read_batch
+from meshwright.trainer.callback import RankContext
 from meshwright.trainer.job import Job
-from meshwright.trainer.rank_context import RankContext
 from meshwright.trainer.self_check import check_kernels
 from meshwright.trainer.step import Trainer
 from meshwright.trainer.verification_scope import Scope, unsplit_precisions
@@ -69,8 +67,9 @@ class Verification:
             if mesh.rank == 0:
                 sides.append(self._step(_mesh_of_one(self._scope.unsplit, mesh.device), clip, each))
         self._begin("Comparing the gradients.")
-        split, unsplit, copies, gradients = sides[0], sides[-1], _copies_by_name(model, mesh.layout), []
-        for name, shape in reversed(parameter_shapes(model).items()):
+        frozen = set(model.frozen)
+        split, unsplit, groups, gradients = sides[0], sides[-1], _replica_groups(model, mesh.layout), []
+        for name, shape in reversed([each for each in model.shapes.items() if each[0] not in frozen]):
             box, squares = whole_box(shape), torch.zeros(4, dtype=torch.float64, device=mesh.device)
             for band in box.bands(_BAND_ELEMENTS):
                 ours, *references = (side.gradients(name, band) for side in sides)
@@ -79,7 +78,7 @@ class Verification:
                     terms = (ours, theirs, ours - theirs, precise - theirs)
                     squares += torch.stack([term.double().square().sum() for term in terms])
             *norms, distance, rounding = squares.sqrt().tolist()
-            replicas = (copies.get(name), split.unequal_over[name])
+            replicas = (groups.get(name), split.unequal_over[name])
             gradients.append(Gradient(name, box.size, Pair(*norms), distance, rounding, *replicas))
         loss, grad_norm = Pair(split.loss, unsplit.loss), Pair(split.grad_norm, unsplit.grad_norm)
         return Comparison(loss, grad_norm, gradients, tolerance_of(DTYPES[precision])) if mesh.rank == 0 else None
@@ -88,8 +87,8 @@ class Verification:
         job, model, seed = self._job, self._scope.model, self._job.config.train.seed
         plain = {} if mesh is self._mesh else {"one_pass_update": False, "cuda_graphs": False}
         config = job.config.replace(optimizer={"clip": clip}, train={"precision": precision, **plain})
-        trainer = Trainer(config, model, mesh)
-        trainer.parameters.load(job.pretrained or RandomWeights(model, seed))
+        trainer = Trainer(config, model, mesh, job.pretrained)
+        trainer.parameters.load(job.pretrained or model.random_weights(seed))
         if mesh is self._mesh:
             for warning in check_kernels(config, model, mesh, trainer, self._context.store, job.mask_at).warnings:
                 self._tell(f"warning: {warning}")
@@ -129,19 +128,21 @@ def _mesh_of_one(layout: Layout, device: torch.device) -> Mesh:
     return Mesh(layout, device, ledger, **groups)
 
 
-def _copies_by_name(model: ModelSpec, layout: Layout) -> dict[str, str]:
-    places = ((tp_index, block) for tp_index in range(layout.tp) for block in range(model.layers + 2))
-    return {s.name: s.copies for place in places for s in block_shards(model, layout, *place) if s.copies}
+def _replica_groups(model: ModelSpec, layout: Layout) -> dict[str, str]:
+    places = (
+        (block, layout.tp, tp_index, layout.pp) for tp_index in range(layout.tp) for block in range(model.layers + 2)
+    )
+    return {p.name: p.replicated_over for place in places for p in model.params(*place) if p.replicated_over}
 
 
 def _unequal_replicas(mesh: Mesh, model: ModelSpec, buckets: list[Bucket]) -> dict[str, list[str]]:
-    """For each parameter, the groups whose copies of its gradient differ. An `Assembler` reads only the first."""
-    rows = {name: row for row, name in enumerate(parameter_shapes(model))}
+    """For each parameter, the groups whose replicas of its gradient differ. An `Assembler` reads only the first."""
+    rows = {name: row for row, name in enumerate(model.shapes)}
     unequal = torch.zeros(len(rows), len(_REPLICA_GROUPS), dtype=torch.int32, device=mesh.device)
     # All ranks take the groups in one order, so that none waits for another in a circle.
     for column, kind in enumerate(_REPLICA_GROUPS):
-        group = mesh.replica if kind == "replica" else mesh.copies(kind)
-        shared = [b for b in buckets if kind in ("replica", b.plan.copies)]
+        group = mesh.replica if kind == "replica" else mesh.replica_group(kind)
+        shared = [b for b in buckets if kind in ("replica", b.plan.replicated_over)]
         if group.size > 1 and (digests := _digests(shared)):
             own = torch.tensor([list(digests.values())], device=mesh.device)
             differs = (group.all_gather(own, "verify").wait() != own).any(dim=0)
@@ -154,8 +155,8 @@ def _digests(buckets: list[Bucket]) -> dict[str, int]:
     """Of what this rank holds of each gradient. Replicas are packed and cut alike."""
     digests: dict[str, int] = defaultdict(int)
     for bucket in buckets:
-        for shard, box, offset in bucket.plan.pieces(bucket.span):
+        for param, box, offset in bucket.plan.pieces(bucket.span):
             for band in bucket.owned_grad[offset : offset + box.size].split(_BAND_ELEMENTS):
                 # One bit goes, so that it fits a signed integer.
-                digests[shard.name] = xxhash.xxh3_64_intdigest(band.cpu().numpy().data, digests[shard.name]) >> 1
+                digests[param.name] = xxhash.xxh3_64_intdigest(band.cpu().numpy().data, digests[param.name]) >> 1
     return digests

@@ -28,12 +28,15 @@ class Scope:
 
 def choose_scope(request: Request, layout: Layout) -> Scope:
     whole, cuts = request.workload, []
+    if (steady := whole.model.without_own_dropout()) != whole.model:
+        whole = replace(whole, model=steady)
+        cuts.append("The model's own dropout is off: its masks are not the same on every layout.")
     batch = _affordable_batch(request, layout)
     if batch < whole.global_batch:
         cuts.append(f"Cut to the first {batch} of {whole.global_batch} sequences: one process would take too long.")
     fewest_layers = max(layout.pp, layout.stages - 2)
     for layers in range(whole.model.layers, fewest_layers - 1, -1):
-        workload = replace(whole, model=replace(whole.model, layers=layers), global_batch=batch)
+        workload = replace(whole, model=whole.model.first_layers(layers), global_batch=batch)
         for unsplit in _UNSPLIT:
             if (needed := _needed_bytes(request, workload, layout, unsplit)) <= usable_bytes(request):
                 if layers < whole.model.layers:

@@ -46,7 +46,7 @@ class Gradient(NamedTuple):
     """The norm of the difference."""
     rounding: float
     """The distance of the unsplit gradient from the same in fp32."""
-    copies: str | None
+    replicated_over: str | None
     """The group, beside dp x cp, over which it is summed."""
     unequal_over: list[str]
     """The groups whose replicas of it are not equal bit for bit."""
@@ -162,8 +162,9 @@ def _likeliest_cause(found: Comparison) -> str:
             "clipping before the reduction, or a norm that miscounts replicas. "
             "The gradients agree until they are clipped, and their norm does not."
         )
-    if off and all(g.copies for g in off):
-        return f"a missing gradient sum over {_named(g.copies for g in off)}. Only tensors replicated there are off."
+    if off and all(g.replicated_over for g in off):
+        group = _named(g.replicated_over for g in off)
+        return f"a missing gradient sum over {group}. Only tensors replicated there are off."
     if groups := [group for g in differing for group in g.unequal_over]:
         if off:
             return f"a missing gradient sum over {_named(groups)}. The replicas there differ."

@@ -1,4 +1,4 @@
-"""All the watchers of a run, behind the few calls that the loop makes."""
+"""All the watchers of a run, as one callback."""
 
 import math
 from collections import defaultdict
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from meshwright.comm.mesh import Mesh
 from meshwright.config.toml_file import read_toml
 from meshwright.runlog.folder import RunFolder
-from meshwright.spec.workload import widths
+from meshwright.trainer.callback import Attempt, LoopCallback
 from meshwright.trainer.compatibility import data_begins_anew, training_differences
 from meshwright.trainer.job import Job
 from meshwright.trainer.resume import Start
@@ -28,13 +28,13 @@ from meshwright.watch.pace import WINDOW, PaceWatcher, relative_load
 from meshwright.watch.replicas import ReplicaWatcher
 from meshwright.watch.verdict import give_verdict
 
-# The first step compiles, and a step's timings reach rank 0 with the next roll call.
+# The first step compiles, and a step's timings reach rank 0 with the next step's reports.
 _UNTIMED_STEPS = 1
 STEPS_TO_VERDICT = _UNTIMED_STEPS + WINDOW + 1
 
 
-class Watchers:
-    """All ranks make every call. What needs no agreement is judged by rank 0 alone."""
+class Watchers(LoopCallback):
+    """What needs no agreement is judged by rank 0 alone."""
 
     def __init__(self, job: Job, mesh: Mesh, trainer: Trainer, store: dist.Store, start: Start) -> None:
         """Before the metrics are cut back to the checkpoint."""
@@ -51,15 +51,22 @@ class Watchers:
                 start, history[-1] if history and not data_begins_anew(job, start.saved) else None
             )
 
-    def before_step(self, step: int, positions: range) -> None:
-        self._tell(check_epochs(self._job.samples, positions, step))
+    def before_step(self, run: Attempt) -> None:
+        self._tell(check_epochs(self._job.samples, run.next_positions, run.step + 1))
 
-    def after_step(self, line: Mapping[str, Any], roll: StepReports) -> None:
-        step, job = line["step"], self._job
+    def before_reports(self, run: Attempt) -> None:
+        run.checksums = self.replicas.checksums(run.step)
+
+    def after_run(self, run: Attempt) -> None:
+        if run.is_finished:
+            self.replicas.check_everything(run.step)
+
+    def after_step(self, run: Attempt) -> None:
+        step, job, line, reports = run.step, self._job, run.metrics, run.reports
         if not math.isfinite(line["loss"] + line["grad_norm"]):
             what = f"loss {line['loss']} and gradient norm {line['grad_norm']}"
             raise explain_non_finite(self._mesh, self._trainer.parameters.buckets, self._store, step, what)
-        self.replicas.check(roll.checksums, step)
+        self.replicas.check(reports.checksums, step)
         if self._mesh.rank > 0:
             return
         if step == 1 and job.pretrained:
@@ -67,13 +74,13 @@ class Watchers:
         self._tell(self._curves.see(line))
         timed, self._previous = self._previous, line
         if timed and timed["step"] >= self._first_timed_step and timed["step"] not in job.config.run.profile_steps:
-            self._watch_pace(timed, roll)
+            self._watch_pace(timed, reports)
         if job.mask_at is not None:
             queries = job.request.workload.tokens_per_step // self._mesh.data.size
-            self._previous_loads = relative_load(job.source.spec, job.seq_len, roll.attended_pairs / queries)
+            self._previous_loads = relative_load(job.source.spec, job.seq_len, reports.attended_pairs / queries)
 
-    def _watch_pace(self, line: Mapping[str, Any], roll: StepReports) -> None:
-        window = self._pace.add(line["step"], line["step_time_s"], roll.timings, self._previous_loads)
+    def _watch_pace(self, line: Mapping[str, Any], reports: StepReports) -> None:
+        window = self._pace.add(line["step"], line["step_time_s"], reports.timings, self._previous_loads)
         if window is None:
             return
         troubles = self._pace.judge(window)
@@ -124,8 +131,10 @@ class Watchers:
 
     def _peers(self) -> list[list[int]]:
         """The sets of ranks with the same work: the same stages, and the same share of heads."""
-        layout, peers = self._mesh.layout, defaultdict(list)
+        job, layout, peers = self._job, self._mesh.layout, defaultdict(list)
         for rank in range(layout.devices if self._mesh.rank == 0 else 0):
-            share = widths(self._job.source.spec, layout.tp, layout.coordinate(rank, "tp"))
-            peers[layout.coordinate(rank, "pp"), share.heads, share.kv_heads].append(rank)
+            costs = (
+                kind.cost(job.seq_len, layout.tp, layout.coordinate(rank, "tp")) for kind in job.source.spec.layer_kinds
+            )
+            peers[layout.coordinate(rank, "pp"), *(cost.attention for cost in costs)].append(rank)
         return list(peers.values())

@@ -38,7 +38,7 @@ def _own_evidence(buckets: Sequence[Bucket]) -> tuple[int, str]:
     # The backward pass meets the last bucket first.
     for bucket in reversed(buckets):
         if not bucket.unreduced_sum.isfinite():
-            return 1, _first_not_finite(bucket, bucket.owned_grad) or f"the bucket of {bucket.plan.shards[0].name}"
+            return 1, _first_not_finite(bucket, bucket.owned_grad) or f"the bucket of {bucket.plan.params[0].name}"
     for bucket in reversed(buckets):
         if name := _first_not_finite(bucket, bucket.owned_grad):
             return 2, name
@@ -47,4 +47,4 @@ def _own_evidence(buckets: Sequence[Bucket]) -> tuple[int, str]:
 
 def _first_not_finite(bucket: Bucket, owned: Tensor) -> str | None:
     pieces = bucket.plan.pieces(bucket.span)
-    return next((shard.name for shard, box, at in pieces if not owned[at : at + box.size].isfinite().all()), None)
+    return next((param.name for param, box, at in pieces if not owned[at : at + box.size].isfinite().all()), None)

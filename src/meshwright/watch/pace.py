@@ -140,7 +140,9 @@ _VARIABLE_LENGTH_COST, _DENSE_COST = 3.0, 1.5
 
 
 def relative_load(model: ModelSpec, seq_len: int, keys_per_query: NDArray[np.float64]) -> NDArray[np.float64]:
-    """The most that a layer should take, against one without the mask."""
-    matrices, per_key = model.layer_matmul_parameters, 2 * model.heads * model.head_dim
+    """The most that the layers should take, against their time without the mask."""
+    layers = [(kind.cost(seq_len, 1, 0), count) for kind, count in model.layer_kinds.items()]
+    matrices = sum(count * layer.matmul_macs for layer, count in layers)
+    per_key = sum(2 * count * each.heads * each.head_dim for layer, count in layers for each in layer.attention)
     unmasked = matrices + _DENSE_COST * per_key * seq_len / 2
     return (matrices + _VARIABLE_LENGTH_COST * per_key * keys_per_query) / unmasked

@@ -34,7 +34,11 @@ class ReplicaWatcher:
         self._groups = (mesh.replica, mesh.tp, mesh.kv, mesh.tied)
         held = [_Replica(kind, *pair) for kind, buffers in state.items() for pair in zip(buckets, buffers, strict=True)]
         self._replicas = [
-            [r for r in held if group.size > 1 and (group is mesh.replica or r.bucket.plan.copies == group.name)]
+            [
+                r
+                for r in held
+                if group.size > 1 and (group is mesh.replica or r.bucket.plan.replicated_over == group.name)
+            ]
             for group in self._groups
         ]
         firsts = to_device(torch.tensor([[group.ranks[0] for group in self._groups]]), mesh.device)
@@ -92,8 +96,8 @@ class ReplicaWatcher:
         if self._mesh.rank in ranks:
             sums: Counter[str] = Counter()
             for _, bucket, values in self._replicas[column]:
-                for shard, box, offset in bucket.plan.pieces(bucket.span):
-                    sums[shard.name] += int(values[offset : offset + box.size].view(torch.int32).sum())
+                for param, box, offset in bucket.plan.pieces(bucket.span):
+                    sums[param.name] += int(values[offset : offset + box.size].view(torch.int32).sum())
             self._store.set(f"replica/{self._mesh.rank}", json.dumps(sums))
         first, second = (json.loads(self._store.get(f"replica/{rank}")) for rank in ranks)
         return [name for name in first if first[name] != second[name]] or ["the padding of a bucket"]

@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from meshwright.config.files import read_json_object
-from meshwright.data.read.token_files import Param, npy_shard
+from meshwright.data.read.token_files import Shard, npy_shard
 from meshwright.errors import InputError
 
 VERSION = 1
@@ -34,7 +34,7 @@ def is_prepared(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() and any(folder.glob(SHARDS))
 
 
-def read_prepared(folder: Path) -> tuple[Manifest, tuple[Param, ...]]:
+def read_prepared(folder: Path) -> tuple[Manifest, tuple[Shard, ...]]:
     path = folder / MANIFEST
     fields = read_json_object(path)
     if fields.get("version") != VERSION:

@@ -10,7 +10,7 @@ import xxhash
 
 from meshwright.data.prepare.cache import cache_key, locked
 from meshwright.data.prepare.progress import progress
-from meshwright.data.read.token_files import Param, Tokens, check_sequences
+from meshwright.data.read.token_files import Shard, Tokens, check_sequences
 
 CHUNK_TOKENS = 2**22
 
@@ -44,7 +44,7 @@ class Fingerprint:
         return self._hash.hexdigest()
 
 
-def scan(shards: Sequence[Param], cache: Path) -> Scan:
+def scan(shards: Sequence[Shard], cache: Path) -> Scan:
     """Scan a stream of at least one token. The result for a long one is remembered in `cache`."""
     if sum(shard.tokens for shard in shards) <= CHUNK_TOKENS:
         return _scan(shards)
@@ -69,7 +69,7 @@ def _recall(entry: Path) -> Scan | None:
         return None
 
 
-def _scan(shards: Sequence[Param]) -> Scan:
+def _scan(shards: Sequence[Shard]) -> Scan:
     fingerprint = Fingerprint()
     extremes: list[Occurrence] = []
     with progress("Checking token ids", total=sum(shard.tokens for shard in shards)) as advance:

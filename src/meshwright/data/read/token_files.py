@@ -26,7 +26,7 @@ _HOW_TO_SAVE = "Save one 1-D array of integer token ids with numpy.save."
 
 
 @dataclass(frozen=True)
-class Param:
+class Shard:
     path: Path
     tokens: int
     dtype: str
@@ -47,7 +47,7 @@ class Param:
 class ShardReader:
     """Random access to the concatenation of shards."""
 
-    def __init__(self, shards: Sequence[Param]) -> None:
+    def __init__(self, shards: Sequence[Shard]) -> None:
         self._shards = shards
         self._starts = [0, *itertools.accumulate(shard.tokens for shard in shards)]
 
@@ -63,7 +63,7 @@ class ShardReader:
             out, start = out[len(part) :], start + len(part)
 
 
-def npy_shard(path: Path) -> Param:
+def npy_shard(path: Path) -> Shard:
     try:
         # Unlike numpy.load, this has no path that unpickles or unzips.
         array = np.lib.format.open_memmap(path, mode="r")
@@ -78,7 +78,7 @@ def npy_shard(path: Path) -> Param:
         raise InputError(f"{path} has shape {array.shape}. Flatten it with array.reshape(-1) and save it again.")
     if extra_bytes:
         raise InputError(f"{path} has {extra_bytes} more bytes after its array. {_HOW_TO_SAVE}")
-    return Param(path.absolute(), len(array), array.dtype.str, array.offset)
+    return Shard(path.absolute(), len(array), array.dtype.str, array.offset)
 
 
 # Magic, version, type of the tokens, sequences, and document boundaries. Then come an int32 length and an int64 byte
@@ -89,7 +89,7 @@ _INTEGER_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 CHUNK_SEQUENCES = 2**20
 
 
-def megatron_shard(path: Path) -> Param:
+def megatron_shard(path: Path) -> Shard:
     """From either file of a pair."""
     tokens, index = _beside(path, ".bin"), _beside(path, ".idx")
     if not index.exists():
@@ -106,7 +106,7 @@ def megatron_shard(path: Path) -> Param:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
     if size != listed:
         raise InputError(f"{tokens} has {size:,} bytes, and {index.name} lists {listed:,}. Copy the pair again.")
-    return Param(tokens.absolute(), size // np.dtype(dtype).itemsize, dtype, offset=0, index=index.absolute())
+    return Shard(tokens.absolute(), size // np.dtype(dtype).itemsize, dtype, offset=0, index=index.absolute())
 
 
 def check_sequences(index: Path) -> None:

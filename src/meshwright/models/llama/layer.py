@@ -1,6 +1,7 @@
-"""A decoder layer: two branches of the form x + dropout(down(mix(up(norm(x))))), forward and backward."""
+"""A decoder layer: two branches of the form x + dropout(row(mix(column(norm(x))))), forward and backward."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +19,8 @@ from meshwright.ops.norm import (
     rms_norm,
     rms_norm_backward,
 )
-from meshwright.parallel.block import MicroBatch
-from meshwright.parallel.tensor import TensorParallel
+from meshwright.parallel.block import DeferredWgrads, MicroBatch
+from meshwright.parallel.tensor import DeferredWgrad, TensorParallel
 from meshwright.parallel.weight import Weight
 
 
@@ -70,43 +71,52 @@ class _BranchSaved(NamedTuple):
 class Branch:
     name: str
     norm: StreamNorm
-    up: Linear
+    column: Linear
     mixer: Mixer
-    down: Linear
+    row: Linear
     tensor: TensorParallel
     positions: Positions
-    lean: bool
+    selective_recompute: bool
+    multiplier: float
 
-    def expand(self, stream: Tensor | Update, batch: MicroBatch) -> tuple[Operand, _BranchSaved]:
+    def column_parallel(self, stream: Tensor | Update, batch: MicroBatch) -> tuple[Operand, _BranchSaved]:
         """As far as the mixer's output, which is all that the backward pass needs."""
         x, normed, scale = self.norm.before_gemm(stream)
-        projected = self.tensor.column(normed, self.up.weight, len(batch.tokens))
-        if self.up.bias:
-            projected += self.up.bias.value
+        projected = self.tensor.column(normed, self.column.weight, len(batch.tokens))
+        if self.column.bias:
+            projected += self.column.bias.value
         mixed, saved = self.mixer.forward(projected, batch)
-        if self.lean:
+        if self.selective_recompute:
             return mixed, _BranchSaved(x, scale, None, saved, None)
         return mixed, _BranchSaved(x, scale, for_wgrad(normed), saved, for_wgrad(mixed))
 
-    def contract(self, mixed: Operand, saved: _BranchSaved, batch: MicroBatch) -> Update:
-        bias = self.down.bias.value if self.down.bias else None
-        return Update(saved.x, self.tensor.row(mixed, self.down.weight), bias, self.positions.dropout(batch, self.name))
+    def row_parallel(self, mixed: Operand, saved: _BranchSaved, batch: MicroBatch) -> Update:
+        bias = self.row.bias.value if self.row.bias else None
+        dropout = self.positions.dropout(batch, self.name)
+        return Update(saved.x, self.tensor.row(mixed, self.row.weight), bias, dropout, self.multiplier)
 
-    def backward(self, dy: Tensor, prepared: Operand, saved: _BranchSaved, batch: MicroBatch) -> Tensor:
+    def backward(
+        self,
+        dy: Tensor,
+        prepared: Operand,
+        saved: _BranchSaved,
+        batch: MicroBatch,
+        deferred: list[DeferredWgrad] | None,
+    ) -> Tensor:
         """As far as the gradient of the norm's output. `prepared` is `dy`, perhaps as a GEMM's operand already."""
         dropout = self.positions.dropout(batch, self.name)
-        grad = dy if dropout is None else add_branch_backward(dy, dropout)
-        if self.down.bias:
-            self.down.bias.add_grad(grad.sum(0, dtype=torch.float32), self.tensor.stream_grad_share)
+        grad = dy if dropout is None and self.multiplier == 1 else add_branch_backward(dy, dropout, self.multiplier)
+        if self.row.bias:
+            self.row.bias.add_grad(grad.sum(0, dtype=torch.float32), self.tensor.stream_grad_share)
         mixed = self.mixer.output(saved.mixer) if saved.mixed is None else saved.mixed
-        grad = self.tensor.row_backward(prepared if dropout is None else grad, mixed, self.down.weight)
+        grad = self.tensor.row_backward(prepared if grad is dy else grad, mixed, self.row.weight, deferred)
         del mixed
         grad, operand = self.mixer.backward(grad, saved.mixer, batch)
-        if self.up.bias:
-            self.up.bias.add_grad(grad.sum(0, dtype=torch.float32))
+        if self.column.bias:
+            self.column.bias.add_grad(grad.sum(0, dtype=torch.float32))
         del grad
         normed = self.norm.forward(saved.x).value if saved.normed is None else saved.normed
-        return self.tensor.column_backward(operand, normed, self.up.weight)
+        return self.tensor.column_backward(operand, normed, self.column.weight, deferred)
 
 
 @dataclass(frozen=True)
@@ -118,21 +128,29 @@ class Layer:
     """On the same stage. Its last addition is then left to that layer's first norm."""
 
     def forward(self, x: Tensor | Update, batch: MicroBatch) -> tuple[Tensor | Update, Tensor | list[_BranchSaved]]:
-        mixed, saved = self._expand_both(x, batch)
-        update = self.mlp.contract(mixed, saved[-1], batch)
+        mixed, saved = self._until_last_gemm(x, batch)
+        update = self.mlp.row_parallel(mixed, saved[-1], batch)
         return update if self.feeds_a_layer else add_branch(*update), saved[0].x if self.keeps_only_input else saved
 
-    def backward(self, dy: Tensor, saved: Tensor | list[_BranchSaved], batch: MicroBatch) -> Tensor:
+    def backward(
+        self, dy: Tensor, saved: Tensor | list[_BranchSaved], batch: MicroBatch, deferred: DeferredWgrads | None
+    ) -> Tensor:
         if isinstance(saved, Tensor):
-            saved = self._expand_both(saved, batch)[1]
+            saved = self._until_last_gemm(saved, batch)[1]
         prepared: Operand = dy
+        wgrads: list[DeferredWgrad] | None = None
+        if deferred is not None:
+            wgrads = []
+            deferred.append(partial(self.mlp.tensor.add_deferred, wgrads))
         for branch, gemm in ((self.mlp, self.mlp.tensor.stream_gemm), (self.attention, PLAIN)):
             own = saved.pop()
-            dy, prepared = branch.norm.backward(branch.backward(dy, prepared, own, batch), own.x, own.scale, dy, gemm)
+            dy, prepared = branch.norm.backward(
+                branch.backward(dy, prepared, own, batch, wgrads), own.x, own.scale, dy, gemm
+            )
         return dy
 
-    def _expand_both(self, x: Tensor | Update, batch: MicroBatch) -> tuple[Operand, list[_BranchSaved]]:
-        """Everything but the last matrix product, which recomputation can leave out."""
-        mixed, attention_saved = self.attention.expand(x, batch)
-        mixed, mlp_saved = self.mlp.expand(self.attention.contract(mixed, attention_saved, batch), batch)
+    def _until_last_gemm(self, x: Tensor | Update, batch: MicroBatch) -> tuple[Operand, list[_BranchSaved]]:
+        """Recomputation can leave that one out."""
+        mixed, attention_saved = self.attention.column_parallel(x, batch)
+        mixed, mlp_saved = self.mlp.column_parallel(self.attention.row_parallel(mixed, attention_saved, batch), batch)
         return mixed, [attention_saved, mlp_saved]

@@ -1,9 +1,8 @@
 """What stands between a branch's two matrices: attention, or the gated activation. Neither involves the tensor group.
 
-The branch decides whether a mixer's output is kept. With `lean` set, attention also redoes its QK norm.
+The branch decides whether a mixer's output is kept. Under selective recomputation, attention also redoes its QK norm.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -13,7 +12,6 @@ from meshwright.comm.group import Group
 from meshwright.models.llama.positions import Positions
 from meshwright.ops.gemm import Gemm, Operand
 from meshwright.ops.rope import HeadNorms, to_heads, to_heads_backward
-from meshwright.ops.segments import Segments
 from meshwright.ops.swiglu import swiglu, swiglu_backward
 from meshwright.parallel.block import MicroBatch
 from meshwright.parallel.context import ring_attention, ring_attention_backward
@@ -45,10 +43,6 @@ class Gate:
         return self.gemm.produce(swiglu_backward, dy, saved, is_grad=True)
 
 
-def _mask(batch: MicroBatch) -> Sequence[Segments] | None:
-    return batch.documents.segments if batch.documents else None
-
-
 class _AttentionSaved(NamedTuple):
     qkv: Tensor | None
     """Only QK norm needs it. A rotation can be undone without its input."""
@@ -63,16 +57,19 @@ class Attention:
     ring: Group
     positions: Positions
     kv_heads: int
+    window: int | None
     norm_weights: tuple[Weight, ...]
     """For q and k, or none."""
     norm_eps: float
-    lean: bool
+    selective_recompute: bool
 
     def forward(self, projected: Tensor, batch: MicroBatch) -> tuple[Operand, _AttentionSaved]:
         heads = self._to_heads(projected, batch)
-        out, lse = ring_attention(self.ring, *heads, _mask(batch))
+        out, lse = ring_attention(self.ring, *heads, self.positions.mask(batch, self.window))
         qkv = projected if self.norm_weights else None
-        saved = _AttentionSaved(qkv, None if self.lean and qkv is not None else heads, out.contiguous(), lse)
+        saved = _AttentionSaved(
+            qkv, None if self.selective_recompute and qkv is not None else heads, out.contiguous(), lse
+        )
         return self.gemm.prepare(self.output(saved)), saved
 
     def output(self, saved: _AttentionSaved) -> Tensor:
@@ -80,7 +77,9 @@ class Attention:
 
     def backward(self, dy: Tensor, saved: _AttentionSaved, batch: MicroBatch) -> tuple[Tensor, Operand]:
         q, kv = self._to_heads(saved.qkv, batch) if saved.heads is None else saved.heads
-        dq, dk, dv = ring_attention_backward(self.ring, dy.view_as(q), q, kv, saved.out, saved.lse, _mask(batch))
+        dq, dk, dv = ring_attention_backward(
+            self.ring, dy.view_as(q), q, kv, saved.out, saved.lse, self.positions.mask(batch, self.window)
+        )
         arguments = dq, dk, dv, self.positions.rotation(batch), self._norms(), saved.qkv
         (dqkv, norm_grads), operand = self.gemm.produce(to_heads_backward, *arguments, is_grad=True)
         for weight, grad in zip(self.norm_weights, norm_grads, strict=True):

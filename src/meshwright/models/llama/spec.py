@@ -1,79 +1,287 @@
-"""The decoder's parameters: their Hugging Face names and shapes, and each tensor rank's slice of them."""
+"""The hand-tuned decoder as a list of blocks: each one's parameters, their slices on a tensor rank, and its cost."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, NamedTuple, Self
 
+from meshwright.cluster.hardware import DeviceType
+from meshwright.config.settings import RunConfig
+from meshwright.errors import InputError
+from meshwright.models.llama.memory import LayerTensors
+from meshwright.models.llama.rope import Rope
+from meshwright.models.vocabulary import (
+    StreamTensors,
+    embedding_cost,
+    embedding_memory,
+    head_cost,
+    head_memory,
+    loss_traffic,
+    stream_traffic,
+    vocabulary_slice,
+)
+from meshwright.spec.block import AttentionCost, BlockCost, BlockMemory, BlockSpec, LinearCost, Pointwise
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.params import Box, Copies, Param, whole_box
-from meshwright.spec.partition import head_share, width_share
+from meshwright.spec.params import Box, Param, ReplicaGroup
+from meshwright.spec.partition import even_share, width_share
+from meshwright.spec.workload import Workload
+
+if TYPE_CHECKING:
+    from meshwright.parallel.block import Block, Head, Rank
+    from meshwright.parallel.bucket import Reader
 
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
 OUTPUT = "lm_head.weight"
-VOCAB_ALIGNMENT = 8
-"""Tensor cores need rows of logits that are a multiple of 16 bytes."""
+HEAD_NORMS = ("self_attn.q_norm.weight", "self_attn.k_norm.weight")
 
 
-def layer_prefix(layer: int) -> str:
-    return f"model.layers.{layer}."
+@dataclass(frozen=True)
+class Llama(ModelSpec):
+    """Pre-norm layers of attention with rotary positions and a gated MLP. Its look-alikes differ by these fields."""
+
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    mlp_width: int
+    vocab: int
+    tied_embedding: bool = False
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    norm_eps: float = 1e-6
+    rope: Rope = field(default_factory=Rope)
+    max_positions: int = 2048
+    sliding_window: int | None = None
+    full_attention_layers: frozenset[int] = frozenset()
+    """Those that have no window, although there is one."""
+    unobeyed_window: int | None = None
+    """One that the config names although transformers gives this family none. No sequence may be longer."""
+    padding_id: int | None = None
+    init_std: float = 0.02
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    attention_multiplier: float | None = None
+    """Of the scores, in place of one over the root of `head_dim`."""
+    logits_multiplier: float = 1.0
+
+    mlp_inputs = ("gate_proj", "up_proj")
+
+    @cached_property
+    def blocks(self) -> tuple[BlockSpec, ...]:
+        windows = (None if layer in self.full_attention_layers else self.sliding_window for layer in range(self.layers))
+        return (EmbeddingSpec(self), *(LayerSpec(self, window) for window in windows), HeadSpec(self))
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.layers, self.hidden, self.heads, self.kv_heads, self.mlp_width, self.vocab))
+
+    def __hash__(self) -> int:
+        """The planner looks a model up some million times."""
+        return self._hash
+
+    def prefix(self, block: int) -> str:
+        return f"model.layers.{block - 1}." if 1 <= block <= self.layers else ""
+
+    def refusal(self, layout: Layout) -> str | None:
+        most, what = min((self.heads, "heads"), (self.mlp_width, "MLP columns"), (self.vocab, "tokens"))
+        if layout.tp > most:
+            return f"layout.tp={layout.tp} exceeds the model's {most} {what}. Use tp={most} or less."
+        return None
+
+    def check_settings(self, config: RunConfig, seq_len: int) -> None:
+        if seq_len > (self.unobeyed_window or seq_len):
+            raise InputError(
+                f"{config.model.source} has sliding_window={self.unobeyed_window}, which transformers ignores for this "
+                f"model_type. Use data.seq_len={self.unobeyed_window} or less, or set model_type to mistral."
+            )
+
+    def random_weights(self, seed: int) -> "Reader":
+        from meshwright.models.random_init import NormalWeights
+
+        return NormalWeights(self.shapes, self.init_std, seed)
+
+    def first_layers(self, count: int) -> Self:
+        return replace(self, layers=count)
+
+    def kv_holders(self, tp: int, tp_index: int) -> range:
+        return head_share(self, tp, tp_index).kv_holders
+
+    @property
+    def aliases(self) -> Mapping[str, str]:
+        return {OUTPUT: EMBEDDING} if self.tied_embedding else {}
 
 
-def block_shards(model: ModelSpec, layout: Layout, tp_index: int, block: int) -> list[Param]:
-    """The parameters that one block uses. Matrices that are multiplied as one are neighbours."""
-    if 1 <= block <= model.layers:
-        return list(_layer_shards(model, layout.tp, tp_index, layer_prefix(block - 1)))
-    table = Param(
-        EMBEDDING if block == 0 or model.tied else OUTPUT,
-        (model.vocab, model.hidden),
-        Box(width_share(model.vocab, layout.tp, tp_index), range(model.hidden)),
-        "tied" if model.tied and layout.pp > 1 else None,
-        VOCAB_ALIGNMENT,
-    )
-    return [table] if block == 0 else [_replicated(FINAL_NORM, model.hidden, layout.tp), table]
+class HeadShare(NamedTuple):
+    heads: range
+    kv_heads: range
+    kv_holders: range
+    """The tensor ranks that hold these same KV heads."""
 
 
-def parameter_shapes(model: ModelSpec) -> dict[str, tuple[int, ...]]:
-    blocks = range(model.layers + 2)
-    return {shard.name: shard.shape for block in blocks for shard in block_shards(model, Layout(), 0, block)}
+def head_share(model: Llama, tp: int, index: int) -> HeadShare:
+    """Whole KV groups while there are enough; beyond that, a copy of one KV head and some of its query heads."""
+    group = model.heads // model.kv_heads
+    if tp <= model.kv_heads:
+        kv_heads = even_share(model.kv_heads, tp, index)
+        return HeadShare(range(kv_heads.start * group, kv_heads.stop * group), kv_heads, range(index, index + 1))
+    kv_head = next(head for head in range(model.kv_heads) if index in even_share(tp, model.kv_heads, head))
+    holders = even_share(tp, model.kv_heads, kv_head)
+    heads = even_share(group, len(holders), index - holders.start)
+    first = kv_head * group
+    return HeadShare(range(first + heads.start, first + heads.stop), range(kv_head, kv_head + 1), holders)
 
 
-def parameter_count(model: ModelSpec) -> int:
-    return sum(map(math.prod, parameter_shapes(model).values()))
+class Matrix(NamedTuple):
+    """A linear layer between the residual stream and `width` channels, of which a tensor rank has its `share`."""
+
+    name: str
+    width: int
+    share: range
+    has_bias: bool
+    replicated_over: ReplicaGroup | None = None
 
 
-def _replicated(name: str, size: int, tp: int) -> Param:
-    return Param(name, (size,), whole_box((size,)), "tp" if tp > 1 else None)
+class BranchSpec(NamedTuple):
+    """x + row(mix(column(norm(x)))), where the column-parallel matrices are multiplied as one."""
+
+    name: str
+    norm: str
+    columns: tuple[Matrix, ...]
+    row: Matrix
+    mixer_norms: tuple[str, ...] = ()
+
+    @property
+    def channels(self) -> int:
+        return sum(len(matrix.share) for matrix in self.columns)
 
 
-def _layer_shards(model: ModelSpec, tp: int, tp_index: int, prefix: str) -> Iterator[Param]:
-    def up(name: str, width: int, share: range, bias: bool, copies: Copies | None = None) -> Iterator[Param]:
-        yield Param(f"{prefix}{name}.weight", (width, model.hidden), Box(share, range(model.hidden)), copies)
-        if bias:
-            yield Param(f"{prefix}{name}.bias", (width,), Box(share, range(1)), copies)
+@dataclass(frozen=True)
+class LayerSpec:
+    model: Llama
+    window: int | None
 
-    def down(name: str, width: int, share: range, bias: bool) -> Iterator[Param]:
-        yield Param(f"{prefix}{name}.weight", (model.hidden, width), Box(range(model.hidden), share))
-        if bias:
-            yield _replicated(f"{prefix}{name}.bias", model.hidden, tp)
+    def branches(self, tp: int, tp_index: int) -> tuple[BranchSpec, BranchSpec]:
+        """The one statement of a layer's matrices. Its parameters, cost, memory and code all follow it."""
+        model, (heads, kv_heads, kv_holders) = self.model, head_share(self.model, tp, tp_index)
 
-    def channels(heads: range) -> range:
-        return range(heads.start * model.head_dim, heads.stop * model.head_dim)
+        def of_heads(name: str, count: int, own: range, has_bias: bool, group: ReplicaGroup | None = None) -> Matrix:
+            share = range(own.start * model.head_dim, own.stop * model.head_dim)
+            return Matrix(f"self_attn.{name}", count * model.head_dim, share, has_bias, group)
 
-    heads, kv_heads, kv_holders = head_share(model, tp, tp_index)
-    q_width, kv_width = model.heads * model.head_dim, model.kv_heads * model.head_dim
-    kv_copies: Copies | None = "kv" if len(kv_holders) > 1 else None
-    mlp = width_share(model.mlp_width, tp, tp_index)
+        def of_mlp(name: str) -> Matrix:
+            return Matrix(f"mlp.{name}", model.mlp_width, width_share(model.mlp_width, tp, tp_index), model.mlp_bias)
 
-    yield _replicated(f"{prefix}input_layernorm.weight", model.hidden, tp)
-    yield from up("self_attn.q_proj", q_width, channels(heads), model.qkv_bias)
-    yield from up("self_attn.k_proj", kv_width, channels(kv_heads), model.qkv_bias, kv_copies)
-    yield from up("self_attn.v_proj", kv_width, channels(kv_heads), model.qkv_bias, kv_copies)
-    if model.qk_norm:
-        yield _replicated(f"{prefix}self_attn.q_norm.weight", model.head_dim, tp)
-        yield _replicated(f"{prefix}self_attn.k_norm.weight", model.head_dim, tp)
-    yield from down("self_attn.o_proj", q_width, channels(heads), model.out_bias)
-    yield _replicated(f"{prefix}post_attention_layernorm.weight", model.hidden, tp)
-    yield from up("mlp.gate_proj", model.mlp_width, mlp, model.mlp_bias)
-    yield from up("mlp.up_proj", model.mlp_width, mlp, model.mlp_bias)
-    yield from down("mlp.down_proj", model.mlp_width, mlp, model.mlp_bias)
+        kv = model.kv_heads, kv_heads, model.qkv_bias
+        kv_group: ReplicaGroup | None = "kv" if len(kv_holders) > 1 else None
+        q = of_heads("q_proj", model.heads, heads, model.qkv_bias)
+        qkv = q, of_heads("k_proj", *kv, kv_group), of_heads("v_proj", *kv, kv_group)
+        out = of_heads("o_proj", model.heads, heads, model.out_bias)
+        return (
+            BranchSpec("self_attn", "input_layernorm.weight", qkv, out, HEAD_NORMS * model.qk_norm),
+            BranchSpec(
+                "mlp", "post_attention_layernorm.weight", (*map(of_mlp, model.mlp_inputs),), of_mlp("down_proj")
+            ),
+        )
+
+    def params(self, tp: int, tp_index: int) -> list[Param]:
+        return [param for branch in self.branches(tp, tp_index) for param in self._params_of(branch, tp)]
+
+    def _params_of(self, branch: BranchSpec, tp: int) -> Iterator[Param]:
+        hidden = self.model.hidden
+        yield Param.replicated(branch.norm, (hidden,), tp)
+        for name, width, share, has_bias, group in branch.columns:
+            yield Param(f"{name}.weight", (width, hidden), Box(share, range(hidden)), group)
+            if has_bias:
+                yield Param(f"{name}.bias", (width,), Box(share, range(1)), group)
+        yield from (Param.replicated(name, (self.model.head_dim,), tp) for name in branch.mixer_norms)
+        name, width, share, has_bias, _ = branch.row
+        yield Param(f"{name}.weight", (hidden, width), Box(range(hidden), share))
+        if has_bias:
+            yield Param.replicated(f"{name}.bias", (hidden,), tp)
+
+    @lru_cache(maxsize=4096)  # noqa: B019
+    def cost(self, seq_len: int, tp: int, tp_index: int) -> BlockCost:
+        model, (attention, mlp) = self.model, self.branches(tp, tp_index)
+        hidden, linears = model.hidden, []
+        for branch in (attention, mlp):
+            linears += [LinearCost(hidden, branch.channels, "column"), LinearCost(len(branch.row.share), hidden, "row")]
+        heads, kv_heads, _ = head_share(model, tp, tp_index)
+        # Beside the two norms with their residual sums, there are the rotation and the activation.
+        rotation, activation = 2 * attention.channels, mlp.channels + len(mlp.row.share)
+        return BlockCost(
+            tuple(linears),
+            (AttentionCost(len(heads), len(kv_heads), model.head_dim, self.window),),
+            forward=Pointwise(9 * hidden, rotation + activation, 5),
+            backward=Pointwise(12 * hidden, rotation + activation + mlp.channels, 8),
+            selective=Pointwise(4 * hidden, activation, 3),
+        )
+
+    def memory(self, workload: Workload, layout: Layout, tp_index: int, device_type: DeviceType) -> BlockMemory:
+        cost = self.cost(workload.seq_len, layout.tp, tp_index)
+        return LayerTensors(workload, layout, device_type, cost, self.model.qk_norm).memory()
+
+    def tensor_traffic(self, workload: Workload, layout: Layout) -> dict[str, int]:
+        """Each branch gathers and sums once in each direction, and gathers its input again for the wgrad."""
+        redone, deferred = layout.recompute == "full", layout.schedule == "zero-bubble"
+        return stream_traffic(workload, layout, sums=4 + redone, gathers=6 + 2 * redone + 2 * deferred)
+
+    def build(self, rank: "Rank", index: int) -> "Block":
+        from meshwright.models.llama.blocks import build_layer
+
+        return build_layer(self, rank, index)
+
+
+@dataclass(frozen=True)
+class EmbeddingSpec:
+    model: Llama
+
+    def params(self, tp: int, tp_index: int) -> list[Param]:
+        return [vocabulary_slice(EMBEDDING, (self.model.vocab, self.model.hidden), tp, tp_index)]
+
+    def cost(self, seq_len: int, tp: int, tp_index: int) -> BlockCost:
+        return embedding_cost(self.model.hidden)
+
+    def memory(self, workload: Workload, layout: Layout, tp_index: int, device_type: DeviceType) -> BlockMemory:
+        return embedding_memory(StreamTensors(workload, layout, device_type))
+
+    def tensor_traffic(self, workload: Workload, layout: Layout) -> dict[str, int]:
+        return stream_traffic(workload, layout, sums=1, gathers=1)
+
+    def build(self, rank: "Rank", index: int) -> "Block":
+        from meshwright.models.llama.blocks import build_embedding
+
+        return build_embedding(self.model, rank)
+
+
+@dataclass(frozen=True)
+class HeadSpec:
+    """The final norm, the output layer and the loss."""
+
+    model: Llama
+
+    def params(self, tp: int, tp_index: int) -> list[Param]:
+        model = self.model
+        table = vocabulary_slice(model.aliases.get(OUTPUT, OUTPUT), (model.vocab, model.hidden), tp, tp_index)
+        return [Param.replicated(FINAL_NORM, (model.hidden,), tp), table]
+
+    def cost(self, seq_len: int, tp: int, tp_index: int) -> BlockCost:
+        return head_cost((self.model.vocab, self.model.hidden), tp, tp_index)
+
+    def memory(self, workload: Workload, layout: Layout, tp_index: int, device_type: DeviceType) -> BlockMemory:
+        return head_memory(
+            StreamTensors(workload, layout, device_type), self.cost(workload.seq_len, layout.tp, tp_index)
+        )
+
+    def tensor_traffic(self, workload: Workload, layout: Layout) -> dict[str, int]:
+        traffic = stream_traffic(workload, layout, sums=1, gathers=1)
+        return traffic | {"all_gather": traffic["all_gather"] + loss_traffic(workload, layout)}
+
+    def build(self, rank: "Rank", index: int) -> "Head":
+        from meshwright.models.llama.blocks import build_head
+
+        return build_head(self, rank)

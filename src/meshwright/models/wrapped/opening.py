@@ -1,0 +1,115 @@
+"""From a config or a factory to a `Wrapped` whose cut has been checked, or to a refusal that says why."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from meshwright.config.imports import describe_error
+from meshwright.errors import InputError
+from meshwright.models.wrapped.anatomy import Anatomy, Origin
+from meshwright.models.wrapped.axes import token_fault
+from meshwright.models.wrapped.cut import Inputs
+from meshwright.models.wrapped.probe import Probe, Uncuttable, Whole
+from meshwright.models.wrapped.spec import Wrapped
+from meshwright.models.wrapped.specimen import CLOSE, EXACT, TOKENS, distance, on_one_rank
+
+_USUAL_POSITIONS = 2048
+
+
+def open_wrapped(origin: Origin) -> Wrapped:
+    try:
+        with on_one_rank(), torch.enable_grad():
+            return _examine(*_best_attention(origin))
+    except Uncuttable as fault:
+        raise InputError(f"{origin.name} cannot be cut into blocks: {fault}.") from None
+    except InputError:
+        raise
+    except Exception as error:  # It is not our code.
+        raise InputError(f"{origin.name} fails on a batch of {TOKENS} tokens: {describe_error(error)}.") from error
+
+
+def _best_attention(origin: Origin) -> tuple[Origin, Probe]:
+    """Ours, or else torch's, where the model then gives the logits that transformers' plain attention gives."""
+    if origin.factory:
+        return origin, Probe(origin)
+    from meshwright.models.wrapped.from_transformers import OURS, Causal
+
+    with torch.no_grad():
+        plain = Probe(origin)
+        expected = plain.run_whole(plain.inputs).logits
+        del plain
+        # transformers' form of torch's attention passes over a soft cap, which a few tokens would not show.
+        for attention in (OURS, "sdpa")[: 1 if "softcap" in origin.config else 2]:
+            try:
+                probe = Probe(other := replace(origin, attention=attention))
+                whole = probe.run_whole(probe.inputs)
+                masks = [x for x in tree_leaves([call[1:] for call in whole.calls]) if isinstance(x, Causal)]
+                is_used = attention != OURS or (masks and all(mask.is_as_requested() for mask in masks))
+                if is_used and distance(whole.logits, expected) <= CLOSE:
+                    return other, probe
+                del probe, whole
+            except Exception:  # A model refuses an attention function, or fails with it, in its own way.
+                continue
+    return origin, Probe(origin)
+
+
+def _examine(origin: Origin, probe: Probe) -> Wrapped:
+    module: Any = probe.cut.module
+    config = {} if origin.factory else module.config.get_text_config().to_dict()
+    if dropped := [key for key, value in config.items() if "layerdrop" in key and "encoder" not in key and value]:
+        raise Uncuttable(f"{dropped[0]} skips layers at random. Set it to 0 in config.json")
+    module.train()
+    versions = [buffer._version for buffer in module.buffers()]
+    with torch.no_grad():
+        has_dropout = distance(*(probe.run_whole(probe.inputs).logits for _ in range(2))) > 0
+    if versions != [buffer._version for buffer in module.buffers()]:
+        raise Uncuttable("it changes its own buffers as it trains")
+    module.train(not has_dropout)
+    plan = getattr(module, "tp_plan", None) if origin.factory else module.config.get_text_config().base_model_tp_plan
+    anatomy, whole = probe.dissect(plan or {}, bool(config.get("residual_in_fp32")))
+    if all(member.rule == "frozen" for members in _members(anatomy) for member in members):
+        raise InputError(f"{origin.name} has no parameter that requires a gradient.")
+
+    rows = len(probe.weights[anatomy.vocabulary.embedding]) if anatomy.vocabulary else whole.logits.shape[-1]
+    limit = getattr(module if origin.factory else module.config.get_text_config(), "max_position_embeddings", None)
+    max_positions = limit if isinstance(limit, int) and limit > 0 else _USUAL_POSITIONS
+    return Wrapped(
+        origin,
+        anatomy,
+        layers=len(anatomy.layers),
+        hidden=whole.streams[0].numel() // probe.inputs.ids.numel(),
+        vocab=min(rows, whole.logits.shape[-1]),
+        max_positions=max_positions,
+        has_dropout=has_dropout,
+        mixes_tokens=token_fault(probe, max_positions if limit else TOKENS),
+        remarks=tuple(_remarks(probe, anatomy, whole, config)),
+    )
+
+
+def _members(anatomy: Anatomy) -> list[tuple[Any, ...]]:
+    return [anatomy.embedding, *(kind.members for kind in anatomy.layers), anatomy.head]
+
+
+def _remarks(probe: Probe, anatomy: Anatomy, whole: Whole, config: Mapping[str, Any]) -> Iterator[tuple[bool, str]]:
+    changed = probe.inputs.ids.clone()
+    changed[0, -1], changed[1] = changed[0, -1] ^ 1, changed[1].flip(0)
+    with torch.no_grad():
+        earlier = probe.run_whole(Inputs(changed)).logits[0, :-1]
+    if distance(earlier, whole.logits[0, :-1]) > 10 * EXACT:
+        yield (
+            True,
+            "A token's logits depend on later tokens or on other sequences, so the model is not a causal one.",
+        )
+    if config.get("router_aux_loss_coef") or config.get("output_router_logits"):
+        yield True, "The loss that balances the experts is not added: only the cross-entropy is trained."
+    if idle := [member.name for members in _members(anatomy) for member in members if member.rule == "adam"]:
+        yield False, f"No gradient reached {idle[0]} and {len(idle) - 1} more in a trial, so they get no weight decay."
+    used = {member.name for member in (*anatomy.embedding, *anatomy.head)}
+    if unused := [name for name in probe.cut.originals if name not in used and not name.startswith(anatomy.prefixes)]:
+        size = sum(probe.cut.originals[name].numel() for name in unused)
+        yield False, f"Text does not reach {size:,} parameters, from {unused[0]} on. They go into the export unchanged."
+    if not anatomy.vocabulary:
+        yield False, "The model's output layer is not a plain one, so a micro-batch's logits exist whole."

@@ -1,0 +1,270 @@
+"""Finding where a module can be cut, and checking on a few tokens that the cut computes what the whole module does."""
+
+import math
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple, get_args
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from meshwright.models.wrapped.anatomy import Anatomy, LayerKind, Member, Origin, Split, Vocabulary
+from meshwright.models.wrapped.cut import Call, Cut, Inputs, call_layer, stream_of
+from meshwright.models.wrapped.skeleton import build_skeleton
+from meshwright.models.wrapped.specimen import CPU, EXACT, distance, random_inputs, random_weights
+
+_MOST_RUN_ELEMENTS = 5 * 10**8
+"""In a larger model only the first two layers of each kind run. The others pass their input on, cut or uncut."""
+_FEWEST_IDS = 64
+_OLD_STYLES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
+
+
+class Uncuttable(Exception):
+    """The message says what the module does that the cut cannot."""
+
+
+class Whole(NamedTuple):
+    """A run of the uncut module."""
+
+    logits: Tensor
+    streams: list[Tensor]
+    calls: list[Call]
+
+
+class Probe:
+    def __init__(self, origin: Origin) -> None:
+        module = build_skeleton(origin).module.eval()
+        self.aliases = _aliases(module)
+        self.prefixes = _find_stack(module)
+        self.cut = cut = Cut(module, origin, CPU, torch.float32)
+        self._buffers = tuple(name for name in module.state_dict() if self.aliases.get(name, name) not in cut.originals)
+        self._results = [0] * len(self.prefixes)
+        cut.stand_in_for(self.prefixes, self._results)
+        self._owned = [[name for name in cut.originals if name.startswith(prefix)] for prefix in self.prefixes]
+        self._samples = self._choose_samples()
+        skipped = {name for index, own in enumerate(self._owned) if self._samples[index] != index for name in own}
+        self.weights = random_weights(cut, [name for name in cut.originals if name not in skipped])
+        tables = [len(each.weight) for each in module.modules() if isinstance(each, nn.Embedding)]
+        self.inputs = random_inputs(min(_FEWEST_IDS, max(tables, default=2)))
+
+    def _choose_samples(self) -> list[int]:
+        """For each layer, itself if it runs, and else a like one that does."""
+        sizes = [
+            [(name.removeprefix(prefix), self.cut.originals[name].shape) for name in own]
+            for prefix, own in zip(self.prefixes, self._owned, strict=True)
+        ]
+        is_small = sum(shape.numel() for layer in sizes for _, shape in layer) <= _MOST_RUN_ELEMENTS
+        return [n if is_small or sizes[:n].count(layer) < 2 else sizes.index(layer) for n, layer in enumerate(sizes)]
+
+    def run_whole(self, inputs: Inputs) -> Whole:
+        streams: list[Tensor] = []
+        calls: list[Call] = []
+
+        def run_layer(index: int, x: Tensor, call: Call) -> Any:
+            if index != len(calls):
+                raise Uncuttable("its layers do not each run once, in order")
+            streams.append(x)
+            calls.append(call)
+            if self._samples[index] != index:
+                self._results[index] = self._results[self._samples[index]]
+                return self.cut.as_result(index, x)
+            layer = self.cut.layers[index]
+            result = type(layer).forward(layer, x, *call.args, **call.kwargs)
+            self._results[index] = len(result) if isinstance(result, tuple | list) else 0
+            if stream_of(result).shape != x.shape or x.numel() % inputs.ids.numel():
+                raise Uncuttable("what passes between its layers is not of one size for each token")
+            return result
+
+        with self.cut.bound(self.weights):
+            logits = self.cut.run(inputs, run_layer)
+        if len(calls) < len(self.prefixes):
+            raise Uncuttable("its layers do not each run once, in order")
+        if not isinstance(logits, Tensor) or logits.shape[:-1] != inputs.ids.shape:
+            raise Uncuttable("it does not return logits of the shape [batch, positions, vocabulary]")
+        return Whole(logits, streams, calls)
+
+    def dissect(self, tp_plan: Mapping[str, str], fp32_stream: bool) -> tuple[Anatomy, Whole]:
+        """Raises Uncuttable, unless the cut gives the whole module's logits and gradient."""
+        state = [*self.weights.values(), *self.cut.module.buffers()]
+        versions = [x._version for x in state]
+        with _Uses(self.weights) as uses:
+            whole = self.run_whole(self.inputs)
+        if not whole.logits.nan_to_num(neginf=0.0, nan=math.inf).isfinite().all():
+            raise Uncuttable("its logits are not finite with random weights")
+        if versions != [x._version for x in state]:
+            raise Uncuttable("it changes its own weights or buffers as it runs")
+        if any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves([call[1:] for call in whole.calls])):
+            raise Uncuttable("its layers get more from the weights before them than the one stream")
+        if shared := [
+            (a, b) for a, b in self.aliases.items() if _layer_of(a, self.prefixes) != _layer_of(b, self.prefixes)
+        ]:
+            raise Uncuttable(f"{shared[0][0]} is the same parameter as {shared[0][1]}, in another block")
+
+        reached = self._reached(whole.logits)
+        with self.cut.bound(self.weights):
+            before = self._reached(whole.streams[0])
+            after = self._reached(self.cut.epilogue(self.inputs, whole.streams[0].detach()))
+        if inside := [name for name in before | after if _layer_of(name, self.prefixes) is not None]:
+            raise Uncuttable(f"it uses {min(inside)} outside its layer")
+        kinds = tuple(self._kind(index, call, reached, tp_plan) for index, call in enumerate(whole.calls))
+        embedding, head = (self._members([n for n in self.weights if n in end], "", reached) for end in (before, after))
+        aliases = tuple(self.aliases.items())
+        anatomy = Anatomy(self.prefixes, kinds, embedding, head, None, aliases, self._buffers, fp32_stream)
+
+        noise = torch.randn(whole.logits.shape, generator=torch.Generator().manual_seed(0))
+        (gradient,) = torch.autograd.grad(whole.logits, whole.streams[0], noise)
+        for each in (self._with_vocabulary(anatomy, uses, whole), anatomy):
+            if each and self._cut_agrees(each, whole, noise, gradient):
+                return each, whole
+        raise Uncuttable("cut into its layers, it does not give the logits and the gradient that it gives whole")
+
+    def _cut_agrees(self, anatomy: Anatomy, whole: Whole, noise: Tensor, gradient: Tensor) -> bool:
+        """Each block runs with only its own weights and with fresh arguments, as on a pipeline stage of its own."""
+        cut, vocabulary, weights = self.cut, anatomy.vocabulary, self.weights
+        look_up: dict[Any, Any] = {}
+        project: dict[Any, Any] = {}
+        if vocabulary:
+            bias = weights[vocabulary.bias] if vocabulary.bias else None
+            look_up[functional.embedding, vocabulary.embedding] = lambda ids, *_, **__: weights[vocabulary.embedding][
+                ids
+            ]
+            project[functional.linear, vocabulary.output] = lambda x, *_, **__: functional.linear(
+                x, weights[vocabulary.output], bias
+            )
+
+        def own(names: Iterable[str]) -> dict[str, Tensor]:
+            return {name: weights[name] for name in names if name not in anatomy.vocabulary_params}
+
+        with cut.bound(own(member.name for member in anatomy.embedding)):
+            x = first = cut.prologue(self.inputs, look_up)[0].detach().requires_grad_()
+        for index, layer in enumerate(cut.layers):
+            call = cut.prologue(self.inputs)[1][index]
+            if not _are_equal(call, whole.calls[index]):
+                return False
+            if self._samples[index] == index:
+                with cut.bound(own(self._owned[index])):
+                    x = call_layer(layer, x, call)
+        with cut.bound(own(member.name for member in anatomy.head)):
+            logits = cut.epilogue(self.inputs, x, project)
+        if distance(logits, whole.logits) > EXACT:
+            return False
+        return distance(torch.autograd.grad(logits, first, noise)[0], gradient.reshape(first.shape)) <= EXACT
+
+    def _with_vocabulary(self, anatomy: Anatomy, uses: "_Uses", whole: Whole) -> Anatomy | None:
+        """Where the ids are looked up once, and the logits are a linear layer's result, scaled or soft-capped."""
+        lookups = [name for name, ids, is_plain in uses.lookups if is_plain and torch.equal(ids, self.inputs.ids)]
+        if not lookups or not uses.projections or [name for name, *_ in uses.lookups].count(lookups[0]) > 1:
+            return None
+        output, bias, shape = uses.projections[-1]
+        if shape != whole.logits.shape or [name for name, *_ in uses.projections].count(output) > 1:
+            return None
+
+        def logits_of(raw: Tensor) -> Tensor:
+            with torch.no_grad():
+                return self.cut.epilogue(
+                    self.inputs, whole.streams[0], {(functional.linear, output): lambda *_, **__: raw.clone()}
+                )
+
+        scale, top = (float(logits_of(torch.full(shape, raw)).median()) for raw in (2.0**-20, 2.0**40))
+        scale, cap = scale * 2**20, top if top < 2**20 else None
+        ramp = 30 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        if (
+            not scale > 0
+            or distance((ramp * scale / cap).tanh() * cap if cap else ramp * scale, logits_of(ramp)) > EXACT
+        ):
+            return None
+        vocabulary = Vocabulary(lookups[0], output, bias, 1.0 if abs(scale - 1) < 1e-6 else scale, cap)
+        return anatomy._replace(vocabulary=vocabulary)
+
+    def _kind(self, index: int, call: Call, reached: set[str], tp_plan: Mapping[str, str]) -> LayerKind:
+        sample = self._samples[index]
+        layer, members = self.cut.layers[sample], self._members(self._owned[sample], self.prefixes[sample], reached)
+        vectors, names = [m.name for m in members if len(m.shape) == 1], {member.name for member in members}
+        # A subclass with a forward of its own, or a parametrized weight, is left to autograd.
+        linears = [n for n, each in layer.named_modules() if type(each) is nn.Linear and f"{n}.weight" in names]
+        splits: dict[str, Split] = {}
+        for pattern, style in tp_plan.items():
+            if (style := _OLD_STYLES.get(style, style)) in get_args(Split):
+                splits |= {n: style for n in linears + vectors if fnmatchcase(n, pattern.partition("*.")[2])}
+        windows = tuple(x.window for x in tree_leaves(call[1:]) if hasattr(x, "is_as_requested"))
+        return LayerKind(type(layer).__name__, members, (*linears,), (*splits.items(),), windows, self._results[index])
+
+    def _members(self, names: Iterable[str], prefix: str, reached: set[str]) -> tuple[Member, ...]:
+        """torch's AdamW does not decay a parameter without a gradient. An expert's is only waiting for tokens."""
+        members = []
+        for name in names:
+            param, own = self.cut.originals[name], name.removeprefix(prefix)
+            decays = name in reached or param.ndim < 2 or "expert" in own or any(map(str.isdigit, own.split(".")))
+            members.append(
+                Member(own, tuple(param.shape), "frozen" if not param.requires_grad else "adamw" if decays else "adam")
+            )
+        return tuple(member for member in members if math.prod(member.shape))
+
+    def _reached(self, result: Tensor) -> set[str]:
+        """The parameters that a gradient reaches from there."""
+        seen, waiting = set(), [result.grad_fn]
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                seen.add(node)
+                waiting += [earlier for earlier, _ in node.next_functions]
+        leaves = {id(getattr(node, "variable", None)) for node in seen}
+        return {name for name, weight in self.weights.items() if id(weight) in leaves}
+
+
+class _Uses(TorchFunctionMode):
+    """The lookups and the linear layers that a run makes, by the names of their weights."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self._names = {id(weight): name for name, weight in weights.items()}
+        self.lookups: list[tuple[str, Tensor, bool]] = []
+        self.projections: list[tuple[str, str | None, torch.Size]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, keys = func(*args, **kwargs or {}), kwargs or {}
+        if (
+            func in (functional.embedding, functional.linear)
+            and len(args) > 1
+            and (name := self._names.get(id(args[1])))
+        ):
+            if func is functional.embedding:
+                self.lookups.append((name, args[0], not (keys.get("max_norm") or keys.get("scale_grad_by_freq"))))
+            else:
+                self.projections.append((name, self._names.get(id([*args, keys.get("bias")][2])), result.shape))
+        return result
+
+
+def _find_stack(module: nn.Module) -> tuple[str, ...]:
+    """The prefixes of the layers: the members of the largest list of modules, in the text model if there are others."""
+    root = module.get_decoder() if hasattr(getattr(module, "config", None), "vision_config") else module  # type: ignore[operator]
+    inside = set(root.modules())
+    lists = {name: each for name, each in module.named_modules() if isinstance(each, nn.ModuleList | nn.Sequential)}
+    sizes = {name: sum(p.numel() for p in each.parameters()) for name, each in lists.items() if name and each in inside}
+    if not any(sizes.values()):
+        raise Uncuttable("it keeps no layers in an nn.ModuleList")
+    name = max(sizes, key=lambda name: sizes[name])
+    return tuple(f"{name}.{key}." for key in lists[name]._modules)
+
+
+def _aliases(module: nn.Module) -> dict[str, str]:
+    first = {id(param): name for name, param in module.named_parameters()}
+    return {name: first[id(p)] for name, p in module.named_parameters(remove_duplicate=False) if first[id(p)] != name}
+
+
+def _layer_of(name: str, prefixes: Iterable[str]) -> str | None:
+    return next((prefix for prefix in prefixes if name.startswith(prefix)), None)
+
+
+def _are_equal(ours: Call, theirs: Call) -> bool:
+    """In their tensors and their plain values."""
+    sides = [
+        [x for x in tree_leaves(call[1:]) if isinstance(x, Tensor | int | float | str | None)]
+        for call in (ours, theirs)
+    ]
+    return len(sides[0]) == len(sides[1]) and all(
+        torch.equal(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else type(a) is type(b) and a == b
+        for a, b in zip(*sides, strict=True)
+    )

@@ -1,0 +1,66 @@
+"""A skeleton that runs on a few tokens on the CPU, with weights that are random and take little memory."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from meshwright.comm.group import Group
+from meshwright.comm.ledger import Ledger
+from meshwright.models.wrapped.cut import Cut, Inputs
+from meshwright.parallel import attention
+from meshwright.parallel.autograd import Frame, within
+from meshwright.parallel.masks import AttentionMasks
+
+CPU = torch.device("cpu")
+TOKENS = 12
+EXACT, CLOSE = 1e-5, 1e-3
+"""Relative distances: for the same kernels in another order of calls, and for other kernels."""
+_PERIOD = 1_000_003
+
+
+def random_weights(cut: Cut, names: Iterable[str]) -> dict[str, Tensor]:
+    """Leaves near the module's own start. The large ones are all views of one pool, the size of the largest."""
+    generator, originals = torch.Generator().manual_seed(0), {name: cut.originals[name].detach() for name in names}
+    widths = sorted(min(x.shape[-2:]) for x in originals.values() if x.ndim > 1) or [1]
+    std = widths[len(widths) // 2] ** -0.5
+    largest = max((x.numel() for x in originals.values() if x.is_meta), default=0)
+    period = torch.randn(_PERIOD * bool(largest), generator=generator).mul_(std)
+    pool, weights = period.repeat(math.ceil(largest / _PERIOD) + 1), {}
+    for number, (name, x) in enumerate(originals.items()):
+        if x.is_meta:
+            weights[name] = pool[number * 4096 % (_PERIOD - 3) :][: x.numel()].view(x.shape).detach()
+        else:
+            # Zeros and ones would hide a part that is misplaced or left out.
+            weights[name] = x.float() + torch.randn(x.shape, generator=generator) * (std if x.ndim > 1 else 0.1)
+    return {name: x.requires_grad_() for name, x in weights.items()}
+
+
+def random_inputs(vocab: int, sequences: int = 2, tokens: int = TOKENS) -> Inputs:
+    """The lowest ids are often special, and a padding token has no gradient."""
+    return Inputs(
+        torch.randint(min(8, vocab // 2), vocab, (sequences, tokens), generator=torch.Generator().manual_seed(0))
+    )
+
+
+@contextmanager
+def on_one_rank(tp: Group | None = None, stand_in: attention.Attend | None = None) -> Iterator[None]:
+    alone = Group("alone", [0], 0, None, Ledger())
+    outer, attention.stand_in = attention.stand_in, stand_in
+    try:
+        with within(Frame({"tp": tp or alone, "cp": alone}, AttentionMasks(alone, CPU))), torch.random.fork_rng([]):
+            yield
+    finally:
+        attention.stand_in = outer
+
+
+def distance(actual: Tensor, expected: Tensor) -> float:
+    """Relative and by norm. It is infinite for a NaN, or for another shape."""
+    if actual.shape != expected.shape:
+        return math.inf
+    # Some models give tokens that they never predict a logit of minus infinity, or nearly.
+    actual, expected = (x.detach().double().clamp(min=-1e6) for x in (actual, expected))
+    size = expected.where(expected > -1e6, 0).norm().clamp(min=1e-30)
+    return float(((actual - expected).norm() / size).nan_to_num(math.inf))
