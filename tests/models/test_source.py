@@ -44,7 +44,9 @@ def test_a_hub_name_downloads_only_what_is_asked_for(folder, monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     assert open_source("owner/name-1.5", "tokenizer.json").folder == folder
-    assert asked == {"owner/name-1.5": ["config.json", "generation_config.json", "tokenizer.json"]}
+    assert asked == {
+        "owner/name-1.5": ["config.json", "generation_config.json", "*processor_config.json", "tokenizer.json"]
+    }
 
 
 def test_a_hub_failure_is_one_short_message(monkeypatch):

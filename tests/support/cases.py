@@ -1,6 +1,7 @@
 """Running a few steps on a layout, and putting what all ranks hold side by side with the oracle."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -48,24 +49,30 @@ class Case:
     train: dict = field(default_factory=dict)
     """Further settings of that section."""
     mask_at: int | None = None
+    model: dict = field(default_factory=dict)
+    """Further settings of that section."""
+    spec: object = None
+    """The opened model, which spares every rank the probe of a wrapped one."""
 
     def config(self):
         return RunConfig(
-            model={"source": self.source, "dropout": self.dropout},
+            model={"source": self.source, "dropout": self.dropout, **self.model},
             data={"seq_len": self.steps[0][0][0].shape[1]},
             train={"precision": self.precision, "seed": self.seed, **self.train},
             optimizer=OPTIMIZER | {"clip": self.clip, "schedule": "constant"},
         )
 
+    def opened(self):
+        return replace(self, spec=open_model_source(self.config().model).spec)
+
     def build(self, device):
-        config = self.config()
-        source = open_model_source(config.model)
+        config, spec = self.config(), self.spec or self.opened().spec
         for tokens, _ in self.steps[0]:
-            check_layout(self.layout, source.spec, tokens.shape[1], len(tokens))
-        mesh = build_mesh(self.layout, source.spec, device)
-        pretrained = None if self.init == "random" else open_pretrained(source.folder, source.spec)
-        trainer = Trainer(config, source.spec, mesh, pretrained)
-        trainer.parameters.load(pretrained or source.spec.random_weights(self.seed))
+            check_layout(self.layout, spec, tokens.shape[1], len(tokens))
+        mesh = build_mesh(self.layout, spec, device)
+        pretrained = None if self.init == "random" else open_pretrained(Path(self.source), spec)
+        trainer = Trainer(config, spec, mesh, pretrained)
+        trainer.parameters.load(pretrained or spec.random_weights(self.seed))
         return mesh, trainer
 
     def batch(self, mesh, step):
@@ -75,9 +82,11 @@ class Case:
             micro_batches += cut_micro_batches(mesh, tokens[rows], labels[rows], rows, step, self.mask_at)
         return Batch(step, micro_batches, sum(int((labels != -100).sum()) for _, labels in parts))
 
-    def expected(self):
+    def expected(self, module=None):
         settings = {key: value for key, value in OPTIMIZER.items() if key != "lr"} | {"end_id": self.mask_at}
-        return train_reference(self.source, self.steps, [OPTIMIZER["lr"]] * len(self.steps), self.clip, **settings)
+        return train_reference(
+            module or self.source, self.steps, [OPTIMIZER["lr"]] * len(self.steps), self.clip, **settings
+        )
 
 
 def held_pieces(trainer, buffers):
@@ -152,3 +161,23 @@ def assert_matches_oracle(pool, case, tolerance=1e-5):
     assert_close_by_norm(observed.tensors["grad"], expected.grads, tolerance)
     assert_close_by_norm(observed.tensors["weight"], expected.weights, tolerance)
     return observed
+
+
+def as_stored(case, tensors):
+    """Fused as the family's files, and so transformers' own parameters, have them."""
+    groups = case.opened().spec.arrange().trained
+    return {name: torch.cat([tensors[part] for part in group.params]) for group in groups for name in group.tensors}
+
+
+def assert_near_oracle(observed, expected, tolerance=1e-5):
+    """For any model. A gradient that is zero by symmetry, such as a key bias's, is held to the others' size."""
+    assert observed.losses == pytest.approx(expected.losses, rel=tolerance)
+    assert observed.grad_norms == pytest.approx(expected.grad_norms, rel=tolerance)
+    for ours, theirs in ((observed.tensors["grad"], expected.grads), (observed.tensors["weight"], expected.weights)):
+        assert ours.keys() <= theirs.keys()
+        least = torch.cat([tensor.flatten() for tensor in theirs.values()]).norm() / len(theirs)
+        assert not any(expected.grads[name].any() for name in theirs.keys() - ours.keys())
+        errors = {
+            name: float((ours[name] - theirs[name]).norm() / theirs[name].norm().clamp(min=least)) for name in ours
+        }
+        assert {name: error for name, error in errors.items() if not error <= tolerance} == {}

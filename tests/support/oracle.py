@@ -1,5 +1,6 @@
 """The independent oracle: transformers and stock AdamW in one process. It uses nothing of Meshwright."""
 
+import copy
 from dataclasses import dataclass
 
 import torch
@@ -40,14 +41,46 @@ MODELS = {
     "qwen2-tied": ("qwen2", {"num_key_value_heads": 2, "tie_word_embeddings": True, "vocab_size": 257}),
     "qwen3": ("qwen3", {"num_attention_heads": 5, "num_key_value_heads": 1}),
 }
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "beta_fast": 2.0, "beta_slow": 0.1}
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.2], "long_factor": [1.5, 3.0, 9.0]}
+_MULTIPLIERS = {
+    "embedding_multiplier": 12,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.05,
+    "logits_scaling": 8,
+}
+LOOK_ALIKES = {
+    "window": ("mistral", {"sliding_window": 5}),
+    "alternate-windows": (
+        "ministral",
+        {"sliding_window": 13, "layer_types": ["sliding_attention", "full_attention"] * 2 + ["sliding_attention"]},
+    ),
+    "late-windows-yarn": (
+        "qwen3",
+        {"use_sliding_window": True, "sliding_window": 2, "max_window_layers": 3, "rope_parameters": _YARN},
+    ),
+    "granite": ("granite", _MULTIPLIERS | {"tie_word_embeddings": True, "mlp_bias": True}),
+    "phi3": ("phi3", {"pad_token_id": 0, "eos_token_id": 1, "sliding_window": 9, "partial_rotary_factor": 0.5}),
+    "phi3-longrope": (
+        "phi3",
+        {
+            "pad_token_id": 0,
+            "eos_token_id": 1,
+            "hidden_size": 48,
+            "partial_rotary_factor": 0.75,
+            "original_max_position_embeddings": 16,
+            "rope_parameters": _LONGROPE,
+        },
+    ),
+}
 
 
 def save_random_model(name, folder, **changes):
     import transformers
 
-    family, keys = MODELS[name]
+    family, keys = (MODELS | LOOK_ALIKES)[name]
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **_SIZES | keys | changes)
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(_SIZES | keys | changes))
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         # Ones and zeros would hide a norm weight or a bias that is misplaced or left out.
@@ -75,11 +108,15 @@ def split_documents(tokens, labels, end_id):
         yield from zip(own_tokens[None].tensor_split(cuts, 1), own_labels[None].tensor_split(cuts, 1), strict=True)
 
 
+def logits_of(model, tokens):
+    return model(input_ids=tokens, use_cache=False).logits if hasattr(model, "config") else model(tokens)
+
+
 def summed_loss(model, tokens, labels, end_id=None):
     """With `end_id`, the model sees each document alone."""
     if end_id is not None:
         return sum(summed_loss(model, *document) for document in split_documents(tokens, labels, end_id))
-    return torch.nn.functional.cross_entropy(model(tokens).logits.flatten(0, 1), labels.flatten(), reduction="sum")
+    return torch.nn.functional.cross_entropy(logits_of(model, tokens).flatten(0, 1), labels.flatten(), reduction="sum")
 
 
 @dataclass
@@ -92,11 +129,11 @@ class Expected:
 
 
 def train_reference(folder, steps, lrs, clip, betas, eps, weight_decay, end_id=None):
-    """`steps` holds, for each step, a list of (tokens, labels)."""
-    model = load_model(folder)
+    """`steps` holds, for each step, a list of (tokens, labels). A module may stand in place of the folder."""
+    model = folder if isinstance(folder, torch.nn.Module) else load_model(folder)
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": weight_decay},
-        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, betas=betas, eps=eps, foreach=False)
     expected = Expected([], [], {}, {})
@@ -107,7 +144,9 @@ def train_reference(folder, steps, lrs, clip, betas, eps, weight_decay, end_id=N
         loss.backward()
         expected.losses.append(loss.item())
         expected.grad_norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), clip or torch.inf).item())
-        expected.grads = expected.grads or {name: p.grad.clone() for name, p in model.named_parameters()}
+        expected.grads = expected.grads or {
+            name: torch.zeros_like(p) if p.grad is None else p.grad.clone() for name, p in model.named_parameters()
+        }
         for group in optimizer.param_groups:
             group["lr"] = lr
         optimizer.step()

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
@@ -26,6 +26,10 @@ class ModelSpec(ABC):
     vocab: int
     max_positions: int
     takes_sequence_parallel = True
+
+    def __getstate__(self) -> dict[str, object]:
+        """Without what is cached, which refers back to the model."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}  # type: ignore[arg-type]
 
     @property
     def fp32_stream(self) -> bool:
