@@ -66,7 +66,7 @@ class Shape:
 class BareStep:
     """Each call trains on the same random batch, and returns the loss and the gradient's norm."""
 
-    def __init__(self, shape, *settings, device=CPU):
+    def __init__(self, shape, *settings, device=CPU, weights=None):
         with shape.settings() as words:
             self.config = RunConfig.load(None, *words, "train.precision=fp32", "optimizer.schedule=constant", *settings)
             self.model = open_model_source(self.config.model).spec
@@ -77,7 +77,7 @@ class BareStep:
         self.layout, global_batch = simplest_layout(self.config.layout), self.config.train.global_batch
         check_layout(self.layout, self.model, shape.seq_len, global_batch)
         self.mesh = build_mesh(self.layout, self.model, device)
-        self.weights = self.model.random_weights(self.config.train.seed)
+        self.weights = weights or self.model.random_weights(self.config.train.seed)
         self._trainer = Trainer(self.config, self.model, self.mesh)
         self._trainer.parameters.load(self.weights)
         ids = torch.randint(shape.vocab, (global_batch, shape.seq_len + 1), generator=torch.Generator().manual_seed(0))

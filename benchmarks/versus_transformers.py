@@ -20,7 +20,7 @@ from meshwright.spec.params import whole_box
 
 SHAPES = {
     "small": Shape(576, 8, 1536, heads=9, kv_heads=3, vocab=8192, seq_len=512),
-    "smollm2": Shape(576, 30, 1536, heads=9, kv_heads=3, vocab=49_152, seq_len=512, tied_embedding=True),
+    "smollm2": Shape(576, 30, 1536, heads=9, kv_heads=3, vocab=49_152, seq_len=512, tied=True),
 }
 TARGETS, TOLERANCES = {"bf16": 1.15, "fp32": 1.10}, {"bf16": 3e-2, "fp32": 1e-3}
 WARM_UP_STEPS = 2
@@ -64,8 +64,8 @@ def compare(shape, precision, rounds):
     return turns.seconds, turns.speed_up("ours", "theirs"), difference
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def parse_and_set_up(description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--precisions", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--rounds", type=int, default=11)
@@ -77,6 +77,11 @@ def main():
     # `train` does this for itself. Here it speeds up both sides.
     keep_freed_memory()
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    return options
+
+
+def main():
+    options = parse_and_set_up(__doc__)
     print(f"{'':14}{'Meshwright':>11}{'transformers':>14}{'speed-up':>10}{'middle half':>14}{'results differ by':>19}")
     failed = False
     for name in options.shapes:

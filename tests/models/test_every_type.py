@@ -18,8 +18,8 @@ def outcome(pool, model_type, folder):
     """One of exact, refused and unbuilt. Anything else fails."""
     try:
         save_small_model(model_type, folder)
-    except NotShrunk:
-        return "unbuilt"
+    except NotShrunk as error:
+        return f"unbuilt: {error}"
     try:
         case = Case(
             folder, Layout(micro_batch=2), random_steps(1, 2), model={"implementation": "transformers"}

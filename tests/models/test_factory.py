@@ -91,11 +91,10 @@ def _peak_on_rank(device, case):
 
 def test_memory_falls_as_planned(pool):
     peaks = []
-    for layout in (Layout(zero=0), Layout(pp=2, zero=0), Layout(pp=2, dp=2, zero=1), Layout(pp=2, dp=2, zero=3)):
+    for layout in (Layout(zero=0), Layout(pp=2, zero=0), Layout(pp=2, dp=2, zero=3), Layout(pp=2, dp=4, zero=3)):
         case = case_of(f"{MODULES}:wide", layout, random_steps(1, 4, 32))
-        peaks.append(max(pool.run(layout.devices, _peak_on_rank, case)))
         planned = peak_memory(Workload(case.spec, 32, 4, "fp32"), layout, "cpu").total_bytes
-        print(layout, planned, peaks[-1], planned / peaks[-1])
+        peaks.append(max(pool.run(layout.devices, _peak_on_rank, case)))
         assert planned == pytest.approx(peaks[-1], rel=0.05)
     assert peaks == sorted(peaks, reverse=True)
 

@@ -94,9 +94,19 @@ def save_random_model(name, folder, **changes):
 def load_model(folder):
     import transformers
 
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    config = transformers.AutoConfig.from_pretrained(folder)
+    kind = (
+        getattr(transformers, config.architectures[0])
+        if hasattr(config, "vision_config")
+        else transformers.AutoModelForCausalLM
+    )
+    model, report = kind.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
+    for module in model.modules():
+        # It is built frozen, and loading forgets that.
+        if "Sinusoidal" in type(module).__name__:
+            module.requires_grad_(False)
     assert not any(report.values()), report
     return model
 

@@ -1,5 +1,6 @@
 """How long a step takes, and where the time goes."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -176,7 +177,7 @@ def _compute_s(workload: Workload, layout: Layout, cluster: Cluster, block: int,
     """With any wait for the host, which gains `extra_s` in a layer from traffic and recomputation."""
     factor = slowest_device(cluster.device, layout)
     if 1 <= block <= workload.model.layers:
-        launches_s, layer_s = host_s(workload, layout, done.cost), sum(done.passes)
+        launches_s, layer_s = host_s(workload, layout, done.cost), sum(done.passes) or math.inf
         # A GPU works while the host launches. A CPU is its own host.
         is_cpu = cluster.device.type == "cpu"
         factor = 1 + launches_s / layer_s if is_cpu else max(factor, (launches_s - extra_s) / layer_s)

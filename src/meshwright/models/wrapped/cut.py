@@ -108,7 +108,7 @@ class Cut:
                 held.update({key: x if x.is_meta else x.to(device) for key, x in kept.items()})  # type: ignore[misc]
         self.layers: list[nn.Module] = []
         self._results: Sequence[int] = ()
-        self._on_layer: Callable[[int, Tensor, Call], Any] = lambda *_: None
+        self._on_layer: list[Callable[[int, Tensor, Call], Any]] = []
         self._keywords = inspect.signature(module.forward).parameters
 
     @classmethod
@@ -142,7 +142,7 @@ class Cut:
         self, inputs: Inputs, on_layer: Callable[[int, Tensor, Call], Any], hooks: Mapping[Any, Hook] = {}
     ) -> Tensor:
         """The logits. `hooks` take the place of a function's calls with the placeholder of one name as its weight."""
-        self._on_layer, keywords = on_layer, dict[str, Any]()
+        keywords = dict[str, Any]()
         if inputs.positions is not None:
             keywords["position_ids"] = inputs.positions
         if not self._origin.factory:
@@ -153,12 +153,15 @@ class Cut:
             if "token_type_ids" in self._keywords and hasattr(self.module.config, "vision_config"):
                 keywords["token_type_ids"] = torch.zeros_like(inputs.ids)
         by_weight = {(function, id(self.placeholders[name])): hook for (function, name), hook in hooks.items()}
-        with _Tables(by_weight, self._placeholder_ids), self.autocast():
-            result = (
-                self.module(inputs.ids, **keywords)
-                if self._origin.factory
-                else self.module(input_ids=inputs.ids, **keywords)
-            )
+        args, keywords = (
+            ((inputs.ids,), keywords) if self._origin.factory else ((), keywords | {"input_ids": inputs.ids})
+        )
+        self._on_layer.append(on_layer)
+        try:
+            with _Tables(by_weight, self._placeholder_ids), self.autocast():
+                result = self.module(*args, **keywords)
+        finally:
+            self._on_layer.pop()
         return stream_of(getattr(result, "logits", result))
 
     def prologue(self, inputs: Inputs, hooks: Mapping[Any, Hook] = {}) -> tuple[Tensor, list[Call]]:
@@ -194,7 +197,7 @@ class Cut:
 
     def _stub(self, index: int, first: str, *args: Any, **kwargs: Any) -> Any:
         x, args = (args[0], args[1:]) if args else (kwargs.pop(first), ())
-        return self._on_layer(index, x, Call(x.shape, args, kwargs))
+        return self._on_layer[-1](index, x, Call(x.shape, args, kwargs))
 
     def _bind(self, values: Mapping[str, Tensor]) -> None:
         for name, value in values.items():

@@ -1,6 +1,7 @@
 """From a config or a factory to a `Wrapped` whose cut has been checked, or to a refusal that says why."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +23,9 @@ _USUAL_POSITIONS = 2048
 def open_wrapped(origin: Origin) -> Wrapped:
     try:
         with on_one_rank(), torch.enable_grad():
-            return _examine(*_best_attention(origin))
+            origin = origin if origin.factory else _with_best_attention(origin)
+            with closing(Probe(origin)) as probe:
+                return _examine(origin, probe)
     except Uncuttable as fault:
         raise InputError(f"{origin.name} cannot be cut into blocks: {fault}.") from None
     except InputError:
@@ -31,29 +34,26 @@ def open_wrapped(origin: Origin) -> Wrapped:
         raise InputError(f"{origin.name} fails on a batch of {TOKENS} tokens: {describe_error(error)}.") from error
 
 
-def _best_attention(origin: Origin) -> tuple[Origin, Probe]:
+@torch.no_grad()
+def _with_best_attention(origin: Origin) -> Origin:
     """Ours, or else torch's, where the model then gives the logits that transformers' plain attention gives."""
-    if origin.factory:
-        return origin, Probe(origin)
     from meshwright.models.wrapped.from_transformers import OURS, Causal
 
-    with torch.no_grad():
-        plain = Probe(origin)
-        expected = plain.run_whole(plain.inputs).logits
-        del plain
-        # transformers' form of torch's attention passes over a soft cap, which a few tokens would not show.
-        for attention in (OURS, "sdpa")[: 1 if "softcap" in origin.config else 2]:
-            try:
-                probe = Probe(other := replace(origin, attention=attention))
-                whole = probe.run_whole(probe.inputs)
-                masks = [x for x in tree_leaves([call[1:] for call in whole.calls]) if isinstance(x, Causal)]
-                is_used = attention != OURS or (masks and all(mask.is_as_requested() for mask in masks))
-                if is_used and distance(whole.logits, expected) <= CLOSE:
-                    return other, probe
-                del probe, whole
-            except Exception:  # A model refuses an attention function, or fails with it, in its own way.
-                continue
-    return origin, Probe(origin)
+    def run(attention: str) -> Whole:
+        with closing(Probe(replace(origin, attention=attention))) as probe:
+            return probe.run_whole(probe.inputs)
+
+    expected = run(origin.attention).logits
+    # transformers' form of torch's attention passes over a soft cap, which a few tokens would not show.
+    for attention in (OURS,) if "softcap" in origin.config else (OURS, "sdpa"):
+        # A model refuses an attention function, or fails with it, in its own way.
+        with suppress(Exception):
+            whole = run(attention)
+            masks = [x for x in tree_leaves([call[1:] for call in whole.calls]) if isinstance(x, Causal)]
+            is_used = attention != OURS or (masks and all(mask.is_as_requested() for mask in masks))
+            if is_used and distance(whole.logits, expected) <= CLOSE:
+                return replace(origin, attention=attention)
+    return origin
 
 
 def _examine(origin: Origin, probe: Probe) -> Wrapped:

@@ -1,6 +1,7 @@
 """Finding where a module can be cut, and checking on a few tokens that the cut computes what the whole module does."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, get_args
@@ -19,6 +20,7 @@ from meshwright.models.wrapped.specimen import CPU, EXACT, distance, random_inpu
 _MOST_RUN_ELEMENTS = 5 * 10**8
 """In a larger model only the first two layers of each kind run. The others pass their input on, cut or uncut."""
 _FEWEST_IDS = 64
+_TOWER = re.compile("vision|visual|image|audio")
 _OLD_STYLES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
 
 
@@ -49,6 +51,11 @@ class Probe:
         self.weights = random_weights(cut, [name for name in cut.originals if name not in skipped])
         tables = [len(each.weight) for each in module.modules() if isinstance(each, nn.Embedding)]
         self.inputs = random_inputs(min(_FEWEST_IDS, max(tables, default=2)))
+
+    def close(self) -> None:
+        """The stubs make a cycle, which would keep the weights until Python's collector runs."""
+        self.weights.clear()
+        self.cut.originals.clear()
 
     def _choose_samples(self) -> list[int]:
         """For each layer, itself if it runs, and else a like one that does."""
@@ -238,11 +245,10 @@ class _Uses(TorchFunctionMode):
 
 
 def _find_stack(module: nn.Module) -> tuple[str, ...]:
-    """The prefixes of the layers: the members of the largest list of modules, in the text model if there are others."""
-    root = module.get_decoder() if hasattr(getattr(module, "config", None), "vision_config") else module  # type: ignore[operator]
-    inside = set(root.modules())
+    """The prefixes of the layers: the members of the largest list of modules outside any tower."""
     lists = {name: each for name, each in module.named_modules() if isinstance(each, nn.ModuleList | nn.Sequential)}
-    sizes = {name: sum(p.numel() for p in each.parameters()) for name, each in lists.items() if name and each in inside}
+    lists = {name: each for name, each in lists.items() if name and not _TOWER.search(name)}
+    sizes = {name: sum(param.numel() for param in each.parameters()) for name, each in lists.items()}
     if not any(sizes.values()):
         raise Uncuttable("it keeps no layers in an nn.ModuleList")
     name = max(sizes, key=lambda name: sizes[name])
