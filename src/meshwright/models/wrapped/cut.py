@@ -109,7 +109,6 @@ class Cut:
         self.layers: list[nn.Module] = []
         self._results: Sequence[int] = ()
         self._on_layer: list[Callable[[int, Tensor, Call], Any]] = []
-        self._keywords = inspect.signature(module.forward).parameters
 
     @classmethod
     def along(
@@ -150,8 +149,6 @@ class Cut:
             if inputs.positions is not None:
                 # Else transformers takes a jump in the positions for the start of a document.
                 keywords["attention_mask"] = torch.ones_like(inputs.ids)
-            if "token_type_ids" in self._keywords and hasattr(self.module.config, "vision_config"):
-                keywords["token_type_ids"] = torch.zeros_like(inputs.ids)
         by_weight = {(function, id(self.placeholders[name])): hook for (function, name), hook in hooks.items()}
         args, keywords = (
             ((inputs.ids,), keywords) if self._origin.factory else ((), keywords | {"input_ids": inputs.ids})

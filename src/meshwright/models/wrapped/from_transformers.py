@@ -67,7 +67,9 @@ class Causal:
     """What transformers asked for."""
 
     def is_as_requested(self) -> bool:
-        """A few tokens cannot show a window's width, so that must be the config's own."""
+        """A few tokens cannot show a window's width, so that must be the config's own, with nothing laid over it."""
+        if self.request.get("use_vmap"):
+            return False
         at, zero = torch.arange(self.request["q_length"]), torch.zeros(1, 1, dtype=torch.int64)
         distance = at[:, None] - at
         band = (distance >= 0) & (distance < (self.window or len(at)))
