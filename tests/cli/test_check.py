@@ -19,7 +19,7 @@ def test_a_sound_layout_passes_with_the_step_split_up(words):
     for expected in ("compute", "tensor traffic", "data-parallel traffic", "waiting for data", "optimizer", "Saved"):
         assert expected in text
     assert "PASSED: MFU is" in text
-    assert "35% line does not apply" in text
+    assert "MFU is not judged" in text
 
 
 @pytest.mark.parametrize(

@@ -49,8 +49,8 @@ _PARTICULAR = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8, "n_groups": 2},
     "zaya": {"num_experts_per_tok": 1},
-    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 16}},
     "llama4_vision_model": {"vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32},
+    "gemma4_unified_text": {"global_head_dim": 16},
     "xmod": {"default_language": "en_XX"},
     "gemma4_text": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 101, "global_head_dim": 16},
 }

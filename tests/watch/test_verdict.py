@@ -48,7 +48,7 @@ def test_a_bad_layout_that_meets_its_own_plan_is_shown_the_better_one():
 
 def test_the_line_does_not_apply_to_a_model_that_cannot_fill_the_card():
     small = verdict("model.source=tiny", "data.seq_len=64")
-    assert (small.passed, small.mfu < 0.05, "does not apply" in small.message) == (True, True, True)
+    assert (small.passed, small.mfu < 0.05, "not judged" in small.message) == (True, True, True)
 
 
 @pytest.mark.parametrize(("preempted_s", "kind"), [(0.0, "slowdown"), (0.5, "crowded")])

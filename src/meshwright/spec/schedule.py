@@ -77,14 +77,14 @@ def _with_weight_passes(order: list[Pass], lag: int) -> Iterator[Pass]:
 
     Rank r runs r fewer micro-batches ahead than rank 0, so with a lag of r none holds more than rank 0 does.
     """
-    postponed: deque[Pass] = deque()
+    deferred: deque[Pass] = deque()
     for current in order:
         yield current
         if current.phase == Phase.BACKWARD:
-            postponed.append(current._replace(phase=Phase.WEIGHTS))
-            if len(postponed) > lag:
-                yield postponed.popleft()
-    yield from postponed
+            deferred.append(current._replace(phase=Phase.WEIGHTS))
+            if len(deferred) > lag:
+                yield deferred.popleft()
+    yield from deferred
 
 
 def forwards_ahead(schedule: PipelineSchedule, pp: int, virtual_stages: int, micro_batches: int, rank: int) -> int:

@@ -1,4 +1,4 @@
-"""When to save. Rank 0 decides, and the others hear of it at the step's roll call."""
+"""When to save. Rank 0 decides, and tells the others in its report of the step."""
 
 import statistics
 from collections import deque

@@ -77,12 +77,10 @@ def give_verdict(
             f"The plan gives {predicted_mfu(request, best):.0%} with {other}." if other else _REMEDIES["compute"]
         )
 
-    line = f"{'below' if is_low else 'above'} the {MFU_LINE:.0%} line"
+    judgement = f"That is {'below' if is_low else 'above'} the {MFU_LINE:.0%} that a well-tuned job reaches."
     if not line_applies:
-        line = (
-            f"the {MFU_LINE:.0%} line does not apply to {'so small a job' if is_known else 'this device or precision'}"
-        )
-    message = f"MFU is {mfu:.1%} in {window.steps}, and the plan says {planned_mfu:.1%}; {line}."
+        judgement = f"MFU is not judged {'in so small a job' if is_known else 'on this device or in this precision'}."
+    message = f"MFU is {mfu:.1%} in {window.steps}, and the plan says {planned_mfu:.1%}. {judgement}"
     if not plan_applies:
         why = (
             "the cores are shared"
