@@ -15,11 +15,13 @@ from tests.support.cases import (
     Case,
     assert_close_by_norm,
     assert_matches_oracle,
+    assert_near_oracle,
     document_steps,
     observe,
     random_steps,
 )
 from tests.support.tiers import first_tier
+from tests.support.zoo import save_small_model
 
 # Every rank compiles its kernels.
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1200)]
@@ -51,6 +53,22 @@ FP32_TOLERANCE = 5e-5
 )
 def test_fp32_equals_the_oracle(ranks, model_folder, model, layout):
     assert_matches_oracle(ranks, Case(model_folder(model), layout, random_steps(batch=8), clip=0.5), FP32_TOLERANCE)
+
+
+def test_sliding_windows_through_the_ring(ranks, model_folder):
+    assert_matches_oracle(
+        ranks, Case(model_folder("alternate-windows"), Layout(cp=2, micro_batch=2), random_steps(batch=4))
+    )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "precision", "tolerance"),
+    first_tier([("gemma3_text", "bf16", 0.1), ("gemma2", "fp32", 1e-5)], every=2),
+)
+def test_a_wrapped_model(ranks, tmp_path, model_type, precision, tolerance):
+    layout = Layout(tp=2, cp=2, zero=3, sequence_parallel=False, recompute="selective")
+    case = Case(save_small_model(model_type, tmp_path), layout, random_steps(batch=2), precision=precision).opened()
+    assert_near_oracle(observe(ranks, case), case.expected(), tolerance)
 
 
 def test_dropout_is_the_same_on_another_layout(ranks, model_folder):

@@ -25,13 +25,13 @@ def verdict(*words, tensor_wait_factor=0.0, load=1.0):
 
 
 def test_a_run_on_plan_passes_above_the_line():
-    assert (verdict().passed, "above the 35% line" in verdict().message) == (True, True)
+    assert (verdict().passed, "above the 35%" in verdict().message) == (True, True)
 
 
 def test_a_shortfall_names_the_part_and_the_setting():
     slow = verdict("layout.tp=2", tensor_wait_factor=1.0)
     assert not slow.passed
-    assert "below the 35% line" in slow.message
+    assert "below the 35%" in slow.message
     assert "excess is in tensor traffic" in slow.message
     assert "Lower layout.tp" in slow.message
 

@@ -32,6 +32,6 @@ def describe_error(error: BaseException) -> str:
 
 
 def _is_ours(filename: str) -> bool:
-    """Or Python's or torch's, where the line would tell the user nothing."""
+    """Whether a file is Meshwright's, Python's or torch's, where a line would tell the user nothing."""
     path = Path(filename)
     return filename.startswith("<") or "torch" in path.parts or path.parent == _STDLIB or path.is_relative_to(_PACKAGE)

@@ -1,5 +1,6 @@
 """Who gets what: widths over tensor ranks, tokens over context ranks, blocks over stages."""
 
+import math
 from bisect import bisect_left
 from functools import lru_cache, partial
 from itertools import accumulate, pairwise
@@ -69,11 +70,12 @@ def stage_blocks(model: ModelSpec, seq_len: int, stages: int) -> tuple[range, ..
     slowest = bisect_left(
         range(ends[-1] + head), True, head, key=lambda most: fit(first_in_last(most), stages - 1, most)
     )
-    cuts = [first_in_last(slowest)]
+    cuts, unit = [first_in_last(slowest)], math.gcd(*ends)
+    limits = range(0, slowest + 1, unit)
     for earlier in range(stages - 2, 0, -1):
         # The layers that are left are again spread as evenly as they can be.
         stop = cuts[-1]
-        least = bisect_left(range(slowest), True, key=partial(fit, stop, earlier + 1))
+        least = unit * bisect_left(limits, True, key=partial(fit, stop, earlier + 1))
         cuts.append(min(stop - 1, max(earlier - 1, bisect_left(ends, ends[stop] - least))))
     bounds = [0, *(cut + 1 for cut in reversed(cuts)), model.layers + 2]
     return tuple(range(start, stop) for start, stop in pairwise(bounds))
