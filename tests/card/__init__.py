@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+import torch.utils.checkpoint
 
 from meshwright.ops.fusion import compiled_form
 from tests.card import graphs, libraries, nccl, streams, tensors
@@ -54,6 +55,9 @@ _REPLACEMENTS = nccl.REPLACEMENTS | {
         "can_use_flash_attention": partial(libraries.takes, cudnn=False),
     },
     torch: {"compile": graphs.compile_as_one_kernel},
+    torch.autograd: {"_engine_run_backward": tensors.run_backward},
+    # Its hook for saved tensors runs inside a kernel, where the device reads as the CPU.
+    torch.utils.checkpoint: {"_allowed_determinism_checks_to_fns": {"default": torch.Tensor.size}},
     torch.compiler: {"is_compiling": lambda: graphs.compiler.is_inside, "set_stance": graphs.set_stance},
     threading.Thread: {"_bootstrap_inner": _in_card_mode},
 }

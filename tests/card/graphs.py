@@ -51,8 +51,10 @@ class _Compiler(threading.local):
 compiler = _Compiler()
 
 
-def compile_as_one_kernel(function, **options):
-    """Like Dynamo, it compiles again for every new shape, layout and constant."""
+def compile_as_one_kernel(function, fullgraph=False, **options):
+    """Like Dynamo, it compiles again for every new shape, layout and constant. A wrapped layer stays as it is."""
+    if not fullgraph:
+        return function
     known = set()
 
     def kernel(*args):

@@ -20,7 +20,8 @@ class Work:
             self._done.record()
 
     def wait(self):
-        self.transport.wait()
+        with as_it_really_is():
+            self.transport.wait()
         current_stream().wait_event(self._done)
 
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.card import libraries
 from tests.card.streams import current_stream, host_waits_for
@@ -96,6 +97,21 @@ class CardMode(TorchFunctionMode):
             wait_for_card(name, own)
             return func(*args, **kwargs)
         return run_kernel(name, libraries.answering(func), args, kwargs)
+
+
+class _ThroughPython(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if any(map(is_on_card, tensors_in(args))):
+            for tensor in tensors_in(result):
+                vars(tensor.untyped_storage()).setdefault("accesses", {})
+        return result
+
+
+def run_backward(*args, real=torch.autograd._engine_run_backward, **kwargs):
+    """Autograd's own kernels are called from C++, where `CardMode` would not see them."""
+    with CardMode(), _ThroughPython():
+        return real(*args, **kwargs)
 
 
 def _version(tensor):

@@ -98,5 +98,5 @@ def test_a_bf16_loss_that_forgets_the_probabilities_is_rejected():
         patch.object(fusion, "compiled_form", lambda plain, _: miscompiled if "gradient" in plain.__name__ else plain),
         fusion.intercepting(own.compare_compiled),
     ):
-        own.loss(50_257, is_split=True)
+        own.loss(50_257, padding=47, is_split=True)
     assert (list(CHOICE.rejected), own.compiled) == (["logits_to_gradient"], {"logit_summary"})

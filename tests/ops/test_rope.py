@@ -43,7 +43,7 @@ def test_late_positions_stay_accurate_in_bf16(position):
     """With angles in half precision, a cosine here would be off by most of its range."""
     positions = torch.tensor([position])
     rotation, expected = rotation_table(Rope(), 128, positions, CPU), turns(positions, 128)
-    assert (torch.complex(*rotation) - expected).abs().max() < 1e-3
+    assert (torch.complex(*rotation[:2]) - expected).abs().max() < 1e-3
     q, _ = to_heads(torch.ones(1, 3 * 128, dtype=torch.bfloat16), 1, rotation, None)
     assert (q - rotate(torch.ones(128, dtype=torch.float64), positions)).abs().max() < 1e-2
 

@@ -9,7 +9,6 @@ import pytest
 
 from meshwright import InputError, RunConfig
 from meshwright.checkpoint.manifest import seal
-from meshwright.trainer import compiling
 from tests.support.attempts import Run, events, local_job, numbers
 from tests.support.program import MESHWRIGHT, Program, read_lines, run, save_tokens
 
@@ -48,7 +47,7 @@ def test_another_word_is_refused():
 
 def test_a_resume_repeats_the_decision_unless_told_otherwise(pool, words, decided, tmp_path, monkeypatch):
     attempt = Run(pool, tmp_path / "run", *words).attempt(stop_at=2)
-    monkeypatch.setattr(compiling, "LEAST_COMPILED_PARAMETERS", 0)
+    monkeypatch.setattr("meshwright.planner.request.LEAST_COMPILED_PARAMETERS", 0)
     assert (decided(), decided("train.compile=true")[0]) == ((False, False), True)
     assert attempt.attempt().events("compile")[1] == "train.compile=false, as earlier in this run."
     assert attempt.events("settings_changed") == []

@@ -13,6 +13,8 @@ from meshwright.spec.workload import Traits, Workload
 MOST_DEVICES = 2**20
 _MOST_SEQUENCES_A_DEVICE = 2**14
 _DEFAULT_SEQ_LEN = 2048
+LEAST_COMPILED_PARAMETERS = 3_000_000
+"""On a CPU. A smaller model is a trial, which is over before compiling has paid."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class Request:
 
 def usual_precision(device_type: DeviceType) -> Precision:
     return "bf16" if device_type == "cuda" else "fp32"
+
+
+def usually_compiles(model: ModelSpec, device_type: DeviceType) -> bool:
+    """What `train.compile=auto` means for a new run."""
+    return device_type == "cuda" or model.parameter_count >= LEAST_COMPILED_PARAMETERS
 
 
 def make_request(config: RunConfig, model: ModelSpec, precision: Precision, cluster: Cluster, devices: int) -> Request:
@@ -50,7 +57,8 @@ def make_request(config: RunConfig, model: ModelSpec, precision: Precision, clus
     check_device_count(config.layout, devices)
     one_pass = config.train.one_pass_update
     if one_pass is None:
-        one_pass = cluster.device.type == "cuda" if config.train.compile == "auto" else config.train.compile
+        is_auto = config.train.compile == "auto"
+        one_pass = usually_compiles(model, cluster.device.type) if is_auto else bool(config.train.compile)
     traits = Traits(one_pass_update=one_pass, cuda_graphs=graphs, overlaps_data_traffic=not graphs)
     workload = Workload(model, seq_len, config.train.global_batch, precision, config.model.dropout > 0, traits)
     fixed = (

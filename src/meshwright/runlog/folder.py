@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,26 +40,24 @@ class LogFile:
             os.fsync(file.fileno())
 
     def records(self) -> Iterator[dict[str, Any]]:
-        return (record for record, _ in self._scan())
+        return (record for record, _ in self.scan())
 
     def cut(self, last_step: int | None = None) -> None:
         """Drop a line that a kill left unfinished and, given `last_step`, the lines of later steps."""
-        ends = (end for record, end in self._scan() if last_step is None or record["step"] <= last_step)
+        ends = (end for record, end in self.scan() if last_step is None or record["step"] <= last_step)
         size = max(ends, default=0)
         if self.path.exists():
             os.truncate(self.path, size)
 
-    def _scan(self) -> Iterator[tuple[dict[str, Any], int]]:
-        """Each whole line, with the offset of its end."""
-        if not self.path.exists():
-            return
-        with self.path.open("rb") as file:
-            end = 0
+    def scan(self, start: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
+        """Each whole line from that offset on, with the offset of its end."""
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            end = file.seek(start)
             for line in file:
                 end += len(line)
                 try:
                     record = json.loads(line)
-                except ValueError:
+                except (ValueError, RecursionError):
                     continue
                 if line.endswith(b"\n") and isinstance(record, dict):
                     yield record, end

@@ -11,14 +11,13 @@ from meshwright.checkpoint.manifest import DamagedCheckpoint, read_manifest
 from meshwright.cluster.hardware import DeviceType
 from meshwright.config.settings import TrainSettings
 from meshwright.config.toml_file import read_toml
+from meshwright.planner.request import LEAST_COMPILED_PARAMETERS, usually_compiles
 from meshwright.runlog.folder import RunFolder
 from meshwright.spec.model import ModelSpec
 from meshwright.watch.finding import Severity
 
 Decide = Callable[[Callable[[], bool]], bool]
 """Gives every process of the job the leader's answer."""
-LEAST_COMPILED_PARAMETERS = 3_000_000
-"""On a CPU. A smaller model is a trial, which is over before compiling has paid."""
 
 
 class Compiling(NamedTuple):
@@ -39,11 +38,10 @@ def decide_compiling(
     elif earlier:
         # Before the setting existed, CUDA runs compiled and CPU runs did not.
         wanted, reason = earlier["train"].get("compile", device_type == "cuda"), "as earlier in this run"
-    elif device_type == "cuda":
-        wanted, reason = True, "as on every GPU"
     else:
-        wanted = model.parameter_count >= LEAST_COMPILED_PARAMETERS
-        reason = f"as for any model of {'at least' if wanted else 'under'} {LEAST_COMPILED_PARAMETERS:,} parameters"
+        wanted = usually_compiles(model, device_type)
+        size = f"{'at least' if wanted else 'under'} {LEAST_COMPILED_PARAMETERS:,} parameters"
+        reason = "as on every GPU" if device_type == "cuda" else f"as for any model of {size}"
     missing = _missing_compiler(device_type) if wanted else None
     compiles = decide(lambda: wanted and not missing)
 

@@ -19,6 +19,7 @@ from typing import Any
 
 from meshwright.runlog.dashboards.keeper import CLOSING_LIMIT_S
 from meshwright.runlog.dashboards.sink import Bookmark, Sink
+from meshwright.runlog.folder import LogFile
 from meshwright.storage import replace_file
 
 _POLL_S = 1.0
@@ -46,22 +47,14 @@ class _Keeper:
 
 class _Tail:
     def __init__(self, path: Path, last_step: int) -> None:
-        self._path, self._offset, self._last_step = path, 0, last_step
+        self._log, self._offset, self._last_step = LogFile(path), 0, last_step
 
     def new_lines(self) -> Iterator[dict[str, Any]]:
-        with suppress(FileNotFoundError), self._path.open("rb") as file:
-            file.seek(self._offset)
-            for text in file:
-                if not text.endswith(b"\n"):
-                    return
-                self._offset += len(text)
-                try:
-                    line = json.loads(text)
-                except ValueError:
-                    continue
-                if isinstance(line, dict) and line["step"] > self._last_step:
-                    self._last_step = line["step"]
-                    yield line
+        for line, end in self._log.scan(self._offset):
+            self._offset = end
+            if line["step"] > self._last_step:
+                self._last_step = line["step"]
+                yield line
 
 
 def _open_sink(name: str, run_dir: Path, bookmark: Bookmark, resumed_step: int) -> Sink:

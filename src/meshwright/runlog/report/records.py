@@ -1,7 +1,6 @@
 """What a run's folder holds for the page, read so that a missing file or an unfinished line costs only itself."""
 
 import fcntl
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +16,7 @@ from meshwright.config.overrides import flatten
 from meshwright.config.toml_file import read_toml
 from meshwright.errors import InputError
 from meshwright.planner.result import PlanResult
+from meshwright.runlog.folder import LogFile
 
 INPUTS = ("run.toml", "metrics.jsonl", "events.jsonl", "plan.json")
 _METRICS = (
@@ -89,7 +89,7 @@ def read_run(folder: Path) -> Run:
             raise InputError(f"{folder} is not a run's folder: it has no run.toml, metrics.jsonl or events.jsonl.")
         # Asked first, so that a job which ends meanwhile has its last event read.
         is_alive = _is_locked(folder / ".meshwright.lock")
-        rows = [[number(line.get(name)) for name in _METRICS] for line in _lines(folder / "metrics.jsonl")]
+        rows = [[number(line.get(name)) for name in _METRICS] for line in LogFile(folder / "metrics.jsonl").records()]
         events = list(_events(folder / "events.jsonl"))
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or folder}: {error.strerror}. Name a run's folder.") from error
@@ -115,23 +115,10 @@ def _plan(path: Path) -> PlanResult:
 
 def _events(path: Path) -> Iterator[Event]:
     time = 0.0
-    for line in _lines(path):
+    for line in LogFile(path).records():
         time = number(line.get("time")) or time
         severity = line["severity"] if line.get("severity") in ("warning", "error") else "info"
         yield Event(time, str(line.get("kind", "")), severity, str(line.get("message", "")), line)
-
-
-def _lines(path: Path) -> Iterator[dict[str, Any]]:
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        for line in file:
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError):
-                continue
-            if isinstance(record, dict):
-                yield record
 
 
 def _is_locked(path: Path) -> bool:
