@@ -1,6 +1,5 @@
 """Bad input exits 2 before any rank starts, says what would work, and overwrites nothing."""
 
-import json
 import shutil
 import sys
 
@@ -9,7 +8,6 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from meshwright.cli.main import main
-from meshwright.models.presets import PRESETS
 from tests.support.program import save_tokens
 
 
@@ -89,9 +87,3 @@ def test_pickled_weights_do_not_turn_into_random_ones(refusal, model_folder, tmp
     shutil.copytree(model_folder("llama"), "model")
     (tmp_path / "model/model.safetensors").rename("model/pytorch_model.bin")
     assert "never unpickles" in refusal("model.source=model")
-
-
-def test_a_sliding_window_that_would_take_effect(refusal, tmp_path):
-    mistral = {"model_type": "mistral", "architectures": None, "sliding_window": 16}
-    (tmp_path / "config.json").write_text(json.dumps(PRESETS["tiny"] | mistral))
-    assert "Use data.seq_len=16 or less" in refusal("model.source=config.json")

@@ -34,7 +34,7 @@ def test_every_order_of_a_tiny_corpus_is_about_as_likely(count):
 def test_neighbours_seeds_and_epochs_are_uncorrelated():
     indices = np.arange(20_000)
     orders = [permute(indices, len(indices), seed, epoch) for seed, epoch in [(0, 0), (0, 1), (1, 0)]]
-    correlations = np.corrcoef([indices, np.reports(orders[0], 1), *orders])
+    correlations = np.corrcoef([indices, np.roll(orders[0], 1), *orders])
     assert np.abs(correlations - np.eye(5)).max() < 0.03
 
 

@@ -119,6 +119,18 @@ def test_a_large_module_is_built_in_pieces_that_no_order_of_reading_changes(monk
     assert [float(values[name].std()) for name in matrices] == pytest.approx([(3 * 256) ** -0.5] * 8, rel=0.01)
 
 
+def test_layers_that_are_copies_of_one_are_built_in_pieces_too(monkeypatch):
+    monkeypatch.setattr(skeleton, "SKELETON_ELEMENTS", 10**5)
+    monkeypatch.setattr(skeleton, "PIECE_ELEMENTS", 10**6)
+    origin = Origin("copied", factory=f"{MODULES}:torch_encoder")
+    module, _, prototypes = skeleton.build_skeleton(origin)
+    held = skeleton.build_skeleton(origin, piece=3, keep=prototypes).module.parameters()
+    assert sum(p.numel() for p in held if not p.is_meta) < sum(p.numel() for p in module.parameters()) / 3
+    weights = skeleton.ConstructedWeights(origin, 1)
+    deviations = [float(weights.whole(f"encoder.layers.{n}.linear1.weight").std()) for n in range(8)]
+    assert deviations == pytest.approx([(3 * 256) ** -0.5] * 8, rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [
@@ -129,7 +141,7 @@ def test_a_large_module_is_built_in_pieces_that_no_order_of_reading_changes(monk
         ("shared_between_layers", r"layers\.2\.up\.weight is the same parameter as layers\.0\.up\.weight"),
         ("batch_norm", "changes its own buffers"),
         ("no_list", r"no layers in an nn\.ModuleList"),
-        ("returns_a_loss", "does not return logits"),
+        ("returns_a_loss", r"it returns \[\], and not the logits of every position"),
         ("no_module", r"returned a str, not an nn\.Module"),
         ("fails", r"cannot be built: KeyError: 'width' \(modules\.py, line \d+\)"),
         ("absent", "cannot be imported: AttributeError"),

@@ -73,6 +73,11 @@ def wide():
     return Model(vocab=101, width=256, layers=8, positions=32)
 
 
+def torch_encoder():
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+    return nn.ModuleDict({"encoder": nn.TransformerEncoder(layer, 8)})
+
+
 def wrong_plan():
     """Each rank would normalize its own channels."""
     model = Stack(*(nn.Sequential(nn.Linear(WIDTH, 40), nn.Softmax(-1), nn.Linear(40, WIDTH)) for _ in range(2)))

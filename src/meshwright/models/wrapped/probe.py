@@ -90,7 +90,11 @@ class Probe:
         if len(calls) < len(self.prefixes):
             raise Uncuttable("its layers do not each run once, in order")
         if not isinstance(logits, Tensor) or logits.shape[:-1] != inputs.ids.shape:
-            raise Uncuttable("it does not return logits of the shape [batch, positions, vocabulary]")
+            given = list(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+            raise Uncuttable(
+                f"given only ids of the shape {list(inputs.ids.shape)}, it returns {given}, and not the logits of "
+                "every position as [batch, positions, vocabulary]"
+            )
         return Whole(logits, streams, calls)
 
     def dissect(self, tp_plan: Mapping[str, str], fp32_stream: bool) -> tuple[Anatomy, Whole]:

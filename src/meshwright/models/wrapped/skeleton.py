@@ -3,8 +3,9 @@
 The module's own constructor runs, and each large parameter is dropped as it is registered, unless it is wanted.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 import xxhash
@@ -26,29 +27,51 @@ SMALL_ELEMENTS = 2**15
 class Skeleton(NamedTuple):
     module: nn.Module
     pieces: dict[str, int]
-    """For each parameter that was dropped, which piece of the model it belongs to."""
+    """For each large parameter, which piece of the model it belongs to."""
+    prototypes: frozenset[int]
+    """The large parameters that were copied, by their place in the order of building."""
 
 
-def build_skeleton(origin: Origin, dtype: torch.dtype = torch.float32, seed: int = 0, piece: int = 0) -> Skeleton:
-    """With the values of one piece of the model. The other large parameters are on the meta device."""
-    seen: dict[int, tuple[nn.Parameter, int]] = {}
-    elements = 0
+class _Built(NamedTuple):
+    param: nn.Parameter
+    """Held, so that no other takes its id."""
+    place: int
+    piece: int
 
-    def register(module: nn.Module, name: str, param: nn.Parameter) -> None:
+
+def build_skeleton(
+    origin: Origin, dtype: torch.dtype = torch.float32, seed: int = 0, piece: int = 0, keep: Collection[int] = ()
+) -> Skeleton:
+    """With the values of one piece of the model and of `keep`. The other large parameters are on the meta device."""
+    seen: dict[int, _Built] = {}
+    prototypes, elements, deepcopy = set(), 0, nn.Parameter.__deepcopy__
+
+    def register(param: nn.Parameter) -> None:
         nonlocal elements
         if id(param) in seen or param.ndim < 2 or param.numel() < SMALL_ELEMENTS:
             return
         elements += param.numel()
         own = 0 if elements <= SKELETON_ELEMENTS else 1 + elements // PIECE_ELEMENTS
-        if own != piece:
+        if own != piece and len(seen) not in keep:
             # In place, for the constructor may go on to share it with another module.
             torch.utils.swap_tensors(param, nn.Parameter(param.detach().to("meta"), param.requires_grad))
-        seen[id(param)] = param, own
+        seen[id(param)] = _Built(param, len(seen), own)
 
-    with torch.random.fork_rng(devices=[]), register_module_parameter_registration_hook(register):
+    def register_copy(param: nn.Parameter, memo: dict[int, Any]) -> nn.Parameter:
+        if id(param) in seen:
+            prototypes.add(seen[id(param)].place)
+        register(copy := deepcopy(param, memo))
+        return copy
+
+    with (
+        torch.random.fork_rng(devices=[]),
+        register_module_parameter_registration_hook(lambda module, name, param: register(param)),
+        patch.object(nn.Parameter, "__deepcopy__", register_copy),
+    ):
         torch.default_generator.manual_seed(xxhash.xxh32_intdigest(f"{seed}/{piece}".encode()) if piece else seed)
         module = _construct(origin, dtype)
-    return Skeleton(module, {name: seen[id(p)][1] for name, p in module.named_parameters() if id(p) in seen})
+    pieces = {name: seen[id(param)].piece for name, param in module.named_parameters() if id(param) in seen}
+    return Skeleton(module, pieces, frozenset(prototypes))
 
 
 def _construct(origin: Origin, dtype: torch.dtype) -> nn.Module:
@@ -62,7 +85,9 @@ def _construct(origin: Origin, dtype: torch.dtype) -> nn.Module:
     try:
         module = construct()
     except Exception as error:  # It is not our code.
-        raise InputError(f"{origin.name} cannot be built: {describe_error(error)}.") from error
+        hint = " A large parameter has no values while it is built: do not read it, or move it with .to() or .cuda()."
+        cause = describe_error(error)
+        raise InputError(f"{origin.name} cannot be built: {cause}.{hint if 'meta' in cause else ''}") from error
     if not isinstance(module, nn.Module):
         raise InputError(f"model.factory={origin.factory} returned a {type(module).__name__}, not an nn.Module.")
     return module
@@ -73,7 +98,7 @@ class ConstructedWeights:
 
     def __init__(self, origin: Origin, seed: int) -> None:
         self._origin, self._seed = origin, seed
-        module, self._pieces = build_skeleton(origin, seed=seed)
+        module, self._pieces, self._prototypes = build_skeleton(origin, seed=seed)
         self._always = module.state_dict()
         self._piece, self._current = 0, self._always
 
@@ -85,14 +110,12 @@ class ConstructedWeights:
         piece = self._pieces.get(name, 0)
         if piece not in (0, self._piece):
             self._current = {}
-            self._piece, self._current = (
-                piece,
-                build_skeleton(self._origin, seed=self._seed, piece=piece).module.state_dict(),
-            )
+            module = build_skeleton(self._origin, seed=self._seed, piece=piece, keep=self._prototypes).module
+            self._piece, self._current = piece, module.state_dict()
         value: Tensor = (self._current if piece else self._always)[name]
         if value.is_meta:
             raise InputError(
                 f"{self._origin.name} makes {name} from another large parameter, which is not there while a large "
-                "model is built in pieces. Give each layer its own constructor call, and not a copy."
+                "model is built in pieces. Give it a start of its own."
             )
         return value
