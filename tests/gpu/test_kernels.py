@@ -46,7 +46,7 @@ def test_fused_functions(device, name, dtype, tolerance):
 
 def test_dropout_masks_equal_the_cpu_s(device):
     keys = token_keys(7, 3, "mlp", torch.arange(4)[:, None], torch.arange(512)).flatten()
-    arguments = torch.ones(2048, 1000), Dropout(0.1, keys)
+    arguments = torch.ones(2048, 1000), Dropout(0.1, keys), 1.0
     actual, expected = (outcome(add_branch_backward, arguments, where)[0].cpu() == 0 for where in (device, "cpu"))
     assert torch.equal(actual, expected)
 

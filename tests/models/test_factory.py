@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from meshwright import InputError, RunConfig
 from meshwright.models.source import open_model_source
-from meshwright.models.wrapped import skeleton
+from meshwright.models.wrapped import probe, skeleton
 from meshwright.models.wrapped.anatomy import Origin
 from meshwright.planner.memory import peak_memory
 from meshwright.spec.layout import Layout, check_layout
@@ -139,7 +139,15 @@ def test_layers_that_are_copies_of_one_are_built_in_pieces_too(monkeypatch):
         ("gradient_damped_between_layers", "does not give the logits and the gradient that it gives whole"),
         ("looped", "its layers do not each run once"),
         ("shared_between_layers", r"layers\.2\.up\.weight is the same parameter as layers\.0\.up\.weight"),
-        ("batch_norm", "changes its own buffers"),
+        ("batch_norm", r"changes its own layers\.1\.1\.running_mean"),
+        ("counts_in_a_buffer", r"changes its own layers\.0\.calls"),
+        ("normalizes_its_weights", r"changes its own layers\.0\.up\.weight"),
+        ("counts_in_an_attribute", "keeps state between calls"),
+        ("skipped_by_python", "another generator"),
+        ("dropout_between_layers", "Move that dropout into the layers"),
+        ("gradient_hook", r"output\.weight has a gradient hook"),
+        ("checkpointed", r"use layout\.recompute"),
+        ("compiled", r"use train\.compile"),
         ("no_list", r"no layers in an nn\.ModuleList"),
         ("returns_a_loss", r"it returns \[\], and not the logits of every position"),
         ("no_module", r"returned a str, not an nn\.Module"),
@@ -161,3 +169,16 @@ def test_a_plan_that_changes_the_result_is_refused():
 def test_a_module_that_sees_ahead_is_warned_of():
     assert [note for is_warning, note in opened("sees_ahead").notes(Layout()) if is_warning and "later tokens" in note]
     assert not any(is_warning for is_warning, _ in opened("with_dropout").notes(Layout()))
+
+
+def test_a_loss_of_its_own_is_warned_of():
+    assert [note for is_warning, note in opened("with_a_second_loss").notes(Layout()) if is_warning and "loss" in note]
+
+
+def test_a_draw_that_seldom_shows_counts_as_dropout():
+    assert (opened("rarely_skipped").has_dropout, opened("wide").has_dropout) == (True, False)
+
+
+def test_every_layer_of_a_large_module_is_tried(monkeypatch):
+    monkeypatch.setattr(probe, "_MOST_RUN_ELEMENTS", 0)
+    assert "also meet outside attention" in opened("recurrent_in_the_last_layer").mixes_tokens

@@ -1,10 +1,14 @@
 """Modules for `model.factory`, each with a habit that the cut must handle or refuse."""
 
+import random
+
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from examples.own_model import Model
+from meshwright import attention
 
 WIDTH = 16
 
@@ -123,6 +127,87 @@ def shared_between_layers():
 
 def batch_norm():
     return Stack(Mlp(), nn.Sequential(nn.Flatten(0, 1), nn.BatchNorm1d(WIDTH), nn.Unflatten(0, (2, -1))))
+
+
+def _with_layers(forward, count=2):
+    return Stack(*(type("Layer", (Mlp,), {"forward": forward})() for _ in range(count)))
+
+
+def _dropped_between(self, x):
+    for layer in self.layers:
+        x = functional.dropout(layer(x), 0.1, self.training)
+    return x
+
+
+def dropout_between_layers():
+    return _variant(through_layers=_dropped_between)
+
+
+def rarely_skipped():
+    return _with_layers(lambda self, x: x if self.training and torch.rand(()) < 1e-4 else Mlp.forward(self, x))
+
+
+def skipped_by_python():
+    return _with_layers(lambda self, x: x if self.training and random.random() < 1e-4 else Mlp.forward(self, x))
+
+
+def _counting(self, x):
+    self.calls = self.calls + 1
+    return Mlp.forward(self, x) * self.calls
+
+
+def counts_in_a_buffer():
+    model = _with_layers(_counting)
+    for layer in model.layers:
+        layer.register_buffer("calls", torch.zeros(()))
+    return model
+
+
+def counts_in_an_attribute():
+    model = _with_layers(_counting)
+    for layer in model.layers:
+        layer.calls = 0
+    return model
+
+
+def _normalizing(self, x):
+    self.up.weight.data = functional.normalize(self.up.weight.data)
+    return Mlp.forward(self, x)
+
+
+def normalizes_its_weights():
+    return _with_layers(_normalizing)
+
+
+def gradient_hook():
+    model = _variant()
+    model.output.weight.register_hook(torch.zeros_like)
+    return model
+
+
+def checkpointed():
+    return _with_layers(lambda self, x: checkpoint(Mlp.forward, self, x, use_reentrant=False))
+
+
+def compiled():
+    return torch.compile(_variant())
+
+
+def with_a_second_loss():
+    return _variant(forward=lambda self, ids: (logits := Stack.forward(self, ids), logits.square().mean()))
+
+
+def _ours_but_in_the_last(self, x):
+    heads = x.unflatten(-1, (2, -1))
+    return x + (x.cumsum(1) if self.number == 3 else attention(heads, heads, heads).flatten(2))
+
+
+def recurrent_in_the_last_layer():
+    model = _with_layers(_ours_but_in_the_last, count=4)
+    model.forward = lambda ids, position_ids=None: Stack.forward(model, ids)
+    for number, layer in enumerate(model.layers):
+        layer.number = number
+    return model
 
 
 def no_list():

@@ -33,7 +33,8 @@ class Member(NamedTuple):
 class LayerKind(NamedTuple):
     """Layers that are equal in all of this are priced and checked once. Names count from the layer."""
 
-    class_name: str
+    design: str
+    """A digest of its classes and switches."""
     members: tuple[Member, ...]
     linears: tuple[str, ...]
     """Its plain `nn.Linear` modules, whose GEMMs the engine runs."""

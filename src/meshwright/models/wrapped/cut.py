@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from meshwright.errors import RunError
 from meshwright.models.wrapped.anatomy import Anatomy, LayerKind, Origin, Split
@@ -107,6 +108,7 @@ class Cut:
                 kept = {key: x for key, x in held.items() if x is not None and id(x) not in self._placeholder_ids}
                 held.update({key: x if x.is_meta else x.to(device) for key, x in kept.items()})  # type: ignore[misc]
         self.layers: list[nn.Module] = []
+        self.returns_a_loss = False
         self._results: Sequence[int] = ()
         self._on_layer: list[Callable[[int, Tensor, Call], Any]] = []
 
@@ -159,6 +161,9 @@ class Cut:
                 result = self.module(*args, **keywords)
         finally:
             self._on_layer.pop()
+        self.returns_a_loss |= any(
+            isinstance(x, Tensor) and x.requires_grad and not x.ndim for x in tree_leaves(result)
+        )
         return stream_of(getattr(result, "logits", result))
 
     def prologue(self, inputs: Inputs, hooks: Mapping[Any, Hook] = {}) -> tuple[Tensor, list[Call]]:

@@ -1,11 +1,14 @@
 """From a config or a factory to a `Wrapped` whose cut has been checked, or to a refusal that says why."""
 
+import math
+import random
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._dynamo import OptimizedModule
 from torch.utils._pytree import tree_leaves
 
 from meshwright.config.imports import describe_error
@@ -13,7 +16,7 @@ from meshwright.errors import InputError
 from meshwright.models.wrapped.anatomy import Anatomy, Origin
 from meshwright.models.wrapped.axes import token_fault
 from meshwright.models.wrapped.cut import Inputs
-from meshwright.models.wrapped.probe import Probe, Uncuttable, Whole
+from meshwright.models.wrapped.probe import USUAL_CAUSES, Probe, Uncuttable, Whole
 from meshwright.models.wrapped.spec import Wrapped
 from meshwright.models.wrapped.specimen import CLOSE, EXACT, TOKENS, distance, on_one_rank
 
@@ -61,15 +64,21 @@ def _examine(origin: Origin, probe: Probe) -> Wrapped:
     config = {} if origin.factory else module.config.get_text_config().to_dict()
     if dropped := [key for key, value in config.items() if "layerdrop" in key and "encoder" not in key and value]:
         raise Uncuttable(f"{dropped[0]} skips layers at random. Set it to 0 in config.json")
+    _check_habits(module, probe)
     module.train()
-    versions = [buffer._version for buffer in module.buffers()]
-    with torch.no_grad():
-        has_dropout = distance(*(probe.run_whole(probe.inputs).logits for _ in range(2))) > 0
-    if versions != [buffer._version for buffer in module.buffers()]:
-        raise Uncuttable("it changes its own buffers as it trains")
-    module.train(not has_dropout)
+    has_dropout = _draws_at_random(probe, always_draws=any("layerdrop" in key for key in config))
     plan = getattr(module, "tp_plan", None) if origin.factory else module.config.get_text_config().base_model_tp_plan
-    anatomy, whole = probe.dissect(plan or {}, bool(config.get("residual_in_fp32")))
+    try:
+        if has_dropout and not probe.passes_the_stream_on():
+            raise Uncuttable("in training it changes the stream between its layers. Move that dropout into the layers")
+        module.train(not has_dropout)
+        anatomy, whole = probe.dissect(plan or {}, bool(config.get("residual_in_fp32")))
+    except Uncuttable:
+        raise
+    except Exception as error:  # It is not our code.
+        raise Uncuttable(
+            f"it runs whole, and cut apart it fails with {describe_error(error)}. {USUAL_CAUSES}"
+        ) from error
     if all(member.rule == "frozen" for members in _members(anatomy) for member in members):
         raise InputError(f"{origin.name} has no parameter that requires a gradient.")
 
@@ -89,6 +98,29 @@ def _examine(origin: Origin, probe: Probe) -> Wrapped:
     )
 
 
+def _check_habits(module: torch.nn.Module, probe: Probe) -> None:
+    if any(isinstance(each, OptimizedModule) for each in module.modules()):
+        raise Uncuttable("it is compiled already. Return it uncompiled, and use train.compile")
+    for name, param in probe.cut.originals.items():
+        if param._backward_hooks or param._post_accumulate_grad_hooks:
+            raise Uncuttable(f"{name} has a gradient hook, which would never be called")
+
+
+@torch.no_grad()
+def _draws_at_random(probe: Probe, always_draws: bool) -> bool:
+    """A rare draw may not show in the logits. But transformers draws for a layer drop even where that is 0."""
+    start, pythons = torch.get_rng_state(), random.getstate()
+    first = probe.run_whole(probe.inputs).logits
+    has_drawn = not torch.equal(start, torch.get_rng_state())
+    probe.check_state()
+    differs = has_drawn and distance(probe.run_whole(probe.inputs).logits, first) > 0
+    torch.set_rng_state(start)
+    again = probe.run_whole(probe.inputs).logits
+    if random.getstate() != pythons or EXACT < distance(again, first) < math.inf:
+        raise Uncuttable("it keeps state between calls, or draws from another generator than torch's default one")
+    return differs or (has_drawn and not always_draws)
+
+
 def _members(anatomy: Anatomy) -> list[tuple[Any, ...]]:
     return [anatomy.embedding, *(kind.members for kind in anatomy.layers), anatomy.head]
 
@@ -105,6 +137,8 @@ def _remarks(probe: Probe, anatomy: Anatomy, whole: Whole, config: Mapping[str, 
         )
     if config.get("router_aux_loss_coef") or config.get("output_router_logits"):
         yield True, "The loss that balances the experts is not added: only the cross-entropy is trained."
+    elif probe.cut.returns_a_loss:
+        yield True, "The module returns a loss of its own, which is not added: only the cross-entropy is trained."
     if idle := [member.name for members in _members(anatomy) for member in members if member.rule == "adam"]:
         yield False, f"No gradient reached {idle[0]} and {len(idle) - 1} more in a trial, so they get no weight decay."
     used = {member.name for member in (*anatomy.embedding, *anatomy.head)}

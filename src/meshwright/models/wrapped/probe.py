@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, get_args
 
 import torch
+import xxhash
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -18,8 +19,13 @@ from meshwright.models.wrapped.skeleton import build_skeleton
 from meshwright.models.wrapped.specimen import CPU, EXACT, distance, random_inputs, random_weights
 
 _MOST_RUN_ELEMENTS = 5 * 10**8
-"""In a larger model only the first two layers of each kind run. The others pass their input on, cut or uncut."""
+"""In a larger model of transformers only the first two layers of each kind run. The others pass their input on."""
+USUAL_CAUSES = (
+    "The usual causes are an operation between the layers, a path around them, a second result of a layer, and "
+    "torch.utils.checkpoint (use layout.recompute)"
+)
 _FEWEST_IDS = 64
+_COMPARED_ELEMENTS = 4096
 _TOWER = re.compile("vision|visual|image|audio")
 _OLD_STYLES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
 
@@ -46,16 +52,44 @@ class Probe:
         self._results = [0] * len(self.prefixes)
         cut.stand_in_for(self.prefixes, self._results)
         self._owned = [[name for name in cut.originals if name.startswith(prefix)] for prefix in self.prefixes]
-        self._samples = self._choose_samples()
+        self._designs = [_design_of(layer) for layer in cut.layers]
+        # A user's layers may differ in any way, so all of them run.
+        self._samples = list(range(len(self.prefixes))) if origin.factory else self._choose_samples()
         skipped = {name for index, own in enumerate(self._owned) if self._samples[index] != index for name in own}
         self.weights = random_weights(cut, [name for name in cut.originals if name not in skipped])
         tables = [len(each.weight) for each in module.modules() if isinstance(each, nn.Embedding)]
         self.inputs = random_inputs(min(_FEWEST_IDS, max(tables, default=2)))
+        self._first_state = self._state()
 
     def close(self) -> None:
         """The stubs make a cycle, which would keep the weights until Python's collector runs."""
         self.weights.clear()
         self.cut.originals.clear()
+
+    def _state(self) -> dict[str, Tensor]:
+        """The first elements of all that a checkpoint would have to hold."""
+        held = {name: x for name, x in self.cut.module.named_buffers() if name in self._buffers} | self.weights
+        return {name: x.detach().flatten()[:_COMPARED_ELEMENTS].clone() for name, x in held.items() if not x.is_meta}
+
+    def check_state(self) -> None:
+        now = self._state()
+        for name, first in self._first_state.items():
+            if name not in now or now[name].shape != first.shape or not now[name].allclose(first, 0, 0, equal_nan=True):
+                raise Uncuttable(f"it changes its own {name} as it runs")
+
+    @torch.no_grad()
+    def passes_the_stream_on(self) -> bool:
+        """Whether each layer gets just what the one before it gave. Dropout keeps `dissect` from seeing that."""
+        given, agreements = list[Tensor](), list[bool]()
+
+        def stand_in(index: int, x: Tensor, call: Call) -> Any:
+            agreements.append(not given or distance(x.flatten(), given[-1].flatten()) <= EXACT)
+            given.append(torch.randn_like(x))
+            return self.cut.as_result(index, given[-1].clone())
+
+        with self.cut.bound(self.weights):
+            self.cut.run(self.inputs, stand_in)
+        return all(agreements)
 
     def _choose_samples(self) -> list[int]:
         """For each layer, itself if it runs, and else a like one that does."""
@@ -64,7 +98,8 @@ class Probe:
             for prefix, own in zip(self.prefixes, self._owned, strict=True)
         ]
         is_small = sum(shape.numel() for layer in sizes for _, shape in layer) <= _MOST_RUN_ELEMENTS
-        return [n if is_small or sizes[:n].count(layer) < 2 else sizes.index(layer) for n, layer in enumerate(sizes)]
+        kinds = list(zip(self._designs, sizes, strict=True))
+        return [n if is_small or kinds[:n].count(kind) < 2 else kinds.index(kind) for n, kind in enumerate(kinds)]
 
     def run_whole(self, inputs: Inputs) -> Whole:
         streams: list[Tensor] = []
@@ -88,7 +123,7 @@ class Probe:
         with self.cut.bound(self.weights):
             logits = self.cut.run(inputs, run_layer)
         if len(calls) < len(self.prefixes):
-            raise Uncuttable("its layers do not each run once, in order")
+            raise Uncuttable(f"its layers do not each run once: it never calls {self.prefixes[len(calls)][:-1]}")
         if not isinstance(logits, Tensor) or logits.shape[:-1] != inputs.ids.shape:
             given = list(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
             raise Uncuttable(
@@ -99,14 +134,11 @@ class Probe:
 
     def dissect(self, tp_plan: Mapping[str, str], fp32_stream: bool) -> tuple[Anatomy, Whole]:
         """Raises Uncuttable, unless the cut gives the whole module's logits and gradient."""
-        state = [*self.weights.values(), *self.cut.module.buffers()]
-        versions = [x._version for x in state]
         with _Uses(self.weights) as uses:
             whole = self.run_whole(self.inputs)
         if not whole.logits.nan_to_num(neginf=0.0, nan=math.inf).isfinite().all():
             raise Uncuttable("its logits are not finite with random weights")
-        if versions != [x._version for x in state]:
-            raise Uncuttable("it changes its own weights or buffers as it runs")
+        self.check_state()
         if any(isinstance(x, Tensor) and x.requires_grad for x in tree_leaves([call[1:] for call in whole.calls])):
             raise Uncuttable("its layers get more from the weights before them than the one stream")
         if shared := [
@@ -130,7 +162,7 @@ class Probe:
         for each in (self._with_vocabulary(anatomy, uses, whole), anatomy):
             if each and self._cut_agrees(each, whole, noise, gradient):
                 return each, whole
-        raise Uncuttable("cut into its layers, it does not give the logits and the gradient that it gives whole")
+        raise Uncuttable(f"cut apart, it does not give the logits and the gradient that it gives whole. {USUAL_CAUSES}")
 
     def _cut_agrees(self, anatomy: Anatomy, whole: Whole, noise: Tensor, gradient: Tensor) -> bool:
         """Each block runs with only its own weights and with fresh arguments, as on a pipeline stage of its own."""
@@ -201,7 +233,7 @@ class Probe:
             if (style := _OLD_STYLES.get(style, style)) in get_args(Split):
                 splits |= {n: style for n in linears + vectors if fnmatchcase(n, pattern.partition("*.")[2])}
         windows = tuple(x.window for x in tree_leaves(call[1:]) if hasattr(x, "is_as_requested"))
-        return LayerKind(type(layer).__name__, members, (*linears,), (*splits.items(),), windows, self._results[index])
+        return LayerKind(self._designs[index], members, (*linears,), (*splits.items(),), windows, self._results[index])
 
     def _members(self, names: Iterable[str], prefix: str, reached: set[str]) -> tuple[Member, ...]:
         """torch's AdamW does not decay a parameter without a gradient. An expert's is only waiting for tokens."""
@@ -257,6 +289,21 @@ def _find_stack(module: nn.Module) -> tuple[str, ...]:
         raise Uncuttable("it keeps no layers in an nn.ModuleList")
     name = max(sizes, key=lambda name: sizes[name])
     return tuple(f"{name}.{key}." for key in lists[name]._modules)
+
+
+def _design_of(layer: nn.Module) -> str:
+    """A digest of its modules' classes and switches. Numbers are left out, for they often count the layers."""
+    parts = [
+        (
+            type(each).__name__,
+            key,
+            value if isinstance(value, bool | str) else getattr(value, "__name__", value is None),
+        )
+        for each in layer.modules()
+        for key, value in vars(each).items()
+        if not key.startswith("_")
+    ]
+    return xxhash.xxh3_64_hexdigest(repr(parts).encode())
 
 
 def _aliases(module: nn.Module) -> dict[str, str]:
