@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from meshwright import InputError, RunConfig
 from meshwright.models.source import open_model_source
-from meshwright.models.wrapped import probe, skeleton
+from meshwright.models.wrapped import skeleton, trial
 from meshwright.models.wrapped.anatomy import Origin
 from meshwright.planner.memory import peak_memory
 from meshwright.spec.layout import Layout, check_layout
@@ -144,7 +144,11 @@ def test_layers_that_are_copies_of_one_are_built_in_pieces_too(monkeypatch):
         ("normalizes_its_weights", r"changes its own layers\.0\.up\.weight"),
         ("counts_in_an_attribute", "keeps state between calls"),
         ("skipped_by_python", "another generator"),
-        ("dropout_between_layers", "Move that dropout into the layers"),
+        ("dropout_between_layers", "Keep dropout in them"),
+        ("skip_in_training_only", "passes them by"),
+        ("shares_values", "shared state of a layer"),
+        ("shares_values_without_a_gradient", "shared state of a layer"),
+        ("shares_a_bias", "shared state of a layer"),
         ("gradient_hook", r"output\.weight has a gradient hook"),
         ("checkpointed", r"use layout\.recompute"),
         ("compiled", r"use train\.compile"),
@@ -180,5 +184,5 @@ def test_a_draw_that_seldom_shows_counts_as_dropout():
 
 
 def test_every_layer_of_a_large_module_is_tried(monkeypatch):
-    monkeypatch.setattr(probe, "_MOST_RUN_ELEMENTS", 0)
-    assert "also meet outside attention" in opened("recurrent_in_the_last_layer").mixes_tokens
+    monkeypatch.setattr(trial, "_MOST_RUN_ELEMENTS", 0)
+    assert "also meet outside Meshwright's attention" in opened("recurrent_in_the_last_layer").cp_obstacle

@@ -143,6 +143,37 @@ def dropout_between_layers():
     return _variant(through_layers=_dropped_between)
 
 
+def skip_in_training_only():
+    def through_layers(self, x):
+        return Stack.through_layers(self, x) + (functional.dropout(x) if self.training else 0)
+
+    return _variant(through_layers=through_layers)
+
+
+def _sharing(make):
+    """The first layer leaves a tensor where the second finds it."""
+    shared = {}
+
+    def forward(self, x):
+        if self is model.layers[0]:
+            shared["extra"] = make(self, x)
+        return Mlp.forward(self, x) + shared["extra"]
+
+    return (model := _with_layers(forward))
+
+
+def shares_values():
+    return _sharing(lambda layer, x: x.tanh())
+
+
+def shares_values_without_a_gradient():
+    return _sharing(lambda layer, x: x.detach())
+
+
+def shares_a_bias():
+    return _sharing(lambda layer, x: 2 * layer.down.bias)
+
+
 def rarely_skipped():
     return _with_layers(lambda self, x: x if self.training and torch.rand(()) < 1e-4 else Mlp.forward(self, x))
 

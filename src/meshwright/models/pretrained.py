@@ -124,9 +124,8 @@ def open_pretrained(folder: Path, model: ModelSpec) -> PretrainedWeights:
         for other in () if group.converted else others:
             bands = whole_box(trained[first]).bands(_COMPARE_ELEMENTS)
             if not all(torch.equal(weights.read(other, band), weights.read(first, band)) for band in bands):
-                raise InputError(
-                    f"{folder}: {other} differs from {first}, and the two are tied. Set tie_word_embeddings to false."
-                )
+                remedy = "Set tie_word_embeddings to false" if model.described_by == "config.json" else "Untie them"
+                raise InputError(f"{folder}: {other} differs from {first}, and the two are tied. {remedy}.")
     return weights
 
 

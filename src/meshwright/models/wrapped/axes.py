@@ -11,16 +11,16 @@ from meshwright.config.imports import describe_error
 from meshwright.models.wrapped.anatomy import LayerKind
 from meshwright.models.wrapped.block_specs import split_dim
 from meshwright.models.wrapped.cut import Call, Cut, Inputs, Reached, adopt_linears, call_layer
-from meshwright.models.wrapped.probe import Probe
 from meshwright.models.wrapped.skeleton import build_skeleton
 from meshwright.models.wrapped.specimen import CLOSE, CPU, TOKENS, distance, on_one_rank, random_inputs, random_weights
+from meshwright.models.wrapped.trial import Trial
 from meshwright.parallel.attention import Form
 
 if TYPE_CHECKING:
     from meshwright.models.wrapped.spec import Wrapped
 
 
-def token_fault(probe: Probe, max_positions: int) -> str | None:
+def token_fault(trial: Trial, max_positions: int) -> str | None:
     """Why context parallelism and the document mask would be wrong.
 
     With attention replaced by something that looks at one token, a token's logits must follow from its id and its
@@ -34,20 +34,23 @@ def token_fault(probe: Probe, max_positions: int) -> str | None:
         # No score would do: a rotation by the token's own position cancels in it.
         return v + (q + k).mean(-1, keepdim=True).tanh()
 
-    ids, order = probe.inputs.ids, torch.tensor([9, 10, 11, 0, 1, 2, 7, 4])
+    ids, order = trial.inputs.ids, torch.tensor([9, 10, 11, 0, 1, 2, 7, 4])
     far = order.where(order != 11, max(TOKENS, max_positions) - 1)
     with torch.no_grad(), on_one_rank(stand_in=tokenwise):
-        expected = probe.run_whole(Inputs(ids)).logits[:, order]
+        expected = trial.run_whole(Inputs(ids)).logits[:, order]
         if not uses:
             return "its attention, if it has any, is not Meshwright's"
         try:
             near, stretched = (
-                probe.run_whole(Inputs(ids[:, order], at.expand(len(ids), -1))).logits for at in (order, far)
+                trial.run_whole(Inputs(ids[:, order], at.expand(len(ids), -1))).logits for at in (order, far)
             )
         except Exception as error:  # It is not our code.
             return f"it does not take position_ids ({describe_error(error)})"
     if distance(near, expected) > CLOSE:
-        return "its tokens also meet outside attention, as in a recurrent layer, or it does not go by position_ids"
+        return (
+            "its tokens also meet outside Meshwright's attention, as in a recurrent layer or another attention "
+            "function, or it does not go by position_ids"
+        )
     if distance(stretched[:, 3:], expected[:, 3:]) > CLOSE:
         return "its position encoding depends on the length of the sequence"
     return None

@@ -202,12 +202,8 @@ class _Input(NamedTuple):
 class Layer(_ModuleBlock):
     def __init__(self, spec: LayerSpec, rank: Rank, index: int) -> None:
         super().__init__(rank, index)
-        self._layer, self._kind, tp, prefix = (
-            self._cut.layers[index - 1],
-            spec.first,
-            rank.mesh.tp,
-            self._model.prefix(index),
-        )
+        self._layer, self._first_of_kind = self._cut.layers[index - 1], spec.first
+        tp, prefix = rank.mesh.tp, self._model.prefix(index)
         self._linears = adopt_linears(self._layer, spec.kind, tp.size, tp.index)
         self._linear_weights = [rank.parameters.weight(f"{prefix}{name}.weight") for name in spec.kind.linears]
         trace = spec.trace(rank.seq_len)
@@ -221,7 +217,7 @@ class Layer(_ModuleBlock):
         call, recompute = self._shared.calls(batch)[self._index - 1], self._rank.mesh.layout.recompute
         if self._compiles and (intercept := current_interceptor()):
             plain, compiled = (functools.partial(self._both_ways, call, batch, each) for each in (False, True))
-            intercept(COMPILED_LAYERS, plain, compiled)(x, self._kind)
+            intercept(COMPILED_LAYERS, plain, compiled)(x, self._first_of_kind)
         tape: Tape | None = defaultdict(deque) if recompute == "selective" and batch.step is not None else None
         # The pass that keeps nothing makes a graph too, so that it runs the same kernels as the one that is kept.
         graph = self._graph(x, call, batch, self._compiles and batch.step is not None, tape=tape)
@@ -286,4 +282,4 @@ class OutputHead(_ModuleBlock):
             bias = self._rank.parameters.weight(vocabulary.bias) if vocabulary.bias else None
             output = self._table(vocabulary.output, bias=bias, scale=vocabulary.scale, cap=vocabulary.cap)
             return reached.args[0].flatten(0, 1).to(self._rank.dtype).contiguous(), output
-        raise AssertionError("the probe saw the module call its output layer")
+        raise AssertionError("the trial saw the module call its output layer")

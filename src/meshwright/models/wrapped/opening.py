@@ -16,9 +16,9 @@ from meshwright.errors import InputError
 from meshwright.models.wrapped.anatomy import Anatomy, Origin
 from meshwright.models.wrapped.axes import token_fault
 from meshwright.models.wrapped.cut import Inputs
-from meshwright.models.wrapped.probe import USUAL_CAUSES, Probe, Uncuttable, Whole
 from meshwright.models.wrapped.spec import Wrapped
 from meshwright.models.wrapped.specimen import CLOSE, EXACT, TOKENS, distance, on_one_rank
+from meshwright.models.wrapped.trial import USUAL_CAUSES, Trial, Uncuttable, Whole
 
 _USUAL_POSITIONS = 2048
 
@@ -27,8 +27,8 @@ def open_wrapped(origin: Origin) -> Wrapped:
     try:
         with on_one_rank(), torch.enable_grad():
             origin = origin if origin.factory else _with_best_attention(origin)
-            with closing(Probe(origin)) as probe:
-                return _examine(origin, probe)
+            with closing(Trial(origin)) as trial:
+                return _examine(origin, trial)
     except Uncuttable as fault:
         raise InputError(f"{origin.name} cannot be cut into blocks: {fault}.") from None
     except InputError:
@@ -43,8 +43,8 @@ def _with_best_attention(origin: Origin) -> Origin:
     from meshwright.models.wrapped.from_transformers import OURS, Causal
 
     def run(attention: str) -> Whole:
-        with closing(Probe(replace(origin, attention=attention))) as probe:
-            return probe.run_whole(probe.inputs)
+        with closing(Trial(replace(origin, attention=attention))) as trial:
+            return trial.run_whole(trial.inputs)
 
     expected = run(origin.attention).logits
     # transformers' form of torch's attention passes over a soft cap, which a few tokens would not show.
@@ -59,20 +59,22 @@ def _with_best_attention(origin: Origin) -> Origin:
     return origin
 
 
-def _examine(origin: Origin, probe: Probe) -> Wrapped:
-    module: Any = probe.cut.module
+def _examine(origin: Origin, trial: Trial) -> Wrapped:
+    module: Any = trial.cut.module
     config = {} if origin.factory else module.config.get_text_config().to_dict()
     if dropped := [key for key, value in config.items() if "layerdrop" in key and "encoder" not in key and value]:
         raise Uncuttable(f"{dropped[0]} skips layers at random. Set it to 0 in config.json")
-    _check_habits(module, probe)
+    _check_habits(module, trial)
     module.train()
-    has_dropout = _draws_at_random(probe, always_draws=any("layerdrop" in key for key in config))
+    has_dropout = _draws_at_random(trial, always_draws=any("layerdrop" in key for key in config))
     plan = getattr(module, "tp_plan", None) if origin.factory else module.config.get_text_config().base_model_tp_plan
     try:
-        if has_dropout and not probe.passes_the_stream_on():
-            raise Uncuttable("in training it changes the stream between its layers. Move that dropout into the layers")
+        if has_dropout and not trial.passes_the_stream_on():
+            raise Uncuttable(
+                "in training it changes the stream between its layers, or passes them by. Keep dropout in them"
+            )
         module.train(not has_dropout)
-        anatomy, whole = probe.dissect(plan or {}, bool(config.get("residual_in_fp32")))
+        anatomy, whole = trial.dissect(plan or {}, bool(config.get("residual_in_fp32")))
     except Uncuttable:
         raise
     except Exception as error:  # It is not our code.
@@ -82,40 +84,40 @@ def _examine(origin: Origin, probe: Probe) -> Wrapped:
     if all(member.rule == "frozen" for members in _members(anatomy) for member in members):
         raise InputError(f"{origin.name} has no parameter that requires a gradient.")
 
-    rows = len(probe.weights[anatomy.vocabulary.embedding]) if anatomy.vocabulary else whole.logits.shape[-1]
+    rows = len(trial.weights[anatomy.vocabulary.embedding]) if anatomy.vocabulary else whole.logits.shape[-1]
     limit = getattr(module if origin.factory else module.config.get_text_config(), "max_position_embeddings", None)
     max_positions = limit if isinstance(limit, int) and limit > 0 else _USUAL_POSITIONS
     return Wrapped(
         origin,
         anatomy,
         layers=len(anatomy.layers),
-        hidden=whole.streams[0].numel() // probe.inputs.ids.numel(),
+        hidden=whole.streams[0].numel() // trial.inputs.ids.numel(),
         vocab=min(rows, whole.logits.shape[-1]),
         max_positions=max_positions,
         has_dropout=has_dropout,
-        mixes_tokens=token_fault(probe, max_positions if limit else TOKENS),
-        remarks=tuple(_remarks(probe, anatomy, whole, config)),
+        cp_obstacle=token_fault(trial, max_positions if limit else TOKENS),
+        remarks=tuple(_remarks(trial, anatomy, whole, config)),
     )
 
 
-def _check_habits(module: torch.nn.Module, probe: Probe) -> None:
+def _check_habits(module: torch.nn.Module, trial: Trial) -> None:
     if any(isinstance(each, OptimizedModule) for each in module.modules()):
         raise Uncuttable("it is compiled already. Return it uncompiled, and use train.compile")
-    for name, param in probe.cut.originals.items():
+    for name, param in trial.cut.originals.items():
         if param._backward_hooks or param._post_accumulate_grad_hooks:
             raise Uncuttable(f"{name} has a gradient hook, which would never be called")
 
 
 @torch.no_grad()
-def _draws_at_random(probe: Probe, always_draws: bool) -> bool:
+def _draws_at_random(trial: Trial, always_draws: bool) -> bool:
     """A rare draw may not show in the logits. But transformers draws for a layer drop even where that is 0."""
     start, pythons = torch.get_rng_state(), random.getstate()
-    first = probe.run_whole(probe.inputs).logits
+    first = trial.run_whole(trial.inputs).logits
     has_drawn = not torch.equal(start, torch.get_rng_state())
-    probe.check_state()
-    differs = has_drawn and distance(probe.run_whole(probe.inputs).logits, first) > 0
+    trial.check_state()
+    differs = has_drawn and distance(trial.run_whole(trial.inputs).logits, first) > 0
     torch.set_rng_state(start)
-    again = probe.run_whole(probe.inputs).logits
+    again = trial.run_whole(trial.inputs).logits
     if random.getstate() != pythons or EXACT < distance(again, first) < math.inf:
         raise Uncuttable("it keeps state between calls, or draws from another generator than torch's default one")
     return differs or (has_drawn and not always_draws)
@@ -125,11 +127,11 @@ def _members(anatomy: Anatomy) -> list[tuple[Any, ...]]:
     return [anatomy.embedding, *(kind.members for kind in anatomy.layers), anatomy.head]
 
 
-def _remarks(probe: Probe, anatomy: Anatomy, whole: Whole, config: Mapping[str, Any]) -> Iterator[tuple[bool, str]]:
-    changed = probe.inputs.ids.clone()
+def _remarks(trial: Trial, anatomy: Anatomy, whole: Whole, config: Mapping[str, Any]) -> Iterator[tuple[bool, str]]:
+    changed = trial.inputs.ids.clone()
     changed[0, -1], changed[1] = changed[0, -1] ^ 1, changed[1].flip(0)
     with torch.no_grad():
-        earlier = probe.run_whole(Inputs(changed)).logits[0, :-1]
+        earlier = trial.run_whole(Inputs(changed)).logits[0, :-1]
     if distance(earlier, whole.logits[0, :-1]) > 10 * EXACT:
         yield (
             True,
@@ -137,13 +139,13 @@ def _remarks(probe: Probe, anatomy: Anatomy, whole: Whole, config: Mapping[str, 
         )
     if config.get("router_aux_loss_coef") or config.get("output_router_logits"):
         yield True, "The loss that balances the experts is not added: only the cross-entropy is trained."
-    elif probe.cut.returns_a_loss:
+    elif trial.cut.returns_a_loss:
         yield True, "The module returns a loss of its own, which is not added: only the cross-entropy is trained."
     if idle := [member.name for members in _members(anatomy) for member in members if member.rule == "adam"]:
         yield False, f"No gradient reached {idle[0]} and {len(idle) - 1} more in a trial, so they get no weight decay."
     used = {member.name for member in (*anatomy.embedding, *anatomy.head)}
-    if unused := [name for name in probe.cut.originals if name not in used and not name.startswith(anatomy.prefixes)]:
-        size = sum(probe.cut.originals[name].numel() for name in unused)
+    if unused := [name for name in trial.cut.originals if name not in used and not name.startswith(anatomy.prefixes)]:
+        size = sum(trial.cut.originals[name].numel() for name in unused)
         yield False, f"Text does not reach {size:,} parameters, from {unused[0]} on. They go into the export unchanged."
     if not anatomy.vocabulary:
         yield False, "The model's output layer is not a plain one, so a micro-batch's logits exist whole."

@@ -85,9 +85,10 @@ def _construct(origin: Origin, dtype: torch.dtype) -> nn.Module:
     try:
         module = construct()
     except Exception as error:  # It is not our code.
-        hint = " A large parameter has no values while it is built: do not read it, or move it with .to() or .cuda()."
         cause = describe_error(error)
-        raise InputError(f"{origin.name} cannot be built: {cause}.{hint if 'meta' in cause else ''}") from error
+        if "meta tensor" in cause or "incompatible tensor type" in cause:
+            cause += ". A large parameter has no values here: initialize it in place, and do not read or move it"
+        raise InputError(f"{origin.name} cannot be built: {cause}.") from error
     if not isinstance(module, nn.Module):
         raise InputError(f"model.factory={origin.factory} returned a {type(module).__name__}, not an nn.Module.")
     return module

@@ -1,4 +1,4 @@
-"""A wrapped module as a list of blocks. `probe`, `axes` and `trace` find what it says by running the module."""
+"""A wrapped module as a list of blocks. `trial`, `axes` and `trace` find what it says by running the module."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
@@ -30,7 +30,7 @@ class Wrapped(ModelSpec):
     max_positions: int
     has_dropout: bool = False
     trains_with_dropout: bool = True
-    mixes_tokens: str | None = None
+    cp_obstacle: str | None = None
     """Why attention is not the only place where its tokens meet, or not ours."""
     remarks: tuple[tuple[bool, str], ...] = ()
     findings: dict[Hashable, Any] = field(default_factory=dict, compare=False, repr=False)
@@ -72,8 +72,8 @@ class Wrapped(ModelSpec):
         from meshwright.models.wrapped.axes import tensor_fault
 
         name = self.origin.name
-        if layout.cp > 1 and self.mixes_tokens:
-            return f"layout.cp={layout.cp} cannot split {name}: {self.mixes_tokens}. Use cp=1."
+        if layout.cp > 1 and self.cp_obstacle:
+            return f"layout.cp={layout.cp} cannot split {name}: {self.cp_obstacle}. Use cp=1."
         if layout.tp > 1 and (fault := self.found(tensor_fault, layout.tp)):
             return f"layout.tp={layout.tp} cannot split {name}: {fault}."
         if layout.tp > 1 and (layout.sequence_parallel or layout.tp_chunks > 1):
@@ -88,8 +88,8 @@ class Wrapped(ModelSpec):
         from meshwright.models.wrapped.axes import length_fault
 
         name = self.origin.name
-        if config.data.document_mask and self.mixes_tokens:
-            raise InputError(f"data.document_mask=true cannot work for {name}: {self.mixes_tokens}.")
+        if config.data.document_mask and self.cp_obstacle:
+            raise InputError(f"data.document_mask=true cannot work for {name}: {self.cp_obstacle}.")
         if config.model.dropout:
             raise InputError(
                 f"model.dropout is for hand-tuned blocks. {name} has the dropout that its own code gives it."

@@ -21,8 +21,8 @@ from meshwright.models.wrapped.specimen import CPU, EXACT, distance, random_inpu
 _MOST_RUN_ELEMENTS = 5 * 10**8
 """In a larger model of transformers only the first two layers of each kind run. The others pass their input on."""
 USUAL_CAUSES = (
-    "The usual causes are an operation between the layers, a path around them, a second result of a layer, and "
-    "torch.utils.checkpoint (use layout.recompute)"
+    "The usual causes are an operation between the layers, a path around them, a second result or shared state "
+    "of a layer, and torch.utils.checkpoint (use layout.recompute)"
 )
 _FEWEST_IDS = 64
 _COMPARED_ELEMENTS = 4096
@@ -42,7 +42,7 @@ class Whole(NamedTuple):
     calls: list[Call]
 
 
-class Probe:
+class Trial:
     def __init__(self, origin: Origin) -> None:
         module = build_skeleton(origin).module.eval()
         self.aliases = _aliases(module)
@@ -77,19 +77,22 @@ class Probe:
             if name not in now or now[name].shape != first.shape or not now[name].allclose(first, 0, 0, equal_nan=True):
                 raise Uncuttable(f"it changes its own {name} as it runs")
 
-    @torch.no_grad()
     def passes_the_stream_on(self) -> bool:
-        """Whether each layer gets just what the one before it gave. Dropout keeps `dissect` from seeing that."""
-        given, agreements = list[Tensor](), list[bool]()
+        """Whether each block gets just what the one before it gave. Dropout keeps `dissect` from seeing that."""
+        streams, agreements = list[Tensor](), list[bool]()
 
         def stand_in(index: int, x: Tensor, call: Call) -> Any:
-            agreements.append(not given or distance(x.flatten(), given[-1].flatten()) <= EXACT)
-            given.append(torch.randn_like(x))
-            return self.cut.as_result(index, given[-1].clone())
+            if index == 0:
+                streams.append(x)
+            agreements.append(distance(x.flatten(), streams[-1].flatten()) <= EXACT)
+            streams.append(torch.randn_like(x, requires_grad=True))
+            return self.cut.as_result(index, streams[-1].clone())
 
         with self.cut.bound(self.weights):
-            self.cut.run(self.inputs, stand_in)
-        return all(agreements)
+            logits = self.cut.run(self.inputs, stand_in)
+        earlier = [x for x in streams[:-1] if x.requires_grad]
+        around = torch.autograd.grad(logits.sum(), earlier, allow_unused=True) if earlier else ()
+        return all(agreements) and all(gradient is None for gradient in around)
 
     def _choose_samples(self) -> list[int]:
         """For each layer, itself if it runs, and else a like one that does."""
@@ -123,7 +126,9 @@ class Probe:
         with self.cut.bound(self.weights):
             logits = self.cut.run(inputs, run_layer)
         if len(calls) < len(self.prefixes):
-            raise Uncuttable(f"its layers do not each run once: it never calls {self.prefixes[len(calls)][:-1]}")
+            raise Uncuttable(
+                f"its layers do not each run once: it never calls the module {self.prefixes[len(calls)][:-1]}"
+            )
         if not isinstance(logits, Tensor) or logits.shape[:-1] != inputs.ids.shape:
             given = list(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
             raise Uncuttable(
@@ -181,20 +186,30 @@ class Probe:
         def own(names: Iterable[str]) -> dict[str, Tensor]:
             return {name: weights[name] for name in names if name not in anatomy.vocabulary_params}
 
+        # Whatever the layers hand each other on the side is then of other tokens, and the last layer runs first.
+        self.run_whole(Inputs(self.inputs.ids.flip(1)))
+        streams = [x.detach().reshape(self.inputs.ids.numel(), -1) for x in whole.streams]
         with cut.bound(own(member.name for member in anatomy.embedding)):
-            x = first = cut.prologue(self.inputs, look_up)[0].detach().requires_grad_()
-        for index, layer in enumerate(cut.layers):
-            call = cut.prologue(self.inputs)[1][index]
+            if distance(cut.prologue(self.inputs, look_up)[0], streams[0]) > EXACT:
+                return False
+        dy = None
+        for index, layer in reversed(list(enumerate(cut.layers))):
+            x, call = streams[index].clone().requires_grad_(), cut.prologue(self.inputs)[1][index]
             if not _are_equal(call, whole.calls[index]):
                 return False
-            if self._samples[index] == index:
-                with cut.bound(own(self._owned[index])):
-                    x = call_layer(layer, x, call)
-        with cut.bound(own(member.name for member in anatomy.head)):
-            logits = cut.epilogue(self.inputs, x, project)
-        if distance(logits, whole.logits) > EXACT:
-            return False
-        return distance(torch.autograd.grad(logits, first, noise)[0], gradient.reshape(first.shape)) <= EXACT
+            with cut.bound(own(self._owned[index]) if self._samples[index] == index else {}):
+                y = call_layer(layer, x, call) if self._samples[index] == index else x
+            if self._reached(y).difference(self._owned[index]):
+                return False
+            if dy is None:
+                with cut.bound(own(member.name for member in anatomy.head)):
+                    y, expected, dy = cut.epilogue(self.inputs, y, project), whole.logits, noise
+            else:
+                expected = streams[index + 1]
+            if distance(y, expected) > EXACT:
+                return False
+            (dy,) = torch.autograd.grad(y, x, dy)
+        return dy is not None and distance(dy, gradient.reshape(dy.shape)) <= EXACT
 
     def _with_vocabulary(self, anatomy: Anatomy, uses: "_Uses", whole: Whole) -> Anatomy | None:
         """Where the ids are looked up once, and the logits are a linear layer's result, scaled or soft-capped."""
