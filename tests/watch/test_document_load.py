@@ -9,6 +9,7 @@ from meshwright.watch.pace import PaceWatcher, relative_load
 from meshwright.watch.timings import Timings
 
 MODEL, SEQ_LEN = open_model_source(RunConfig(model={"source": "llama3-8b"}).model).spec, 131_072
+LAYER_MACS = 4096 * (2 * 4096 + 2 * 1024 + 3 * 14_336)
 
 
 def findings(keys_per_query, attention_cost, knows_the_load=True, slowness=lambda step: 1):
@@ -16,7 +17,7 @@ def findings(keys_per_query, attention_cost, knows_the_load=True, slowness=lambd
     for step in range(1, 33):
         keys = np.array(keys_per_query(step), dtype=float)
         attention = attention_cost * 2 * MODEL.heads * MODEL.head_dim * keys
-        own_s = (1 + attention / MODEL.layer_matmul_parameters) * slowness(step)
+        own_s = (1 + attention / LAYER_MACS) * slowness(step)
         timings = np.array([Timings(compute=seconds, own=seconds) for seconds in own_s])
         loads = relative_load(MODEL, SEQ_LEN, keys) if knows_the_load else None
         if window := watcher.add(step, own_s.max(), timings, loads):
