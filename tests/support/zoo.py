@@ -51,6 +51,21 @@ _PARTICULAR = {
     "zaya": {"num_experts_per_tok": 1},
     "llama4_vision_model": {"vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32},
     "gemma4_unified_text": {"global_head_dim": 16},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}}
+    },
+    "dbrx": {
+        "d_model": 32,
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 48, "hidden_size": 32},
+    },
+    "gemma3n_text": {"num_kv_shared_layers": 0, "vocab_size_per_layer_input": 101, "hidden_size_per_layer_input": 8},
+    **{name: {"unpadded_vocab_size": 101, "swa_head_dim": 8} for name in ("inkling2_text", "inkling2_loop_text")},
+    "longcat_flash": {"num_layers": 2, "head_dim": 8, "qk_head_dim": 16, "moe_topk": 2, "zero_expert_num": 2},
+    "roc_bert": {"shape_vocab_size": 10},
+    "xlnet": {"d_head": 8},
+    "zamba": {"attn_layer_period": 2, "attn_layer_offset": 0, "num_hidden_layers": 6},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
     "xmod": {"default_language": "en_XX"},
     "gemma4_text": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 101, "global_head_dim": 16},
 }
