@@ -10,6 +10,8 @@ from meshwright import InputError, RunConfig
 from meshwright.models.source import open_model_source
 from meshwright.models.wrapped import skeleton, trial
 from meshwright.models.wrapped.anatomy import Origin
+from meshwright.ops import tiled_attention
+from meshwright.ops.choice import CHOICE
 from meshwright.planner.memory import peak_memory
 from meshwright.spec.layout import Layout, check_layout
 from meshwright.spec.params import Box, whole_box
@@ -186,3 +188,11 @@ def test_a_draw_that_seldom_shows_counts_as_dropout():
 def test_every_layer_of_a_large_module_is_tried(monkeypatch):
     monkeypatch.setattr(trial, "_MOST_RUN_ELEMENTS", 0)
     assert "also meet outside Meshwright's attention" in opened("recurrent_in_the_last_layer").cp_obstacle
+
+
+def test_the_cost_is_traced_with_torch_s_kernels_in_a_process_that_compiles(monkeypatch):
+    choices = []
+    monkeypatch.setattr(CHOICE, "compile", True)
+    monkeypatch.setattr(tiled_attention, "takes", lambda q: choices.append(CHOICE.compiles_on(q.device)))
+    assert opened("wide").blocks[1].trace(32).is_static
+    assert set(choices) == {False}

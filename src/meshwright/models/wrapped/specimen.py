@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from meshwright.comm.group import Group
 from meshwright.comm.ledger import Ledger
 from meshwright.models.wrapped.cut import Cut, Inputs
+from meshwright.ops.choice import CHOICE
 from meshwright.parallel import attention
 from meshwright.parallel.autograd import Frame, within
 from meshwright.parallel.masks import AttentionMasks
@@ -48,12 +50,14 @@ def random_inputs(vocab: int, sequences: int = 2, tokens: int = TOKENS) -> Input
 @contextmanager
 def on_one_rank(tp: Group | None = None, stand_in: attention.Attend | None = None) -> Iterator[None]:
     alone = Group("alone", [0], 0, None, Ledger())
-    outer, attention.stand_in = attention.stand_in, stand_in
-    try:
-        with within(Frame({"tp": tp or alone, "cp": alone}, AttentionMasks(alone, CPU))), torch.random.fork_rng([]):
-            yield
-    finally:
-        attention.stand_in = outer
+    with (
+        patch.object(attention, "stand_in", stand_in),
+        # A kernel that is built here would read tensors that have no contents.
+        patch.object(CHOICE, "compile", False),
+        within(Frame({"tp": tp or alone, "cp": alone}, AttentionMasks(alone, CPU))),
+        torch.random.fork_rng([]),
+    ):
+        yield
 
 
 def distance(actual: Tensor, expected: Tensor) -> float:
