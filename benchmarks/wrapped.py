@@ -1,6 +1,6 @@
 """A Llama on transformers' own layers against the same Llama on hand-tuned blocks, on one CPU rank.
 
-python benchmarks/wrapped.py [--shapes small smollm2] [--precisions bf16 fp32] [--rounds 11] [--threads 1]
+python benchmarks/wrapped.py [--shapes small smollm2] [--precisions bf16 fp32] [--rounds 11] [--threads 2]
 
 Exits with status 1 if the wrapped one is under its target, or if the two sides' losses or gradient norms differ.
 """

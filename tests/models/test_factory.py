@@ -74,6 +74,11 @@ def test_layers_that_differ_with_frozen_unused_and_many_dimensional_parameters(p
     assert observed.tensors["exp_avg"].keys() == case.spec.shapes.keys() - set(case.spec.frozen)
 
 
+def test_bf16_with_an_output_layer_that_casts_its_weight(pool):
+    case = case_of(factory := f"{MODULES}:fp32_logits", Layout(pp=2), precision="bf16")
+    assert_near_oracle(observe(pool, case), case.expected(built(factory)), 0.1)
+
+
 def test_dropout_is_the_same_in_recomputation_and_on_any_pipeline(pool):
     layouts = Layout(), Layout(pp=2, recompute="full"), Layout(pp=2, recompute="selective", schedule="zero-bubble")
     plain, *others = (observe(pool, case_of(f"{MODULES}:with_dropout", layout)) for layout in layouts)

@@ -224,6 +224,15 @@ def compiled():
     return torch.compile(_variant())
 
 
+def fp32_logits():
+    def forward(self, ids):
+        return functional.linear(self.through_layers(self.embedding(ids)).float(), self.output.weight.float())
+
+    model = _variant(forward=forward)
+    model.output.bias = None
+    return model
+
+
 def with_a_second_loss():
     return _variant(forward=lambda self, ids: (logits := Stack.forward(self, ids), logits.square().mean()))
 

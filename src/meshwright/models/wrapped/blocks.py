@@ -11,6 +11,7 @@ import xxhash
 from torch import Tensor
 from torch.nn import functional
 
+from meshwright.errors import RunError
 from meshwright.models.wrapped.block_specs import LayerSpec
 from meshwright.models.wrapped.cut import Call, Cut, EngineLinear, Inputs, Reached, adopt_linears, call_layer
 from meshwright.models.wrapped.skeleton import build_skeleton
@@ -282,4 +283,4 @@ class OutputHead(_ModuleBlock):
             bias = self._rank.parameters.weight(vocabulary.bias) if vocabulary.bias else None
             output = self._table(vocabulary.output, bias=bias, scale=vocabulary.scale, cap=vocabulary.cap)
             return reached.args[0].flatten(0, 1).to(self._rank.dtype).contiguous(), output
-        raise AssertionError("the trial saw the module call its output layer")
+        raise RunError(f"{self._model.origin.name} does not call its output layer as it did in fp32 on the CPU.")
