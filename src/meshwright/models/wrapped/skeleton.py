@@ -44,7 +44,8 @@ def build_skeleton(
 ) -> Skeleton:
     """With the values of one piece of the model and of `keep`. The other large parameters are on the meta device."""
     seen: dict[int, _Built] = {}
-    prototypes, elements, deepcopy = set(), 0, nn.Parameter.__deepcopy__
+    deepcopy: Callable[..., nn.Parameter] = nn.Parameter.__deepcopy__
+    prototypes, elements = set(), 0
 
     def register(param: nn.Parameter) -> None:
         nonlocal elements
