@@ -28,6 +28,7 @@ from tests.checkpoint.saved import SEQ_LEN, TINY, contents, known_tensors, save
 from tests.support.attempts import local_job
 from tests.support.cases import held_pieces, merge_pieces
 from tests.support.program import save_tokens
+from tests.support.tiers import first_tier
 
 # Tied embeddings, biases, and a single KV head that every tensor rank copies.
 CONFIG = TINY | {
@@ -135,7 +136,7 @@ def read_with_safetensors(folder):
     return tensors, counts
 
 
-@pytest.mark.parametrize("number", range(len(LAYOUTS)), ids=list(map(str, LAYOUTS)))
+@pytest.mark.parametrize("number", first_tier(range(len(LAYOUTS)), every=2), ids=list(map(str, LAYOUTS)))
 def test_each_element_is_stored_once_and_comes_back_on_other_layouts(on, run, number):
     precision = ("fp32", "bf16")[number % 2]
     saved = on(LAYOUTS[number], train_and_save, precision)

@@ -1,5 +1,6 @@
 """Bad input exits 2 before any rank starts, says what would work, and overwrites nothing."""
 
+import json
 import shutil
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from meshwright.cli.main import main
+from meshwright.models.presets import PRESETS
 from tests.support.program import save_tokens
 
 
@@ -87,3 +89,8 @@ def test_pickled_weights_do_not_turn_into_random_ones(refusal, model_folder, tmp
     shutil.copytree(model_folder("llama"), "model")
     (tmp_path / "model/model.safetensors").rename("model/pytorch_model.bin")
     assert "never unpickles" in refusal("model.source=model")
+
+
+def test_a_sliding_window_that_transformers_would_ignore(refusal, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(PRESETS["tiny"] | {"sliding_window": 16}))
+    assert "Use data.seq_len=16 or less" in refusal("model.source=config.json")

@@ -61,9 +61,9 @@ def test_sliding_windows_through_the_ring(ranks, model_folder):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model_type", "precision", "tolerance"),
-    first_tier([("gemma3_text", "bf16", 0.1), ("gemma2", "fp32", 1e-5)], every=2),
+    ("model_type", "precision", "tolerance"), [("gemma3_text", "bf16", 0.1), ("gemma2", "fp32", 1e-5)]
 )
 def test_a_wrapped_model(ranks, tmp_path, model_type, precision, tolerance):
     layout = Layout(tp=2, cp=2, zero=3, sequence_parallel=False, recompute="selective")
@@ -86,7 +86,9 @@ def _what_a_step_uses(device, case):
     return dist.get_backend(), {attention.choose_kernel(*call.args) for call in asked.call_args_list}
 
 
-@pytest.mark.parametrize("layout", [Layout(micro_batch=2), Layout(cp=2), Layout(tp=2, cp=2, pp=2, zero=2)], ids=str)
+@pytest.mark.parametrize(
+    "layout", first_tier([Layout(micro_batch=2), Layout(cp=2), Layout(tp=2, cp=2, pp=2, zero=2)], every=3), ids=str
+)
 def test_bf16_runs_on_cudnn_and_stays_near_the_oracle(ranks, model_folder, layout):
     source = model_folder(
         "llama", num_hidden_layers=2, hidden_size=192, head_dim=64, intermediate_size=256, initializer_range=0.03
@@ -159,7 +161,9 @@ def _masked_steps_without_a_wait(device, case):
     return result.loss.item()
 
 
-@pytest.mark.parametrize("layout", [Layout(micro_batch=2), Layout(cp=2, micro_batch=2, recompute="full")], ids=str)
+@pytest.mark.parametrize(
+    "layout", first_tier([Layout(micro_batch=2), Layout(cp=2, micro_batch=2, recompute="full")], every=2), ids=str
+)
 def test_the_document_mask_in_both_precisions(ranks, model_folder, layout):
     assert_matches_oracle(ranks, Case(model_folder("llama"), layout, document_steps(), mask_at=END), FP32_TOLERANCE)
     source = model_folder(

@@ -15,6 +15,7 @@ def words(tmp_path):
     return ["train", "model.source=tiny", f"data.train={data}", *sizes, f"run.dir={tmp_path / 'run'}"]
 
 
+@pytest.mark.slow
 def test_tensor_groups_land_inside_a_host_and_a_forced_bad_order_is_named_before_step_1(tmp_path, words):
     words += ["layout.tp=2", "layout.dp=2"]
     on_hosts(tmp_path, "abab", *words, "train.steps=1")

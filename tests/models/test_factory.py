@@ -96,6 +96,7 @@ def _peak_on_rank(device, case):
         return live.least_peak(lambda: trainer.step(batch), repeats=2)
 
 
+@pytest.mark.slow
 def test_memory_falls_as_planned(pool):
     peaks = []
     for layout in (Layout(zero=0), Layout(pp=2, zero=0), Layout(pp=2, dp=2, zero=3), Layout(pp=2, dp=4, zero=3)):

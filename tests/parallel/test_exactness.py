@@ -8,6 +8,7 @@ from meshwright.spec.layout import Layout
 from tests.support.cases import Case, assert_matches_oracle, random_steps
 from tests.support.oracle import MODELS
 from tests.support.pairwise import pairwise
+from tests.support.tiers import first_tier
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -17,30 +18,33 @@ def test_one_process(pool, model_folder, model):
 
 @pytest.mark.parametrize(
     ("model", "layout"),
-    [
-        ("llama", Layout(tp=2)),
-        ("llama", Layout(tp=2, sequence_parallel=False)),
-        ("llama", Layout(tp=4)),  # One KV head on two ranks, and the others on one each.
-        ("llama-biases", Layout(tp=5)),  # 72 tokens do not divide by 5 either.
-        ("qwen3", Layout(tp=3)),  # Five query heads around one KV head.
-        ("qwen2-tied", Layout(tp=4, sequence_parallel=False)),
-        ("llama", Layout(cp=2)),
-        ("llama3-tied", Layout(cp=3)),
-        ("qwen3", Layout(cp=4)),
-        ("llama", Layout(pp=2, schedule="gpipe")),
-        ("llama3-tied", Layout(pp=3)),
-        ("mistral", Layout(pp=5)),  # Fewer micro-batches than stages, and the output layer alone in the last.
-        ("llama3-tied", Layout(pp=3, schedule="interleaved", virtual_stages=2)),  # 4 micro-batches in rounds of 3.
-        ("llama", Layout(pp=2, schedule="interleaved", virtual_stages=3)),
-        ("llama3-tied", Layout(schedule="interleaved", virtual_stages=7)),  # Every block a stage, all on one rank.
-        ("llama3-tied", Layout(pp=3, schedule="zero-bubble")),
-        ("mistral", Layout(pp=5, schedule="zero-bubble")),
-        *[("llama3-tied", Layout(dp=4, zero=zero)) for zero in range(4)],
-        ("llama-biases", Layout(tp=2, tp_chunks=5)),  # The last chunk is mostly padding.
-        ("llama", Layout(tp=3, tp_chunks=20)),  # Eight chunks are nothing but padding.
-        ("qwen2-tied", Layout(tp=2, tp_chunks=5, sequence_parallel=False)),
-        *[("llama3-tied", Layout(dp=4, zero=zero, zero_group=2)) for zero in (1, 2, 3)],
-    ],
+    first_tier(
+        [
+            ("llama", Layout(tp=2)),
+            ("llama", Layout(tp=2, sequence_parallel=False)),
+            ("llama", Layout(tp=4)),  # One KV head on two ranks, and the others on one each.
+            ("llama-biases", Layout(tp=5)),  # 72 tokens do not divide by 5 either.
+            ("qwen3", Layout(tp=3)),  # Five query heads around one KV head.
+            ("qwen2-tied", Layout(tp=4, sequence_parallel=False)),
+            ("llama", Layout(cp=2)),
+            ("llama3-tied", Layout(cp=3)),
+            ("qwen3", Layout(cp=4)),
+            ("llama", Layout(pp=2, schedule="gpipe")),
+            ("llama3-tied", Layout(pp=3)),
+            ("mistral", Layout(pp=5)),  # Fewer micro-batches than stages, and the output layer alone in the last.
+            ("llama3-tied", Layout(pp=3, schedule="interleaved", virtual_stages=2)),  # 4 micro-batches in rounds of 3.
+            ("llama", Layout(pp=2, schedule="interleaved", virtual_stages=3)),
+            ("llama3-tied", Layout(schedule="interleaved", virtual_stages=7)),  # Every block a stage, all on one rank.
+            ("llama3-tied", Layout(pp=3, schedule="zero-bubble")),
+            ("mistral", Layout(pp=5, schedule="zero-bubble")),
+            *[("llama3-tied", Layout(dp=4, zero=zero)) for zero in range(4)],
+            ("llama-biases", Layout(tp=2, tp_chunks=5)),  # The last chunk is mostly padding.
+            ("llama", Layout(tp=3, tp_chunks=20)),  # Eight chunks are nothing but padding.
+            ("qwen2-tied", Layout(tp=2, tp_chunks=5, sequence_parallel=False)),
+            *[("llama3-tied", Layout(dp=4, zero=zero, zero_group=2)) for zero in (1, 2, 3)],
+        ],
+        every=2,
+    ),
     ids=str,
 )
 def test_each_axis_alone(pool, model_folder, model, layout):
@@ -77,7 +81,9 @@ def _every_option_has_effect(c):
 
 
 @pytest.mark.parametrize(
-    "options", pairwise(_OPTIONS, _every_option_has_effect), ids=lambda c: "-".join(map(str, c.values()))
+    "options",
+    first_tier(pairwise(_OPTIONS, _every_option_has_effect), every=2),
+    ids=lambda c: "-".join(map(str, c.values())),
 )
 def test_every_pair_of_options(pool, model_folder, options):
     keys = {key: value for key, value in options.items() if key != "model"}
@@ -88,12 +94,15 @@ def test_every_pair_of_options(pool, model_folder, options):
 
 @pytest.mark.parametrize(
     ("model", "options"),
-    [
-        ("llama3-tied", {"zero": 1}),
-        ("qwen3", {"zero": 3, "schedule": "interleaved", "virtual_stages": 2, "recompute": "selective"}),
-        ("llama-biases", {"zero": 0, "sequence_parallel": False, "order": ("dp", "pp", "tp", "cp")}),
-        ("qwen3", {"zero": 3, "zero_group": 2, "tp_chunks": 2, "schedule": "zero-bubble"}),
-    ],
+    first_tier(
+        [
+            ("llama3-tied", {"zero": 1}),
+            ("qwen3", {"zero": 3, "schedule": "interleaved", "virtual_stages": 2, "recompute": "selective"}),
+            ("llama-biases", {"zero": 0, "sequence_parallel": False, "order": ("dp", "pp", "tp", "cp")}),
+            ("qwen3", {"zero": 3, "zero_group": 2, "tp_chunks": 2, "schedule": "zero-bubble"}),
+        ],
+        every=2,
+    ),
 )
 def test_all_four_axes_on_sixteen_ranks(pool, model_folder, model, options):
     layout = Layout(tp=2, cp=2, pp=2, dp=2, **options)

@@ -7,18 +7,22 @@ import torch
 
 from meshwright.spec.layout import Layout
 from tests.support.cases import Case, assert_close_by_norm, observe, random_steps, relative_errors
+from tests.support.tiers import first_tier
 
 STATE = ("weight", "exp_avg", "exp_avg_sq")
 
 
 @pytest.mark.parametrize(
     ("layout", "precision"),
-    [
-        (Layout(), "fp32"),
-        (Layout(dp=2, zero=1), "bf16"),
-        (Layout(tp=2, dp=2, zero=0), "fp32"),
-        (Layout(dp=4, zero=3, zero_group=2), "fp32"),
-    ],
+    first_tier(
+        [
+            (Layout(), "fp32"),
+            (Layout(dp=2, zero=1), "bf16"),
+            (Layout(tp=2, dp=2, zero=0), "fp32"),
+            (Layout(dp=4, zero=3, zero_group=2), "fp32"),
+        ],
+        every=2,
+    ),
     ids=str,
 )
 def test_the_one_pass_update_equals_the_plain_one(pool, model_folder, layout, precision):

@@ -19,10 +19,13 @@ from tests.support.cases import (
     relative_errors,
 )
 from tests.support.oracle import load_model, summed_loss
+from tests.support.tiers import first_tier
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("layout", [Layout(tp=2), Layout(tp=3, dp=3, zero=0, sequence_parallel=False)], ids=str)
+@pytest.mark.parametrize(
+    "layout", first_tier([Layout(tp=2), Layout(tp=3, dp=3, zero=0, sequence_parallel=False)], every=2), ids=str
+)
 def test_replicas_and_their_moments_stay_equal_while_clipping_fires(pool, model_folder, layout, precision):
     case = Case(model_folder("qwen3"), layout, random_steps(5, batch=3), clip=0.01, precision=precision)
     assert min(observe(pool, case).grad_norms) > 0.01
@@ -143,13 +146,16 @@ def seeded_run(pool, model_folder):
 
 @pytest.mark.parametrize(
     "layout",
-    [
-        Layout(tp=5, recompute="full"),
-        Layout(tp=2, cp=2, sequence_parallel=False, recompute="selective"),
-        Layout(pp=2, dp=2, zero=3, schedule="interleaved", virtual_stages=2),
-        Layout(tp=2, cp=3, micro_batch=2),
-        Layout(tp=2, pp=2, schedule="zero-bubble", recompute="full"),
-    ],
+    first_tier(
+        [
+            Layout(tp=5, recompute="full"),
+            Layout(tp=2, cp=2, sequence_parallel=False, recompute="selective"),
+            Layout(pp=2, dp=2, zero=3, schedule="interleaved", virtual_stages=2),
+            Layout(tp=2, cp=3, micro_batch=2),
+            Layout(tp=2, pp=2, schedule="zero-bubble", recompute="full"),
+        ],
+        every=3,
+    ),
     ids=str,
 )
 def test_a_seed_gives_the_same_weights_and_dropout_on_every_layout(seeded_run, layout):

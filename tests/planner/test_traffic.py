@@ -11,6 +11,7 @@ from meshwright.planner.flops import step_flops
 from meshwright.planner.traffic import axis_bytes, step_traffic
 from meshwright.spec.layout import Layout
 from meshwright.spec.workload import Workload
+from tests.support.tiers import first_tier
 from tests.support.trace import build_trainer, run_step
 
 aten = torch.ops.aten
@@ -83,7 +84,7 @@ def _count_on_rank(device, workload, layout):
     return traffic, counter.get_total_flops()
 
 
-@pytest.mark.parametrize(("model", "micro_batches", "layout"), CASES, ids=str)
+@pytest.mark.parametrize(("model", "micro_batches", "layout"), first_tier(CASES, every=4), ids=str)
 def test_bytes_and_flops_are_those_of_a_real_step(pool, model, micro_batches, layout):
     precision = "bf16" if layout.devices > 2 else "fp32"
     workload = Workload(MODELS[model], 12, micro_batches * layout.dp * layout.micro_batch, precision)

@@ -32,6 +32,7 @@ def settings(model_folder, tmp_path):
     return [f"model.source={model}", f"data.train={data}", f"run.dir={tmp_path / 'run'}", *sizes]
 
 
+@pytest.mark.slow
 def test_a_killed_run_continues_both_curves_with_each_step_once(settings, tmp_path):
     run_dir, once = tmp_path / "run", str(tmp_path / "killed")
     kill = (

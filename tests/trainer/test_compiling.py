@@ -68,6 +68,7 @@ def test_without_a_compiler_the_run_says_so_and_goes_on(words, tmp_path):
     assert events(tmp_path / "run", "kernels")[0].endswith("compiled: nothing.")
 
 
+@pytest.mark.slow
 def test_a_compiler_that_fails_is_found_before_step_1_and_changes_no_number(words, tmp_path):
     broken = {"CXX": "false", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     validation = f"data.validation={save_tokens(tmp_path / 'held-out.npy', 20)}"

@@ -62,5 +62,6 @@ def no_mask_between_ranks(*_):
     return None
 
 
+@pytest.mark.slow
 def test_verify_finds_a_ring_that_forgets_the_mask(pool, job):
     assert verdict_of(pool, job, (DocumentFinder, "_other_block", no_mask_between_ranks)).differing

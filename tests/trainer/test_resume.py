@@ -60,6 +60,7 @@ def test_resumes_in_warm_up_in_decay_and_around_an_epoch_change_no_bit(new_run, 
     ]
 
 
+@pytest.mark.slow
 def test_every_other_layout_sees_the_same_batches_and_agrees_to_rounding(new_run, uninterrupted):
     run = new_run()
     layouts = [

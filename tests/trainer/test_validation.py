@@ -17,6 +17,7 @@ from meshwright.trainer.validation_plan import plan_validation
 from tests.support.attempts import Run, numbers
 from tests.support.oracle import load_model, summed_loss
 from tests.support.program import read_lines, save_tokens
+from tests.support.tiers import first_tier
 
 SEQ_LEN, SAMPLES, END = 12, 13, 3
 
@@ -53,14 +54,17 @@ def loss_of_the_exported_model(run, held_out, end_id=None):
 
 @pytest.mark.parametrize(
     "layout",
-    [
-        "micro_batch=4",
-        "dp=3 zero=3 micro_batch=2",
-        "dp=4 zero=3 zero_group=2 micro_batch=1",
-        "tp=2 cp=2 micro_batch=3 recompute=full tp_chunks=2",
-        "pp=2 dp=2 zero=3 micro_batch=2 schedule=interleaved virtual_stages=2",
-        "pp=3 tp=2 micro_batch=2 schedule=zero-bubble sequence_parallel=false",
-    ],
+    first_tier(
+        [
+            "micro_batch=4",
+            "dp=3 zero=3 micro_batch=2",
+            "dp=4 zero=3 zero_group=2 micro_batch=1",
+            "tp=2 cp=2 micro_batch=3 recompute=full tp_chunks=2",
+            "pp=2 dp=2 zero=3 micro_batch=2 schedule=interleaved virtual_stages=2",
+            "pp=3 tp=2 micro_batch=2 schedule=zero-bubble sequence_parallel=false",
+        ],
+        every=3,
+    ),
 )
 def test_it_is_the_loss_that_transformers_gives(new_run, held_out, layout):
     run = new_run(layout=layout).attempt()

@@ -19,6 +19,7 @@ from meshwright.trainer.verification import Verification
 from meshwright.trainer.verification_scope import choose_scope
 from tests.support.attempts import local_job
 from tests.support.program import save_tokens
+from tests.support.tiers import first_tier
 
 real_step, real_sum, real_start = Trainer.step, Bucket.sum_over_replica_group, Bucket.start_reduction
 real_finish, real_norm = ShardedParameters.finish_reduction, ShardedParameters.grad_norm
@@ -62,16 +63,19 @@ def with_memory(job, memory_bytes):
 
 @pytest.mark.parametrize(
     ("layout", "settings"),
-    [
-        ("tp=2 dp=2 zero=0", ["model.dropout=0.1"]),
-        ("cp=2 pp=2 zero=3 virtual_stages=2 recompute=full", ["model.dropout=0.1"]),
-        ("tp=2 cp=2 zero=2", ["train.precision=bf16"]),
-        ("tp=2 tp_chunks=3", ["train.precision=fp8"]),
-        ("dp=4 zero=3 zero_group=2", ["train.one_pass_update=true"]),
-        # A lone token attends to itself whatever its query and key are, so their gradients are rounding alone.
-        ("tp=2", ["data.seq_len=1"]),
-        ("tp=2", ["data.seq_len=1", "train.precision=bf16"]),
-    ],
+    first_tier(
+        [
+            ("tp=2 dp=2 zero=0", ["model.dropout=0.1"]),
+            ("cp=2 pp=2 zero=3 virtual_stages=2 recompute=full", ["model.dropout=0.1"]),
+            ("tp=2 cp=2 zero=2", ["train.precision=bf16"]),
+            ("tp=2 tp_chunks=3", ["train.precision=fp8"]),
+            ("dp=4 zero=3 zero_group=2", ["train.one_pass_update=true"]),
+            # A lone token attends to itself whatever its query and key are, so their gradients are rounding alone.
+            ("tp=2", ["data.seq_len=1"]),
+            ("tp=2", ["data.seq_len=1", "train.precision=bf16"]),
+        ],
+        every=4,
+    ),
 )
 def test_a_healthy_layout_agrees(pool, make_job, layout, settings):
     verdict = verdict_of(pool, make_job(layout, *settings))
@@ -79,6 +83,7 @@ def test_a_healthy_layout_agrees(pool, make_job, layout, settings):
     assert all(error < tolerance / 3 for *_, error, tolerance in verdict.rows)
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_fp8_kernels_does_not_pass_for_rounding(pool, make_job):
     fault = (Fp8Gemm, "wgrad", subtract_the_weight_gradient)
     verdict = verdict_of(pool, make_job("tp=2", "train.precision=fp8"), fault)
@@ -95,7 +100,7 @@ def skip_the_sum_over_tp(bucket):
         real_sum(bucket)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", first_tier(["fp32", "bf16"], every=2))
 def test_a_missing_sum_over_tp_is_blamed_on_the_replicated_tensors_alone(pool, make_job, precision):
     job = make_job("tp=2", f"train.precision={precision}")
     verdict = verdict_of(pool, job, (Bucket, "sum_over_replica_group", skip_the_sum_over_tp))
@@ -140,7 +145,7 @@ def clip_each_ranks_own_gradient(trainer, batch):
         return real_step(trainer, batch)
 
 
-@pytest.mark.parametrize("step", [clip_then_reduce, clip_each_ranks_own_gradient])
+@pytest.mark.parametrize("step", first_tier([clip_then_reduce, clip_each_ranks_own_gradient], every=2))
 def test_clipping_before_the_reduction(pool, make_job, step):
     verdict = verdict_of(pool, make_job("dp=2 zero=0", "optimizer.clip=0.1"), (Trainer, "step", step))
     assert verdict.cause.startswith("clipping before the reduction")

@@ -284,7 +284,7 @@ HEALTHY = [
 ]
 
 
-@pytest.mark.parametrize("layout", first_tier(HEALTHY, every=5))
+@pytest.mark.parametrize("layout", first_tier(HEALTHY, every=10))
 def test_a_healthy_run_raises_no_alarm(new_run, layout):
     number = HEALTHY.index(layout)
     extras = f"train.precision={'bf16' if number % 3 else 'fp32'} train.seed={number} model.dropout={number % 2 / 10}"
