@@ -139,3 +139,11 @@ def disagreement(ours, theirs):
     """The largest relative difference between two runs' losses and norms. NaN if either has one."""
     ours, theirs = torch.tensor(ours, dtype=torch.float64), torch.tensor(theirs, dtype=torch.float64)
     return (ours / theirs - 1).abs().max().item()
+
+
+def print_comparison(label, speed_up, difference, target, tolerance):
+    """One row of a table, from the quartiles of the speed-up. Returns whether it has a fault."""
+    low, median, high = speed_up
+    fault = "  UNDER ITS TARGET" * (median < target) + "  NOT THE SAME WORK" * (not difference <= tolerance)
+    print(f"{label}{median:9.2f}x{low:7.2f} to{high:5.2f}{difference:18.0e}{fault}", flush=True)
+    return bool(fault)

@@ -11,7 +11,7 @@ import argparse
 import sys
 from functools import partial
 
-from bare_step import BareStep, Shape, disagreement, take_turns, timed
+from bare_step import BareStep, Shape, disagreement, print_comparison, take_turns, timed
 from pytorch_side import PyTorchStep
 from two_tier import call_on_ranks, two_nodes
 
@@ -56,12 +56,9 @@ def main():
             placements, settings = CASES[name]
             for link in (link for link in options.links if link in placements):
                 answer = call_on_ranks(nodes, placements[link], compare_on_rank, settings, options.steps)
-                ours, theirs, (low, median, high), difference = answer
-                fault = "  UNDER ITS TARGET" * (median < TARGETS.get((name, link), 1))
-                fault += "  NOT THE SAME WORK" * (not difference <= TOLERANCE)
-                row = f"{name:13}{link:8}{ours:9.3f} s{theirs:8.3f} s{median:9.2f}x"
-                print(f"{row}{low:7.2f} to{high:5.2f}{difference:18.0e}{fault}", flush=True)
-                failed |= bool(fault)
+                ours, theirs, speed_up, difference = answer
+                label = f"{name:13}{link:8}{ours:9.3f} s{theirs:8.3f} s"
+                failed |= print_comparison(label, speed_up, difference, TARGETS.get((name, link), 1), TOLERANCE)
     sys.exit(failed)
 
 

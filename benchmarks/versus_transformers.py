@@ -12,7 +12,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 import transformers
-from bare_step import BareStep, Shape, disagreement, take_turns, timed
+from bare_step import BareStep, Shape, disagreement, print_comparison, take_turns, timed
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from meshwright.ops.device import keep_freed_memory
@@ -54,11 +54,16 @@ class TransformersStep:
         return loss.item(), norm.item()
 
 
-def compare(shape, precision, rounds):
+def against_transformers(shape, settings):
+    ours = BareStep(shape, *settings)
+    return ours, TransformersStep(ours, shape)
+
+
+def compare(make_sides, shape, precision, rounds):
     """Both sides' median seconds, the speed-up's quartiles, and how far the first steps' results differ."""
     torch.compiler.reset()
-    ours = BareStep(shape, "train.global_batch=4", "layout.micro_batch=4", f"train.precision={precision}")
-    sides = {"ours": partial(timed, ours), "theirs": partial(timed, TransformersStep(ours, shape))}
+    ours, theirs = make_sides(shape, ("train.global_batch=4", "layout.micro_batch=4", f"train.precision={precision}"))
+    sides = {"ours": partial(timed, ours), "theirs": partial(timed, theirs)}
     turns = take_turns(sides, rounds, WARM_UP_STEPS)
     difference = disagreement(*(own[:WARM_UP_STEPS] for own in turns.results.values()))
     return turns.seconds, turns.speed_up("ours", "theirs"), difference
@@ -80,20 +85,18 @@ def parse_and_set_up(description):
     return options
 
 
-def main():
-    options = parse_and_set_up(__doc__)
-    print(f"{'':14}{'Meshwright':>11}{'transformers':>14}{'speed-up':>10}{'middle half':>14}{'results differ by':>19}")
+def main(description, make_sides, titles, targets):
+    """`make_sides` gives the step that is judged and the one that it is judged against."""
+    options = parse_and_set_up(description)
+    print(f"{'':14}{titles[0]:>11}{titles[1]:>14}{titles[2]:>10}{'middle half':>14}{'results differ by':>19}")
     failed = False
     for name in options.shapes:
         for precision in options.precisions:
-            seconds, (low, median, high), difference = compare(SHAPES[name], precision, options.rounds)
-            fault = "  UNDER ITS TARGET" * (median < TARGETS[precision])
-            fault += "  NOT THE SAME WORK" * (not difference <= TOLERANCES[precision])
-            row = f"{name:9}{precision:5}{seconds['ours']:9.3f} s{seconds['theirs']:12.3f} s{median:9.2f}x"
-            print(f"{row}{low:7.2f} to{high:5.2f}{difference:18.0e}{fault}", flush=True)
-            failed |= bool(fault)
+            seconds, speed_up, difference = compare(make_sides, SHAPES[name], precision, options.rounds)
+            label = f"{name:9}{precision:5}{seconds['ours']:9.3f} s{seconds['theirs']:12.3f} s"
+            failed |= print_comparison(label, speed_up, difference, targets[precision], TOLERANCES[precision])
     sys.exit(failed)
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, against_transformers, ("Meshwright", "transformers", "speed-up"), TARGETS)
