@@ -115,12 +115,13 @@ def _draws_at_random(trial: Trial, always_draws: bool) -> bool:
     first = trial.run_whole(trial.inputs).logits
     has_drawn = not torch.equal(start, torch.get_rng_state())
     trial.check_state()
-    differs = has_drawn and distance(trial.run_whole(trial.inputs).logits, first) > 0
+    if has_drawn and always_draws:
+        has_drawn = distance(trial.run_whole(trial.inputs).logits, first) > 0
     torch.set_rng_state(start)
     again = trial.run_whole(trial.inputs).logits
     if random.getstate() != pythons or EXACT < distance(again, first) < math.inf:
         raise Uncuttable("it keeps state between calls, or draws from another generator than torch's default one")
-    return differs or (has_drawn and not always_draws)
+    return has_drawn
 
 
 def _members(anatomy: Anatomy) -> list[tuple[Any, ...]]:

@@ -197,8 +197,10 @@ class Trial:
             x, call = streams[index].clone().requires_grad_(), cut.prologue(self.inputs)[1][index]
             if not _are_equal(call, whole.calls[index]):
                 return False
-            with cut.bound(own(self._owned[index]) if self._samples[index] == index else {}):
-                y = call_layer(layer, x, call) if self._samples[index] == index else x
+            y = x
+            if self._samples[index] == index:
+                with cut.bound(own(self._owned[index])):
+                    y = call_layer(layer, x, call)
             if self._reached(y).difference(self._owned[index]):
                 return False
             if dy is None:
