@@ -85,7 +85,9 @@ def time_lookup(weights, step, batch=1024, seq_len=8192):
     """The sources are described as `prepare` would shard them. Finding samples opens no file, so none is made."""
     corpora = []
     for number, weight in enumerate(weights):
-        shards = itertools.repeat(Shard(Path(), SHARD_TOKENS, "<u4", 128), round(15e12 * weight / SHARD_TOKENS))
+        shards = itertools.repeat(
+            Shard(Path(), SHARD_TOKENS, "<u4", 128, stamp=None), round(15e12 * weight / SHARD_TOKENS)
+        )
         corpora.append(Corpus("", tuple(shards), Scan(str(number), *[Occurrence(0, 0, 0)] * 2)))
     mixture, seconds = Mixture(corpora, weights, seq_len, seed=0), []
     for first in range((step - 1) * batch, (step + 20) * batch, batch):

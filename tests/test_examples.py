@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from meshwright.cli.main import app
+from meshwright.cli.app import app
 from tests.models.published_configs import PUBLISHED
 from tests.support.program import read_lines, run
 

@@ -3,11 +3,15 @@
 The names in `__all__` are the public interface. Everything else is private.
 """
 
-from meshwright.api import ExportResult, TrainResult, export, plan, train
-from meshwright.config.settings import RunConfig
-from meshwright.errors import InputError, RunError
-from meshwright.extending import Callback, RunView, attention
-from meshwright.planner.result import AxisPlan, LayoutPlan, PlanResult
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from meshwright.api import ExportResult, TrainResult, export, plan, train
+    from meshwright.config.settings import RunConfig
+    from meshwright.errors import InputError, RunError
+    from meshwright.extending import Callback, RunView, attention
+    from meshwright.planner.result import AxisPlan, LayoutPlan, PlanResult
 
 __all__ = [
     "AxisPlan",
@@ -25,3 +29,16 @@ __all__ = [
     "plan",
     "train",
 ]
+_HOMES = ("errors", "extending", "config.settings", "planner.result", "api")
+
+
+def __getattr__(name: str) -> object:
+    """The names load on first use, so that the command line is ready for Ctrl-C before it imports anything slow."""
+    for home in _HOMES if name in __all__ else ():
+        if hasattr(module := importlib.import_module(f"meshwright.{home}"), name):
+            return getattr(module, name)
+    raise AttributeError(f"module 'meshwright' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

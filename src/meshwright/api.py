@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -10,11 +9,17 @@ from typing import get_args
 from meshwright.cluster.file import load_cluster
 from meshwright.cluster.presets import CLUSTERS
 from meshwright.config.settings import RunConfig, WeightPrecision
+from meshwright.config.values import refuse_url
 from meshwright.errors import InputError
 from meshwright.launch.ranks import open_ranks
+from meshwright.launch.signals import stop_signals_blocked
 from meshwright.models.source import open_model_source
+from meshwright.notices import guarded_console
 from meshwright.planner.request import make_request, usual_precision
 from meshwright.planner.result import PlanResult, make_plan
+from meshwright.retries import retried
+from meshwright.runlog.events import open_divergence
+from meshwright.runlog.folder import RunFolder
 from meshwright.spec.layout import devices_named
 
 
@@ -26,6 +31,10 @@ class TrainResult:
     step: int
     """The last step that was trained."""
     loss: float
+    val_loss: float | None = None
+    """Of the last validation."""
+    diverged_at: int | None = None
+    """The step at which a divergence was named, unless the loss has come back since."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,16 +48,29 @@ def train(config: RunConfig, *, nproc: int | None = None) -> TrainResult:
 
     Raises InputError for bad settings or files, and RunError when the run fails.
     """
-    with open_ranks(config, nproc) as ranks:
-        from meshwright.launch.training import train_on
+    with guarded_console(), open_ranks(config, nproc) as ranks:
+        with stop_signals_blocked():
+            from meshwright.launch.training import train_on
 
         folder = train_on(ranks, config)
-    # Only a finished checkpoint that was copied without its metrics leaves no line.
-    step, loss = config.train.steps, math.nan
-    for last in deque(folder.metrics.records(), maxlen=1):
-        step, loss = last["step"], last["loss"]
-    model_dir = folder.model if step == config.train.steps else None
-    return TrainResult(run_dir=folder.path, model_dir=model_dir, step=step, loss=loss)
+    return _result(folder, config.train.steps)
+
+
+@retried
+def _result(folder: RunFolder, steps: int) -> TrainResult:
+    # Only a finished checkpoint that came from another run leaves no line.
+    step, loss, val_loss = steps, math.nan, None
+    for line in folder.metrics.records():
+        step, loss, val_loss = line["step"], line["loss"], line.get("val_loss", val_loss)
+    divergence = open_divergence(folder.read_events())
+    return TrainResult(
+        run_dir=folder.path,
+        model_dir=folder.model if step == steps else None,
+        step=step,
+        loss=loss,
+        val_loss=val_loss,
+        diverged_at=divergence.step if divergence else None,
+    )
 
 
 def plan(
@@ -81,10 +103,15 @@ def export(
     precision: WeightPrecision | None = None,
 ) -> ExportResult:
     """Write a Hugging Face folder from a checkpoint: by default the newest sound one, in the run's precision."""
-    from meshwright.runlog.folder import RunFolder
-    from meshwright.trainer.exporting import export_checkpoint
+    # This takes seconds, so it comes before a checkpoint is chosen.
+    with stop_signals_blocked():
+        from meshwright.trainer.exporting import export_checkpoint
 
     if precision not in (None, *get_args(WeightPrecision)):
         raise InputError(f"precision={precision!r}: it should be {' or '.join(get_args(WeightPrecision))}.")
+    try:
+        refuse_url(os.fspath(out_dir))
+    except ValueError as error:
+        raise InputError(f"Cannot export to {out_dir}: {error}.") from None
     exported = export_checkpoint(RunFolder(Path(run_dir)), Path(out_dir), step, precision)
     return ExportResult(model_dir=Path(out_dir), step=exported)

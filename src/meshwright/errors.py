@@ -9,6 +9,8 @@ class MeshwrightError(Exception):
     exit_status = 1
     speaks_for_the_job = False
     """The ranks have agreed that this one's error is the one to show."""
+    failure: object = None
+    """The launcher's account of it, once it has one."""
 
 
 class RunError(MeshwrightError):
@@ -23,3 +25,19 @@ class InputError(MeshwrightError, ValueError):
 
 class ReportedElsewhere(RunError):
     """This rank failed because another did, and that one tells the user why."""
+
+
+class Setback(RunError):
+    """It ends the attempt, and another may get further."""
+
+
+class StorageFault(Setback):
+    """A storage error that often passes has outlasted its retries."""
+
+
+class DataChanged(Setback):
+    """A file is not as it was when the attempt opened it. The next attempt finds out whether its tokens are."""
+
+
+class FolderLost(RunError):
+    """The run's folder was removed, or another job has taken it. Nothing more may be written there."""

@@ -3,8 +3,9 @@
 import json
 import math
 import os
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -35,6 +36,28 @@ def replace_file(path: Path, content: bytes) -> None:
         file.write(content)
     partial.replace(path)
     sync(path.parent)
+
+
+STAGING = ".meshwright-partial"
+"""Where an export is written, inside its folder, which may be a link or a mount. While it exists, that is unfinished."""
+FRESH_EVERY_S = 2.0
+
+
+@contextmanager
+def kept_fresh(path: Path) -> Iterator[None]:
+    """A thread renews the file's time of modification, by which other hosts tell that this process lives."""
+    done = threading.Event()
+
+    def renew() -> None:
+        while not done.wait(FRESH_EVERY_S):
+            with suppress(OSError):
+                os.utime(path)
+
+    threading.Thread(target=renew, name="keep-fresh", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 FLOAT_TYPES = {4: "F32", 2: "BF16"}

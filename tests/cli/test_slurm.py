@@ -9,7 +9,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from meshwright.cli.main import app
+from meshwright.cli.app import app
 from meshwright.errors import InputError
 from tests.support.program import ON_LOOPBACK, Program, free_port, read_lines, save_tokens
 

@@ -68,4 +68,6 @@ def open_data(tmp_path):
 @pytest.fixture
 def stream(open_data):
     """The tokens of a source, as a list."""
-    return lambda *args: [token for shard in open_data(*args).shards for token in shard.map().tolist()]
+    return lambda *args: [
+        token for shard in open_data(*args).shards for token in shard.read([range(shard.tokens)])[0].tolist()
+    ]

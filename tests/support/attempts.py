@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext, suppress
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch.distributed as dist
 
@@ -9,11 +10,12 @@ from meshwright.cluster.nominal import nominal_cluster
 from meshwright.cluster.placement import Location
 from meshwright.config.settings import RunConfig
 from meshwright.errors import MeshwrightError
+from meshwright.launch.failure import Failure
 from meshwright.launch.survey import survey_hardware
+from meshwright.launch.training import train_on
 from meshwright.runlog.folder import RunFolder
 from meshwright.spec.layout import devices_named
 from meshwright.trainer.callback import RankContext
-from meshwright.trainer.compatibility import has_work_left
 from meshwright.trainer.job import resolve_job
 from meshwright.trainer.loop import Loop
 from meshwright.trainer.saving import Checkpointer
@@ -24,34 +26,66 @@ from tests.support.program import read_lines
 def local_job(config, devices=None):
     """On CPU ranks: by default as many as the degrees name."""
     devices = devices or devices_named(config.layout)
-    cluster = nominal_cluster(survey_hardware("cpu", devices, ()), [Location((), "here", 0)] * devices)
-    return resolve_job(config, cluster, devices)
+    return resolve_job(config, _local_cluster(devices), devices)
+
+
+def _local_cluster(devices):
+    return nominal_cluster(survey_hardware("cpu", devices, ()), [Location((), "here", 0)] * devices)
 
 
 class _Killed(Exception):
     pass
 
 
-def _attempt_on_rank(device, job, stop_at, die_at, plant):
+def _attempt_on_rank(device, work, stop_at, die_at, plant):
     store, size = dist.PrefixStore("attempt", dist.distributed_c10d._get_default_store()), dist.get_world_size()
+    run_loop, loops = Loop.run, []
 
     def is_stop_requested():
-        step = loop._run.step + 1
+        step = loops[0]._run.step + 1
         if step == die_at:
             # A kill would also end the writer. Letting it finish keeps the outcome the same every time.
-            if isinstance(saves := loop._callbacks[-1], Checkpointer):
+            if isinstance(saves := loops[0]._callbacks[-1], Checkpointer):
                 saves.wait()
             raise _Killed
         return stop_at is not None and step >= stop_at and dist.get_rank() == size - 1
 
     unstarted = Watchdog(store, dist.get_rank(), size, 10, None, None)
+    noted = patch.object(Loop, "run", lambda loop, *rest: (loops.append(loop), run_loop(loop, *rest)))
     try:
-        with suppress(_Killed), plant() if plant else nullcontext():
-            loop = Loop(job, RankContext(device, size, store, unstarted, SimpleNamespace(is_set=is_stop_requested)))
-            loop.run()
+        with suppress(_Killed), noted, plant() if plant else nullcontext():
+            work(RankContext(device, size, store, unstarted, SimpleNamespace(is_set=is_stop_requested)))
     except MeshwrightError as error:
         return error
     return None
+
+
+class PoolLauncher:
+    """A launcher of one attempt, with the pool's processes for its ranks."""
+
+    is_leader, launcher_ranks = True, ()
+
+    def __init__(self, pool, config, *blows):
+        self._pool, self._blows, self.count = pool, blows, devices_named(config.layout)
+        self.cluster = _local_cluster(self.count)
+
+    def decide(self, question):
+        return question()
+
+    def agree_on(self, what, value):
+        pass
+
+    def run(self, work):
+        for error in self._pool.run(self.count, _attempt_on_rank, work, *self._blows):
+            if error:
+                raise error
+
+    def supervise(self, attempt, witness):
+        try:
+            attempt()
+        except MeshwrightError as error:
+            witness.record(Failure.of(error, rank=0))
+            raise
 
 
 class Run:
@@ -63,12 +97,7 @@ class Run:
     def attempt(self, *changes, stop_at=None, die_at=None, plant=None):
         """`stop_at` is as a signal during that step, and `die_at` as a kill. `plant` makes a context for each rank."""
         config = RunConfig.load(None, *self.settings, *changes)
-        job, folder = local_job(config), RunFolder(self.path)
-        with folder.claimed():
-            if has_work_left(job, folder):
-                for error in self.pool.run(job.layout.devices, _attempt_on_rank, job, stop_at, die_at, plant):
-                    if error:
-                        raise error
+        train_on(PoolLauncher(self.pool, config, stop_at, die_at, plant), config)
         return self
 
     def column(self, key):

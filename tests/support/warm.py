@@ -20,7 +20,7 @@ from multiprocessing import util
 from pathlib import Path
 
 _PRELOADED = (
-    "meshwright.cli.main",
+    "meshwright.cli.app",
     "meshwright.launch.external",
     "meshwright.launch.training",
     "torch.distributed.run",

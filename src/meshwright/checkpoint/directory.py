@@ -1,17 +1,26 @@
 """A run's `checkpoints/` folder. A checkpoint gets its name in one rename, when it is complete, and loses it so too."""
 
+import os
 import re
 import shutil
+import time
 import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from meshwright.checkpoint import manifest
-from meshwright.storage import durable_file, sync
+from meshwright.retries import retried
+from meshwright.storage import durable_file, kept_fresh, sync
 
+MILESTONE = "KEEP"
+"""A checkpoint with a file of this name is never pruned."""
 _COMPLETE = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
-_SCRATCH = ".scratch-"
+_SCRATCH, _PIN = ".scratch-", ".pin-"
 _PRUNED = "pruned"
+# Long enough for the clocks of two hosts to differ.
+_PIN_LASTS_S = 600.0
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,7 @@ class CheckpointDir:
     def folder(self, step: int) -> Path:
         return self.path / f"step-{step:08d}"
 
+    @retried
     def steps(self) -> list[int]:
         """Newest first."""
         names = (entry.name for entry in self.path.iterdir()) if self.path.is_dir() else ()
@@ -30,22 +40,59 @@ class CheckpointDir:
         """Where a save is written. `writer` keeps a rank that outlived its attempt out of the next attempt's save."""
         return self.path / f"{_SCRATCH}{step}-{writer}"
 
-    def publish(self, scratch: Path, content: manifest.Manifest) -> Path:
-        """The shards in `scratch` must have been synced."""
-        sync(scratch)
-        with durable_file(scratch / manifest.NAME) as file:
-            file.write(manifest.seal(content.model_dump(exclude=set() if content.module else {"module"})))
-        sync(scratch)
-        # This fails if the name is taken, so a save never touches an older one.
-        folder = scratch.rename(self.folder(content.state.step))
+    @retried
+    def publish(self, scratch: Path, content: manifest.Manifest, is_milestone: bool = False) -> Path:
+        """The shards in `scratch` must have been synced. A retry goes on from where the last try came."""
+        folder = self.folder(content.state.step)
+        if scratch.exists() or not folder.exists():
+            if is_milestone:
+                (scratch / MILESTONE).touch()
+            (scratch / manifest.NAME).unlink(missing_ok=True)
+            sync(scratch)
+            with durable_file(scratch / manifest.NAME) as file:
+                file.write(manifest.seal(content.model_dump(exclude=set() if content.module else {"module"})))
+            sync(scratch)
+            # This fails if the name is taken, so a save never touches an older one.
+            scratch.rename(folder)
         sync(self.path)
         sync(self.path.parent)
         return folder
 
-    def prune(self, keep: int) -> None:
+    @retried
+    def adopt(self, checkpoint: Path) -> None:
+        """Take in another run's checkpoint, by hard links where both lie on one file system."""
+        scratch = self.path / f"{_SCRATCH}adopted"
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(parents=True)
+        for path in checkpoint.iterdir():
+            if path.name != MILESTONE:
+                try:
+                    os.link(path, scratch / path.name)
+                except OSError:
+                    sync(shutil.copyfile(path, scratch / path.name))
+        sync(scratch)
+        scratch.rename(self.path / checkpoint.name)
+        sync(self.path)
+
+    @contextmanager
+    def pinned(self, step: int) -> Iterator[None]:
+        """Keep a live job from pruning that checkpoint. A reader who may not write here has to do without."""
+        pin = self.path / f"{_PIN}{step}-{uuid.uuid4().hex[:8]}"
+        with suppress(OSError):
+            pin.touch()
+        try:
+            with kept_fresh(pin):
+                yield
+        finally:
+            with suppress(OSError):
+                pin.unlink()
+
+    @retried
+    def prune(self, keep: int, spared: Collection[int] = ()) -> None:
         """Call it only after a publication, so that the newest checkpoint is known to be good."""
         for step in self.steps()[keep:]:
-            self.folder(step).rename(self.scratch(step, _PRUNED))
+            if step not in spared and not (self.folder(step) / MILESTONE).exists() and not self._is_pinned(step):
+                self.folder(step).rename(self.scratch(step, _PRUNED))
         # These include what an earlier call failed to remove.
         if unlisted := sorted(self.path.glob(f"{_SCRATCH}*-{_PRUNED}")):
             # Or else a power cut could bring back the name of a folder that has lost files.
@@ -53,6 +100,14 @@ class CheckpointDir:
         for folder in unlisted:
             # A link leads to another run's checkpoint, which is not ours to remove.
             folder.unlink() if folder.is_symlink() else shutil.rmtree(folder)
+
+    def _is_pinned(self, step: int) -> bool:
+        for pin in self.path.glob(f"{_PIN}{step}-*"):
+            with suppress(FileNotFoundError):
+                if time.time() - pin.stat().st_mtime < _PIN_LASTS_S:
+                    return True
+                pin.unlink()
+        return False
 
     def set_aside(self, step: int) -> Path:
         """Free a damaged checkpoint's name. Nothing is deleted: the fault may have been the storage's, and passing."""

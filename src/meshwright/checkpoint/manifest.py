@@ -8,11 +8,12 @@ from typing import Annotated, Any, Literal, Self
 import xxhash
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from meshwright.data.sample.stream import DataState
 from meshwright.errors import InputError
+from meshwright.retries import retried
 
 NAME = "manifest.json"
-VERSION = 2
-"""A checkpoint of hand-tuned blocks needs nothing that version 1 lacks, and is written as that."""
+VERSION = 3
 KINDS = ("weight", "exp_avg", "exp_avg_sq")
 _PREFIX, _CHECKSUM_DIGITS, _SUFFIX = b'{"checksum":"', 16, b'",'
 _BODY_START = len(_PREFIX) + _CHECKSUM_DIGITS + len(_SUFFIX)
@@ -38,21 +39,6 @@ class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class DataState(_Record):
-    position: _Natural
-    """The samples that have been drawn from the training stream."""
-    fingerprint: str
-    tokens: _Natural
-    tokenizer: Annotated[str, Field(pattern=r"^\w{1,64}$")] | None
-    """Its fingerprint."""
-    seq_len: _Positive
-    proportions: str = "1"
-    """Of a mixture's sources."""
-    document_mask: bool = False
-    end_id: _Natural | None = None
-    """Only with the mask, for without it the end token is like any other."""
-
-
 class RandomState(_Record):
     """Sample order and dropout are functions of this seed and of the position and the step, so there is no more."""
 
@@ -70,6 +56,10 @@ class RunState(_Record):
     config: dict[str, Any]
     """The model's config.json."""
     generation_config: dict[str, Any] | None
+    origin: str | None = None
+    """A fingerprint of the pretrained weights that the run began with."""
+    loss: float | None = None
+    """Of that step. The run's metrics have it too, which tells the run's own checkpoint from another's."""
 
     @field_validator("settings")
     @classmethod
@@ -126,10 +116,12 @@ class ModuleRecord(_Record):
     """The parameters that have no moments."""
     carried: Annotated[str, Field(pattern=r"^\w{1,64}$")] | None
     """The name of a folder under the run's `carried`, whose tensors go into an export unchanged."""
+    design: str | None = None
+    """For the user's own module, a digest of its layers' classes and switches."""
 
 
 class Manifest(_Record):
-    version: Literal[1, 2]
+    version: Literal[1, 2, 3]
     state: RunState
     kinds: tuple[Literal["weight"], Literal["exp_avg"], Literal["exp_avg_sq"]]
     shapes: dict[str, tuple[_Positive, ...]]
@@ -146,8 +138,10 @@ class Manifest(_Record):
             raise ValueError("a group refers to a file that is not listed")
         if len({file.name for file in self.files}) < len(self.files):
             raise ValueError("a file is listed twice")
-        if (self.version == 2) != (self.module is not None):
-            raise ValueError("version 2, and only that, describes a module")
+        if self.version < 3 and (self.version == 2) != (self.module is not None):
+            raise ValueError("version 2 describes a module, and version 1 does not")
+        if (self.version < 3) != (self.state.data.places is None):
+            raise ValueError("version 3, and no earlier one, has the places of the sources")
         if self.module and sorted(name for group in self.module.stored for name in group.params) != sorted(self.shapes):
             raise ValueError("the stored tensors do not hold each parameter once")
         return self
@@ -159,6 +153,7 @@ def seal(content: dict[str, Any]) -> bytes:
     return _PREFIX + xxhash.xxh3_64_hexdigest(body).encode() + _SUFFIX + body
 
 
+@retried
 def read_manifest(folder: Path) -> Manifest:
     path = folder / NAME
     try:

@@ -15,8 +15,10 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from meshwright.checkpoint.directory import CheckpointDir
-from meshwright.checkpoint.manifest import FileRecord, Manifest, RunState
+from meshwright.checkpoint.manifest import FileRecord, RunState
 from meshwright.checkpoint.shard_file import Piece, ShardWriter
+from meshwright.errors import StorageFault
+from meshwright.retries import retried
 
 _POLL_S = 0.01
 
@@ -32,8 +34,9 @@ class SaveOutcome(NamedTuple):
 class Publisher(NamedTuple):
     """Rank 0's part."""
 
-    describe: Callable[[RunState, list[FileRecord]], Manifest]
-    keep: int
+    publish: Callable[[Path, RunState, list[FileRecord]], object]
+    """Given the scratch folder, once all the files are in it."""
+    prune: Callable[[], None]
     report: Callable[[SaveOutcome], None]
     """Called from the background thread, as soon as the outcome is known."""
 
@@ -104,10 +107,11 @@ class Saver:
         report: str | dict[str, object] = f"rank {self._rank} failed while writing {path}"
         try:
             when_ready()
-            scratch.mkdir(parents=True, exist_ok=True)
-            report = self._writer.write(path).model_dump()
-        except OSError as error:
-            report = f"rank {self._rank} could not write {path}: {error.strerror or error}"
+            report = self._write(path).model_dump()
+        except (OSError, StorageFault) as error:
+            report = f"rank {self._rank} could not write {path}: {getattr(error, 'strerror', None) or error}".rstrip(
+                "."
+            )
         except FloatingPointError as error:
             report = f"on rank {self._rank}, {error}"
         finally:
@@ -116,6 +120,14 @@ class Saver:
         if self._publisher:
             errors = self._publish(self._publisher, state, scratch, self._collect(key))
             self._publisher.report(SaveOutcome(state.step, time.perf_counter() - began, *errors))
+
+    @retried
+    def _write(self, path: Path) -> FileRecord:
+        # Not the run's folder too: one that was removed must stay so.
+        for folder in (self._checkpoints.path, path.parent):
+            folder.mkdir(exist_ok=True)
+        path.unlink(missing_ok=True)
+        return self._writer.write(path)
 
     def _collect(self, key: str) -> list[str | dict[str, object]]:
         # Polled, because a blocking wait would hold the store's connection against this rank's other threads.
@@ -133,14 +145,15 @@ class Saver:
         if error is None:
             files = [FileRecord.model_validate(report) for report in reports]
             error = _try(lambda: self._check_visible(scratch, files)) or _try(
-                lambda: self._checkpoints.publish(scratch, publisher.describe(state, files))
+                lambda: publisher.publish(scratch, state, files)
             )
         if error is not None:
             shutil.rmtree(scratch, ignore_errors=True)
             return error, None
-        return None, _try(lambda: self._checkpoints.prune(publisher.keep))
+        return None, _try(publisher.prune)
 
     @staticmethod
+    @retried
     def _check_visible(scratch: Path, files: list[FileRecord]) -> None:
         # A run.dir on each node's own disk would give checkpoints that look complete and cannot be loaded.
         listed = {entry.name for entry in scratch.iterdir()}
@@ -152,6 +165,6 @@ class Saver:
 def _try(action: Callable[[], object]) -> str | None:
     try:
         action()
-    except OSError as error:
-        return str(error)
+    except (OSError, StorageFault) as error:
+        return str(error).rstrip(".")
     return None

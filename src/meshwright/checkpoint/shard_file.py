@@ -15,6 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from meshwright.checkpoint.manifest import DamagedCheckpoint, FileRecord
+from meshwright.retries import retried
 from meshwright.spec.params import Box
 from meshwright.storage import TensorHeader, durable_file, safetensors_header
 
@@ -83,6 +84,7 @@ class Tile(NamedTuple):
         return np.frombuffer(data, dtype="<f4").reshape(self.box.shape)
 
 
+@retried
 def read_tiles(folder: Path, record: FileRecord) -> dict[tuple[str, str], list[Tile]]:
     """The file's tiles by kind and name, once its size and its header are found to be as they were written."""
     path = folder / record.name
@@ -122,6 +124,7 @@ def _parse_header(path: Path, header: bytes, size: int) -> dict[tuple[str, str],
     return dict(tiles)
 
 
+@retried
 def _read(path: Path, offset: int, size: int) -> bytes:
     with _reading(path), path.open("rb", buffering=0) as file:
         return os.pread(file.fileno(), size, offset)

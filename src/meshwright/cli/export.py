@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -5,6 +6,7 @@ import typer
 
 from meshwright import api
 from meshwright.config.settings import WeightPrecision
+from meshwright.launch.signals import on_stop_signals
 
 
 def export(
@@ -14,5 +16,7 @@ def export(
     precision: Annotated[WeightPrecision | None, typer.Option(help="By default the run's own.")] = None,
 ) -> None:
     """Write a Hugging Face folder from a checkpoint."""
-    result = api.export(run_dir, out_dir, step=step, precision=precision)
+    # By an exception, so that what was half written is removed.
+    with on_stop_signals(lambda number: sys.exit(128 + number)):
+        result = api.export(run_dir, out_dir, step=step, precision=precision)
     print(f"Exported step {result.step} to {result.model_dir}")

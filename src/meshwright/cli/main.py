@@ -1,42 +1,12 @@
-"""The program: its commands."""
+"""The program's entry: it loads the commands, and turns whatever ends one into a line and an exit status."""
 
 import io
+import signal
 import sys
-from importlib.metadata import version
-from typing import Annotated
 
-import typer
-
-from meshwright.cli.check import check
-from meshwright.cli.cluster import cluster
-from meshwright.cli.export import export
-from meshwright.cli.inspect import inspect
-from meshwright.cli.plan import plan
-from meshwright.cli.prepare import prepare
-from meshwright.cli.probe import probe
-from meshwright.cli.report import report
-from meshwright.cli.slurm import slurm
-from meshwright.cli.train import train
-from meshwright.cli.verify import verify
-from meshwright.errors import MeshwrightError
-from meshwright.launch.leaving import leave_with
-
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, prepare, plan, check, verify, probe, cluster, export, inspect, report, slurm):
-    app.command()(command)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"meshwright {version('meshwright')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    """Train language models split four ways, with exactly the result of one process."""
+from meshwright.errors import MeshwrightError, RunError
+from meshwright.launch.signals import stop_signals_blocked
+from meshwright.notices import drain_console
 
 
 def main() -> None:
@@ -44,6 +14,16 @@ def main() -> None:
         # A name that the locale cannot show is no reason to lose a result.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="meshwright")
-    except MeshwrightError as error:
-        leave_with(error)
+        with stop_signals_blocked():
+            from meshwright.cli.app import app
+            from meshwright.launch.leaving import leave_with
+        try:
+            app(prog_name="meshwright")
+        except MeshwrightError as error:
+            leave_with(error)
+        except OSError as error:
+            leave_with(RunError(f"{error}."))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        drain_console()

@@ -7,15 +7,20 @@ from meshwright.errors import InputError
 
 
 def report(
-    run_dir: Path,
-    out: Annotated[Path | None, typer.Option(help="By default report.html in the run's folder.")] = None,
+    run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...")],
+    out: Annotated[
+        Path | None, typer.Option(help="By default report.html in the run's folder, or comparison.html in the first's.")
+    ] = None,
 ) -> None:
-    """Write one offline HTML page about a run, finished or not."""
-    from meshwright.runlog.report.page import run_page, write_page
+    """Write one offline HTML page about a run, finished or not, or one that compares several."""
+    from meshwright.runlog.report.page import comparison_page, run_page, write_page
     from meshwright.runlog.report.records import INPUTS, read_run
 
-    run, out = read_run(run_dir), out or run_dir / "report.html"
-    if out.resolve() in [(run_dir / name).resolve() for name in INPUTS]:
+    runs = list(map(read_run, run_dirs))
+    out = out or run_dirs[0] / ("report.html" if len(runs) == 1 else "comparison.html")
+    if out.resolve() in [(run_dir / name).resolve() for run_dir in run_dirs for name in INPUTS]:
         raise InputError(f"--out {out} would overwrite the run's own {out.name}. Choose another file.")
-    write_page(run_page(run), out)
+    names = [run.name for run in runs]
+    names = names if len(set(names)) == len(names) else list(map(str, run_dirs))
+    write_page(run_page(runs[0]) if len(runs) == 1 else comparison_page(runs, names), out)
     print(out)

@@ -17,6 +17,11 @@ def output() -> Console:
     return console
 
 
+def printable(text: str) -> str:
+    """With control characters spelled out, for a terminal would obey them."""
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+
+
 def table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
     """A header that begins with < is aligned left."""
     result = Table(box=None, header_style="bold", pad_edge=False)

@@ -18,9 +18,11 @@ from meshwright.config.values import (
     Commas,
     Count,
     Duration,
+    Folder,
     Fraction,
     Named,
     Real,
+    Steps,
     Switch,
     Text,
     Whole,
@@ -28,6 +30,7 @@ from meshwright.config.values import (
 from meshwright.errors import InputError
 from meshwright.notices import tell
 
+_NEAR_MISS = 0.75
 AXES = ("tp", "cp", "pp", "dp")
 Precision = Literal["fp32", "bf16", "fp8"]
 WeightPrecision = Literal["fp32", "bf16"]
@@ -66,8 +69,9 @@ class DataSettings(Section):
     seq_len: Count | None = None
     document_mask: bool = False
     end_id: Whole | None = None
-    cache_dir: Text | None = None
+    cache_dir: Folder | None = None
     allow_change: bool = False
+    skip_steps: Annotated[tuple[Steps, ...], Commas] = ()
 
 
 class TrainSettings(Section):
@@ -146,12 +150,21 @@ class LayoutSettings(Section):
 class CheckpointSettings(Section):
     every: Cadence = "auto"
     keep: Count = 3
+    keep_every: Count | None = None
     mtbf: Duration | None = None
     cost: Duration | None = None
 
+    @model_validator(mode="after")
+    def _refuse_milestones_without_saves(self) -> Self:
+        if self.keep_every and self.every == "never":
+            raise ValueError(f"every=never saves nothing. For the milestones alone, set every={self.keep_every}")
+        return self
+
 
 class RunSettings(Section):
-    dir: Text | None = None
+    dir: Folder | None = None
+    branch_from: Folder | None = None
+    branch_step: Count | None = None
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     cluster: Text | None = None
     profile_steps: Annotated[tuple[Count, ...], Commas] = ()
@@ -160,6 +173,12 @@ class RunSettings(Section):
     tensorboard: bool = False
     wandb: Text | None = None
     callbacks: Annotated[tuple[Named, ...], Commas] = ()
+
+    @model_validator(mode="after")
+    def _refuse_a_step_of_no_run(self) -> Self:
+        if self.branch_step and not self.branch_from:
+            raise ValueError("branch_step needs branch_from, the folder of the run whose checkpoint it is")
+        return self
 
 
 class _WrongSettings(InputError):
@@ -196,6 +215,13 @@ class RunConfig(Section):
             tell(f"warning: {file.name} holds no settings.")
         sections = file.tables if file else {}
         warn_of_replaced_data(overrides)
+        if (
+            isinstance(run := sections.get("run"), dict)
+            and "branch_from" in run
+            and _sets(overrides, "run.branch_from")
+        ):
+            # That step was of another parent.
+            run.pop("branch_step", None)
         for override in overrides:
             apply_override(sections, override)
         try:
@@ -213,6 +239,10 @@ class RunConfig(Section):
         return tomli_w.dumps(self.model_dump(exclude_none=True))
 
 
+def _sets(overrides: Sequence[str], key: str) -> bool:
+    return any(override.partition("=")[0].strip() == key for override in overrides)
+
+
 def _place(keys: Keys, file: TomlFile | None, overrides: Sequence[str]) -> str:
     """Nothing for a value that the command line gave."""
     overridden = [override.partition("=")[0].strip().split(".")[: len(keys)] for override in overrides]
@@ -226,11 +256,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
     known = list(flatten(RunConfig().model_dump()))
     if problem["type"] == "extra_forbidden":
         key = next(iter(flatten({key: value})), key)
-        same_name = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
-        nearest = same_name or difflib.get_close_matches(key, known, n=1)
-        if not nearest:
-            return f"{key} is not a setting. The sections are {', '.join(list(RunConfig.model_fields)[1:])}."
-        return f"{key} is not a setting. Did you mean {' or '.join(nearest)}?"
+        return f"{key} is not a setting. {_advice(key, known)}"
     if key == "version":
         return f"These settings have version={value!r}, and this Meshwright reads version 1. Upgrade Meshwright."
     if problem["type"] == "model_type":
@@ -239,3 +265,21 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] in ("missing", "too_long"):
         reason = f"it has too {'few' if problem['type'] == 'missing' else 'many'} values"
     return f"{key}={value!r}: {reason}." if key in known else f"{key}: {reason}."
+
+
+def _advice(key: str, known: Sequence[str]) -> str:
+    """Names are compared without their sections, which would make all keys of one section look alike."""
+    (section, _, name), names = key.rpartition("."), {each: each.rpartition(".")[2] for each in known}
+    own = [names[each] for each in known if each.startswith(f"{section}.")]
+    # One wrong letter is half of a name such as tp.
+    cutoff = 0.5 if len(name) == 2 else _NEAR_MISS
+    nearest = (
+        [each for each in known if names[each] == name]
+        or [f"{section}.{each}" for each in difflib.get_close_matches(name, own, n=1, cutoff=cutoff)]
+        or [each for each in known if [names[each]] == difflib.get_close_matches(name, names.values(), 1, _NEAR_MISS)]
+    )
+    if nearest:
+        return f"Did you mean {' or '.join(nearest)}?"
+    if own:
+        return f"The keys of {section} are {', '.join(own)}."
+    return f"The sections are {', '.join(list(RunConfig.model_fields)[1:])}."

@@ -6,7 +6,7 @@ import sys
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, TypeAdapter
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
 from meshwright.config.units import parse_duration
 
@@ -68,6 +68,25 @@ def _text(value: Any) -> Any:
     return value
 
 
+def refuse_url(path: str) -> str:
+    """`pathlib` has made one slash of two by the time that some paths come here."""
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", path):
+        raise ValueError("it is a URL, and object storage is not implemented. Give a folder that every node can reach")
+    return path
+
+
+def step_range(text: str) -> range:
+    first, _, last = text.partition("-")
+    return range(int(first), int(last or first) + 1)
+
+
+def _steps(value: Any) -> str:
+    text = re.sub(r"\s*-\s*", "-", str(_number(value)))
+    if not re.fullmatch(r"[1-9][0-9]{0,9}(-[1-9][0-9]{0,9})?", text) or not step_range(text):
+        raise ValueError("it must be a step from 1 on, or a first and a last step, as in 350-360")
+    return text
+
+
 def _named(value: Any) -> Any:
     if isinstance(value, str) and not re.fullmatch(r"\w+(\.\w+)*(?<!\.py):\w+(\.\w+)*", value):
         raise ValueError("it must be written as package.module:name, without a path or .py")
@@ -109,6 +128,9 @@ Count = Annotated[int, BeforeValidator(_whole_number), Field(ge=1, lt=2**31)]
 Real = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[Real, Field(lt=1)]
 Text = Annotated[str, BeforeValidator(_text)]
+Folder = Annotated[Text, AfterValidator(refuse_url)]
+Steps = Annotated[str, BeforeValidator(_steps)]
+"""One step or a run of steps; `step_range` reads it."""
 Named = Annotated[str, BeforeValidator(_named)]
 """A function or a class of the user's own."""
 Duration = Annotated[str, BeforeValidator(_duration)]

@@ -11,9 +11,10 @@ from meshwright.data.prepare.prepared import JOURNAL, damaged, is_prepared, read
 from meshwright.data.prepare.preparing import Preparation
 from meshwright.data.prepare.scan import Scan, scan
 from meshwright.data.read.formats import Format, find_files, format_of
-from meshwright.data.read.token_files import Shard, megatron_shard, npy_shard
+from meshwright.data.read.token_files import Shard, Stamp, megatron_shard, npy_shard
 from meshwright.data.tokenizer import Tokenizer
 from meshwright.errors import InputError
+from meshwright.retries import retried
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,18 @@ class Corpus:
     end_id: int | None = None
     files: tuple[Path, ...] = ()
     """What `source` named, unless that is a prepared folder."""
+    text_stamps: tuple[Stamp, ...] = ()
+    """Of `files`, if they are text."""
+
+    @property
+    def stamps(self) -> list[tuple[Path, Stamp]]:
+        """Of every file that the stream comes from."""
+        return [*((shard.path, shard.stamp) for shard in self.shards), *zip(self.files, self.text_stamps, strict=False)]
+
+    @property
+    def path(self) -> str:
+        """`source` as run.toml has it."""
+        return str(Path(self.source).expanduser().absolute())
 
     @property
     def tokens(self) -> int:
@@ -43,7 +56,7 @@ class Corpus:
 
     def holds(self, token: int, among_first: int) -> bool:
         for shard in self.shards:
-            if among_first > 0 and token in shard.map()[:among_first]:
+            if among_first > 0 and token in shard.read([range(shard.tokens)[:among_first]])[0]:
                 return True
             among_first -= shard.tokens
         return False
@@ -81,6 +94,7 @@ class Corpus:
         )
 
 
+@retried
 def open_corpus(
     source: str, tokenizer: Callable[[], Tokenizer], cache_dir: Path | None, text_field: str = "text"
 ) -> Corpus:
@@ -103,7 +117,9 @@ def open_corpus(
             f"'**/*{ids[0].suffix}', or name each part as a source of its own."
         )
     if texts:
-        return replace(_open_text(source, Preparation(texts, tokenizer(), text_field), cache), files=tuple(texts))
+        preparation = Preparation(texts, tokenizer(), text_field)
+        stamps = tuple(Stamp.of(file.stat()) for file in texts)
+        return replace(_open_text(source, preparation, cache), files=tuple(texts), text_stamps=stamps)
     # Both files of a pair give the same shard.
     shards = tuple(dict.fromkeys(npy_shard(f) if format_of(f) is Format.NPY else megatron_shard(f) for f in ids))
     if not any(shard.tokens for shard in shards):
@@ -111,6 +127,7 @@ def open_corpus(
     return Corpus(source, shards, scan(shards, cache), files=tuple(shard.path for shard in shards))
 
 
+@retried
 def open_prepared(source: str, folder: Path, cache: Path) -> Corpus:
     manifest, shards = read_prepared(folder)
     if not shards or (found := scan(shards, cache)).fingerprint != manifest.fingerprint:

@@ -31,6 +31,8 @@ _COPIED_FILES = (
 TOKENIZER_FILES = (*_COPIED_FILES, "tokenizer_config.json", "config.json")
 # The class of transformers, in versions 4 and 5, that takes tokenizer.json as it is.
 _GENERIC_CLASS = "PreTrainedTokenizerFast"
+# For a qwen2 model transformers adds a token of this name unless it exists, which would make 258 of the bytes' 257.
+_END_TOKEN = "<|endoftext|>"
 
 
 class Tokenizer(ABC):
@@ -69,6 +71,10 @@ class Tokenizer(ABC):
         """The ids of the texts, with nothing added."""
 
     @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """With the special tokens spelled out."""
+
+    @abstractmethod
     def save(self, folder: Path) -> None:
         """Add the files that transformers.AutoTokenizer needs to a model's folder."""
 
@@ -83,20 +89,22 @@ class ByteTokenizer(Tokenizer):
     def _encode_plain(self, texts: list[str]) -> Iterable["array[int]"]:
         return (array("I", np.frombuffer(text.encode(), np.uint8).astype(np.uint32).tobytes()) for text in texts)
 
+    def decode(self, ids: Sequence[int]) -> str:
+        parts = (bytes([each]) if each < self.end_id else _END_TOKEN.encode() for each in ids if each <= self.end_id)
+        return b"".join(parts).decode(errors="replace")
+
     def save(self, folder: Path) -> None:
         # Byte-level BPE spells printable bytes as themselves, and the others as the characters from 256 on.
         alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
         stand_ins = iter(sorted(char for char in alphabet if ord(char) >= 256))
         vocab = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
-        # For a qwen2 model transformers adds a token of this name unless it exists, which would make 258.
-        end_token = "<|endoftext|>"
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab | {end_token: self.end_id}, merges=[]))
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab | {_END_TOKEN: self.end_id}, merges=[]))
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.decoder = tokenizers.decoders.ByteLevel()
-        backend.add_special_tokens([end_token])
+        backend.add_special_tokens([_END_TOKEN])
         config = {
             "tokenizer_class": _GENERIC_CLASS,
-            "eos_token": end_token,
+            "eos_token": _END_TOKEN,
             "split_special_tokens": True,
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
@@ -135,6 +143,9 @@ class HubTokenizer(Tokenizer):
                 f"The tokenizer in {self._folder} cannot encode this text ({error}). Use another, or `bytes`."
             ) from error
         return (array("I", encoding.ids) for encoding in encodings)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=False))
 
     def save(self, folder: Path) -> None:
         config = dict(self._config)

@@ -2,9 +2,7 @@
 
 import os
 import signal
-import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.context import ForkServerContext
 from multiprocessing.process import BaseProcess
@@ -13,24 +11,22 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.elastic.agent.server import RunResult, SimpleElasticAgent, WorkerGroup, WorkerSpec, WorkerState
 
-from meshwright.errors import RunError
 from meshwright.launch.failure import Failure, post_failure, posted_failure
 from meshwright.launch.forkserver import end_with_parent, wake_server, without_main_module
 from meshwright.launch.rendezvous import LoopbackRendezvous, connect_on_loopback
 from meshwright.launch.seat import Seat
 from meshwright.launch.signals import on_stop_signals
 from meshwright.launch.task import Task
-from meshwright.notices import tell
+from meshwright.notices import drain_console, guard_console, tell
 from meshwright.watch.heartbeat import StallTimer, read_heartbeat, silence_limit_s
 
-OnFailure = Callable[[Failure], Failure | None]
 _RESULT = "result"
 _POLL_S = 0.05
 
 
-def run_locally(context: ForkServerContext, task: Task, seats: list[Seat], on_failure: OnFailure) -> str:
-    """Returns rank 0's result. `on_failure` returns the failure to raise, or None for another attempt."""
-    agent = _Agent(context, task, seats, on_failure)
+def run_locally(context: ForkServerContext, task: Task, seats: list[Seat]) -> str:
+    """One attempt. Returns rank 0's result."""
+    agent = _Agent(context, task, seats)
     with on_stop_signals(agent.request_stop):
         return str(agent.run().return_values[0])
 
@@ -38,18 +34,17 @@ def run_locally(context: ForkServerContext, task: Task, seats: list[Seat], on_fa
 class _Agent(SimpleElasticAgent):
     """Unlike the stock agent, it shows one cause and not every rank's, and it wastes no time on a stuck rank."""
 
-    def __init__(self, context: ForkServerContext, task: Task, seats: list[Seat], on_failure: OnFailure) -> None:
-        # The limit on restarts is `on_failure`'s.
+    def __init__(self, context: ForkServerContext, task: Task, seats: list[Seat]) -> None:
         spec = WorkerSpec(
             "rank",
             len(seats),
             LoopbackRendezvous(),
             entrypoint=_rank_process,
-            max_restarts=sys.maxsize,
+            max_restarts=0,
             monitor_interval=_POLL_S,
         )
         super().__init__(spec)
-        self._context, self._task, self._seats, self._on_failure = context, task, seats, on_failure
+        self._context, self._task, self._seats = context, task, seats
         self._processes: list[BaseProcess] = []
         self._silence = StallTimer(_POLL_S)
         self._stop_signals: list[int] = []
@@ -57,7 +52,7 @@ class _Agent(SimpleElasticAgent):
 
     def request_stop(self, number: int) -> None:
         if number == signal.SIGINT and number in self._stop_signals:
-            raise RunError("Interrupted twice: stopped without waiting for a save.")
+            raise Failure("Interrupted twice: stopped without waiting for a save.", "kill", gave_up=True).as_error()
         self._stop_signals.append(number)
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
@@ -68,7 +63,6 @@ class _Agent(SimpleElasticAgent):
             with without_main_module(), suppress(BrokenPipeError):
                 process.start()
             self._processes.append(process)
-        self._silence = StallTimer(_POLL_S)
         return {rank: process.pid for rank, process in enumerate(self._processes)}
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
@@ -83,9 +77,7 @@ class _Agent(SimpleElasticAgent):
             self._pass_on_stop_request()
             return RunResult(WorkerState.HEALTHY)
         self._shutdown()
-        if final := self._on_failure(failure) or (failure if self._stop_signals else None):
-            raise final.as_error()
-        return RunResult(WorkerState.FAILED)
+        raise failure._replace(gave_up=bool(self._stop_signals)).as_error()
 
     def _statuses(self) -> list[int | None]:
         return [-signal.SIGKILL if process.pid is None else process.exitcode for process in self._processes]
@@ -134,6 +126,7 @@ class _Agent(SimpleElasticAgent):
 
 def _rank_process(task: Task, seat: Seat, port: int) -> None:
     end_with_parent()
+    guard_console()
     store = connect_on_loopback(port)
 
     def give_up(failure: Failure) -> None:
@@ -148,3 +141,4 @@ def _rank_process(task: Task, seat: Seat, port: int) -> None:
             store.compare_set(_RESULT, "", result)
     except Exception as error:
         give_up(Failure.of(error, seat.rank))
+    drain_console()

@@ -22,10 +22,11 @@ from meshwright.errors import InputError, ReportedElsewhere, RunError
 from meshwright.launch.attempt import join_attempt, wait_for
 from meshwright.launch.failure import Failure, post_failure, posted_failure
 from meshwright.launch.local import check_local_ranks
+from meshwright.launch.ranks import T, Witness
 from meshwright.launch.seat import Seat, meeting_point
 from meshwright.launch.survey import cluster_in_use, find_islands, locate, survey_hardware
 from meshwright.launch.task import Task, hang_timeout_s
-from meshwright.notices import tell
+from meshwright.notices import drain_console, tell
 from meshwright.ops.device import choose_device_type, gpu_count
 from meshwright.trainer.callback import RankContext
 from meshwright.watch.watchdog import this_process
@@ -84,11 +85,11 @@ class ExternalLauncher:
             check_local_ranks(self.seat.local_ranks, device_type)
         self.seat, self.cluster, self.launcher_ranks = find_places(self._store, self.seat, device_type, described)
 
-    def decide(self, question: Callable[[], bool]) -> bool:
+    def decide(self, question: Callable[[], T]) -> T:
         key = f"decision/{next(self._rounds)}"
         if self.is_leader:
             self._store.set(key, json.dumps(question()))
-        answer = bool(json.loads(wait_for(self._store, key)))
+        answer: T = json.loads(wait_for(self._store, key))
         # Under srun the store lives in rank 0, which must not leave before the others have heard.
         if self._store.add(f"{key}/heard", 1) == self.count:
             self._store.set(f"{key}/all heard", "yes")
@@ -103,13 +104,12 @@ class ExternalLauncher:
                 "Give every node the same command and the same files."
             )
 
-    def run(
-        self,
-        work: Callable[[RankContext], str | None],
-        record: Callable[[Failure], None] | None = None,
-        restarts: Callable[[Failure], Failure | None] | None = None,
-    ) -> str:
-        self._record = record
+    def supervise(self, attempt: Callable[[], None], witness: Witness) -> None:
+        """The restarts are torchrun's, or the batch script's."""
+        self._record = witness.record
+        attempt()
+
+    def run(self, work: Callable[[RankContext], str | None]) -> str:
         task = Task(work, self.cluster.device.type, hang_timeout_s(self._config))
         store = dist.PrefixStore(f"task/{next(self._rounds)}", self._store)
         return task.run(self.seat, store, self._give_up, self._leave_if_others_failed)
@@ -128,6 +128,7 @@ class ExternalLauncher:
         if self.report(failure):
             tell(f"error: {failure.message}")
         _end_frozen_siblings(failure)
+        drain_console()
         os._exit(1)
 
     def _leave_if_others_failed(self) -> None:

@@ -9,7 +9,7 @@ from typing import NoReturn
 from meshwright.errors import InputError, MeshwrightError, ReportedElsewhere
 from meshwright.launch.seat import Seat, seat_from_environment
 from meshwright.launch.signals import on_stop_signals
-from meshwright.notices import tell
+from meshwright.notices import drain_console, tell
 
 _TIME_TO_REPORT_S, _TIME_TO_HEAR_S = 3.0, 1.0
 
@@ -26,6 +26,7 @@ def leave_with(error: MeshwrightError) -> NoReturn:
     speaks = not is_repeat and not isinstance(error, ReportedElsewhere)
     if speaks:
         tell(f"error: {error}")
+        drain_console()
     # srun would report a rank that a signal has ended in place of the one that failed.
     with on_stop_signals(lambda _: os._exit(error.exit_status)):
         if not speaks:

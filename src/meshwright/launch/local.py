@@ -8,7 +8,8 @@ from meshwright.cluster.placement import nearest_first
 from meshwright.config.settings import RunConfig
 from meshwright.errors import InputError
 from meshwright.launch.agent import run_locally
-from meshwright.launch.failure import Failure
+from meshwright.launch.failure import DEFAULT_MAX_RESTARTS, Failure, RestartPolicy
+from meshwright.launch.ranks import T, Witness
 from meshwright.launch.seat import Seat
 from meshwright.launch.survey import cluster_in_use, find_islands, locate, survey_hardware
 from meshwright.launch.task import Task, hang_timeout_s
@@ -40,26 +41,31 @@ class LocalLauncher:
         self.cluster = cluster_in_use(described, survey_hardware(device_type, nproc, islands), locations)
         self._config, self._context = config, context
 
-    def decide(self, question: Callable[[], bool]) -> bool:
+    def decide(self, question: Callable[[], T]) -> T:
         return question()
 
     def agree_on(self, what: str, value: str) -> None:
         """The ranks get everything from this process."""
 
-    def run(
-        self,
-        work: Callable[[RankContext], str | None],
-        record: Callable[[Failure], None] | None = None,
-        restarts: Callable[[Failure], Failure | None] | None = None,
-    ) -> str:
-        def on_failure(failure: Failure) -> Failure | None:
-            if record:
-                record(failure)
-            return restarts(failure) if restarts else failure
-
+    def run(self, work: Callable[[RankContext], str | None]) -> str:
         seats = [Seat(rank, self.count, local_rank, self.count) for rank, local_rank in enumerate(self.launcher_ranks)]
-        task = Task(work, self.cluster.device.type, hang_timeout_s(self._config))
-        return run_locally(self._context, task, seats, on_failure)
+        return run_locally(self._context, Task(work, self.cluster.device.type, hang_timeout_s(self._config)), seats)
+
+    def supervise(self, attempt: Callable[[], None], witness: Witness) -> None:
+        limit = self._config.run.max_restarts
+        policy, earlier = RestartPolicy(DEFAULT_MAX_RESTARTS if limit is None else limit), None
+        while True:
+            try:
+                return attempt()
+            except Exception as error:
+                failure = Failure.of(error, rank=0)
+                if earlier and failure.kind == "bad input":
+                    # The input was good when the run began.
+                    failure = Failure(f"{earlier.message.splitlines()[0]} {failure.message}", "lasting")
+                final, earlier = policy.refusal(failure, witness.newest_checkpoint()), failure
+                witness.record(final or failure)
+                if final:
+                    raise final.as_error() from error
 
 
 def check_local_ranks(nproc: int, device_type: DeviceType) -> None:

@@ -1,6 +1,7 @@
 """What can be known of a job on a login node, before it waits in a queue. It needs no GPU and reads no corpus."""
 
 import os
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,13 +14,15 @@ from meshwright.config.units import MEMORY
 from meshwright.data.read.formats import format_of
 from meshwright.data.tokenizer import load_tokenizer
 from meshwright.errors import InputError
-from meshwright.models.source import open_model_source
 from meshwright.notices import tell
 from meshwright.planner.request import usual_precision
 from meshwright.runlog.dashboards.sink import check_sinks
 from meshwright.runlog.folder import RunFolder
 from meshwright.spec.layout import devices_named
 from meshwright.trainer.job import check_data_is_named, plan_job, run_dir_of
+from meshwright.trainer.job_data import find_tokenizer
+from meshwright.trainer.job_model import open_job_model
+from meshwright.trainer.past import Saved, find_past
 from meshwright.trainer.user_callbacks import find_callbacks
 
 _USUAL_GPUS = 8
@@ -43,13 +46,17 @@ def check_before_queueing(config: RunConfig, nodes: int, ranks_per_node: int | N
     has_gpus = (described.device.type if described else config.run.device) != "cpu"
     ranks_per_node = ranks_per_node or _usual_ranks_per_node(config, described, nodes, has_gpus)
 
-    model = open_model_source(config.model).spec
+    folder = RunFolder(run_dir_of(config))
+    folder.check_usable()
+    with ExitStack() as pins:
+        path, _ = find_past(config, folder, pins)
+        saved = Saved.read(Path(path)) if path else None
+    model = open_job_model(config.model, saved)[1].spec
     precision = config.train.precision or usual_precision("cuda" if has_gpus else "cpu")
     _, prediction, cautions = plan_job(config, model, precision, described or _ANY_CLUSTER, nodes * ranks_per_node)
-    _check_data(config)
+    _check_data(config, saved)
     check_sinks(config.run)
     find_callbacks(config.run)
-    RunFolder(run_dir_of(config)).check_usable()
     if described:
         tell(f"Planned for {described.name}: {prediction.layout}.")
         for caution in cautions:
@@ -68,13 +75,13 @@ def _usual_ranks_per_node(config: RunConfig, described: Cluster | None, nodes: i
     return min(named, in_a_node) if config.layout.dp else in_a_node
 
 
-def _check_data(config: RunConfig) -> None:
+def _check_data(config: RunConfig, saved: Saved | None) -> None:
     check_data_is_named(config)
     for key, setting in (("train", config.data.train), ("validation", config.data.validation)):
         for source in sources_of(setting or ()):
             _check_exists(f"data.{key}", source.path)
-    if config.data.tokenizer:
-        load_tokenizer(config.data.tokenizer)
+    if place := find_tokenizer(config.data.tokenizer, saved)[1]:
+        load_tokenizer(place)
 
 
 def _check_exists(key: str, source: str) -> None:

@@ -2,17 +2,30 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from meshwright.cluster.file import load_cluster
 from meshwright.cluster.hardware import Cluster
 from meshwright.config.settings import RunConfig
 from meshwright.launch.forkserver import rank_server
 from meshwright.launch.seat import seat_from_environment
+from meshwright.launch.signals import stop_signals_blocked
 
 if TYPE_CHECKING:
     from meshwright.launch.failure import Failure
     from meshwright.trainer.callback import RankContext
+
+
+T = TypeVar("T")
+
+
+class Witness(Protocol):
+    """The run, as its launcher needs it."""
+
+    def record(self, failure: "Failure") -> None:
+        """One process of the job calls it for each failed attempt."""
+
+    def newest_checkpoint(self) -> int: ...
 
 
 class Ranks(Protocol):
@@ -23,36 +36,32 @@ class Ranks(Protocol):
     is_leader: bool
     """The one process that claims folders and prints results."""
 
-    def decide(self, question: Callable[[], bool]) -> bool:
-        """The leader's answer, in every process."""
+    def decide(self, question: Callable[[], T]) -> T:
+        """The leader's answer, in every process. It may travel as JSON."""
 
     def agree_on(self, what: str, value: str) -> None:
         """Refuse a job whose processes differ in `value`."""
 
-    def run(
-        self,
-        work: "Callable[[RankContext], str | None]",
-        record: "Callable[[Failure], None] | None" = None,
-        restarts: "Callable[[Failure], Failure | None] | None" = None,
-    ) -> str:
-        """Run `work` on every rank. On the leader, it returns rank 0's result.
+    def run(self, work: "Callable[[RankContext], str | None]") -> str:
+        """Run `work` on every rank, once. On the leader, it returns rank 0's result."""
 
-        `record` hears of each failure once. Where restarts are ours, `restarts` returns the failure to end with, or
-        None for another attempt.
-        """
+    def supervise(self, attempt: Callable[[], None], witness: Witness) -> None:
+        """Make the attempt and, where restarts are ours, make it again."""
 
 
 @contextmanager
 def open_ranks(config: RunConfig, nproc: int | None, cpu_default: int = 1) -> Iterator[Ranks]:
     described = load_cluster(config.run.cluster) if config.run.cluster else None
     if seat := seat_from_environment():
-        from meshwright.launch.external import seated_ranks
+        with stop_signals_blocked():
+            from meshwright.launch.external import seated_ranks
 
         with seated_ranks(config, nproc, described, seat) as ranks:
             yield ranks
     else:
         # The server imports torch while this process does.
         with rank_server("meshwright.launch.local", "meshwright.launch.training") as context:
-            from meshwright.launch.local import LocalLauncher
+            with stop_signals_blocked():
+                from meshwright.launch.local import LocalLauncher
 
             yield LocalLauncher(config, nproc, cpu_default, described, context)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
 
 @contextmanager
@@ -14,7 +14,9 @@ def on_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    handlers = {number: signal.signal(number, lambda number, _: handle(number)) for number in STOP_SIGNALS}
+    # nohup has asked for a hang-up to change nothing.
+    heeded = [each for each in STOP_SIGNALS if (each, signal.getsignal(each)) != (signal.SIGHUP, signal.SIG_IGN)]
+    handlers = {number: signal.signal(number, lambda number, _: handle(number)) for number in heeded}
     mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     try:
         yield
@@ -26,7 +28,7 @@ def on_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
 
 @contextmanager
 def stop_signals_blocked() -> Iterator[None]:
-    """A process that is started inside inherits the block."""
+    """They arrive when it ends, which keeps them out of an import. A process that is started inside inherits it."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield

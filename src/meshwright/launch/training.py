@@ -1,25 +1,29 @@
 """`train`, `check` and `verify` from the launcher's side: resolve the job, claim its folder, and run it."""
 
-import functools
+import os
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from meshwright.config.settings import RunConfig
-from meshwright.errors import InputError
-from meshwright.launch.failure import DEFAULT_MAX_RESTARTS, Failure, RestartPolicy
+from meshwright.errors import InputError, MeshwrightError
+from meshwright.launch.failure import Failure
 from meshwright.launch.ranks import Ranks
 from meshwright.notices import tell
 from meshwright.ops.device import make_deterministic
+from meshwright.retries import retried, storage_trouble_goes_to
 from meshwright.runlog.dashboards.sink import check_sinks
+from meshwright.runlog.events import last_word
 from meshwright.runlog.folder import TRIAL_FOLDER, RunFolder
+from meshwright.trainer.admission import has_work_left
 from meshwright.trainer.callback import RankContext
-from meshwright.trainer.compatibility import has_work_left
+from meshwright.trainer.compatibility import check_checkpoint
 from meshwright.trainer.job import Job, resolve_job, run_dir_of
 from meshwright.trainer.loop import Loop
+from meshwright.trainer.past import Saved, begin_branch, find_past
 from meshwright.trainer.user_callbacks import find_callbacks
 from meshwright.trainer.verification import Verification
 from meshwright.trainer.verification_scope import Scope, choose_scope
@@ -27,45 +31,115 @@ from meshwright.trainer.verification_verdict import Verdict
 from meshwright.trainer.watching import STEPS_TO_VERDICT
 
 
-def agreed_job(config: RunConfig, ranks: Ranks) -> Job:
-    job = resolve_job(config, ranks.cluster, ranks.count, ranks.launcher_ranks, ranks.decide)
+def agreed_job(config: RunConfig, ranks: Ranks, saved: Saved | None = None) -> Job:
+    job = resolve_job(config, ranks.cluster, ranks.count, ranks.launcher_ranks, ranks.decide, saved)
     streams = [(stream.fingerprint, stream.proportions) for stream in (job.samples, job.validation) if stream]
     ranks.agree_on("the data", repr((streams, job.end_id, job.config.data.document_mask)))
     ranks.agree_on("the model", repr(job.source.spec))
     ranks.agree_on("run.callbacks", repr(config.run.callbacks))
     ranks.agree_on("the settings for compiling", repr((config.train.compile, config.train.one_pass_update)))
-    shared = {"model": {"dropout", "init"}, "data": {"seq_len"}, "train": True, "optimizer": True, "layout": True}
+    shared = {
+        "model": {"dropout", "init"},
+        "data": {"seq_len", "skip_steps"},
+        "train": True,
+        "optimizer": True,
+        "layout": True,
+    }
     ranks.agree_on("the settings", job.config.model_dump_json(include=shared | {"checkpoint": True}))  # type: ignore[arg-type]
     return job
 
 
 def train_on(ranks: Ranks, config: RunConfig) -> RunFolder:
-    folder = RunFolder(run_dir_of(config))
-    if ranks.is_leader:
-        folder.check_usable()
-        check_sinks(config.run)
-        find_callbacks(config.run)
-    job = agreed_job(config, ranks)
+    with ExitStack() as claim:
+        owner = _Owner(ranks, config, claim)
+        with storage_trouble_goes_to(owner.note_storage_trouble):
+            ranks.supervise(owner.attempt, owner)
+    return owner.folder
 
-    def record(failure: Failure) -> None:
-        if failure.kind != "bad input":
-            details = {"ended_attempt": True, "would_recur": failure.would_recur}
-            folder.log_event(failure.event_kind, "error", failure.message, show=False, **details)
 
-    with ExitStack() as stack:
+class _Owner:
+    """The one way into a run's folder. Every attempt, first or restarted and under any launcher, is `attempt`."""
+
+    def __init__(self, ranks: Ranks, config: RunConfig, claim: ExitStack) -> None:
+        self._ranks, self._config, self._claim, self.folder = ranks, config, claim, RunFolder(run_dir_of(config))
+        self._unlogged: list[str] = []
+
+    def attempt(self) -> None:
+        ranks, folder = self._ranks, self.folder
+        # A new folder is made only for a job that has passed its checks.
+        folder.token = ranks.decide(lambda: self._hold(only_if_used=True))
         if ranks.is_leader:
-            stack.enter_context(folder.claimed())
-        if ranks.decide(lambda: has_work_left(job, folder)):
-            limit = DEFAULT_MAX_RESTARTS if config.run.max_restarts is None else config.run.max_restarts
-            policy = RestartPolicy(limit, lambda: max(folder.checkpoints.steps(), default=0))
-            ranks.run(functools.partial(run_loop, job), record, policy.refusal)
-    return folder
+            check_sinks(self._config.run)
+            find_callbacks(self._config.run)
+        with ExitStack() as pins:
+            path, branch = ranks.decide(lambda: find_past(self._config, folder, pins))
+            saved = Saved.read(Path(path)) if path else None
+            job = agreed_job(self._config.replace(run=branch), ranks, saved)
+            has_work, folder.token = ranks.decide(lambda: (self._admit(job, saved), folder.token))
+        if has_work:
+            self._log_storage_trouble()
+            ranks.run(partial(run_loop, job, folder.token))
+
+    def _hold(self, only_if_used: bool = False) -> str | None:
+        if not self.folder.token and (self.folder.check_usable() or not only_if_used):
+            self._claim.enter_context(self.folder.claimed())
+        self.folder.check_owner()
+        return self.folder.token
+
+    def _admit(self, job: Job, saved: Saved | None) -> bool:
+        if parent := saved if saved and saved.folder.path != self.folder.path else None:
+            check_checkpoint(job, parent.manifest, parent.path)
+        self._hold()
+        if parent:
+            begin_branch(job.config, self.folder, parent)
+            saved = Saved(self.folder.checkpoints.folder(parent.step), parent.manifest)
+        return retried(has_work_left)(job, self.folder, saved)
+
+    def newest_checkpoint(self) -> int:
+        with suppress(OSError, MeshwrightError):
+            return max(self.folder.checkpoints.steps(), default=0)
+        return 0
+
+    def record(self, failure: Failure) -> None:
+        """The console gets it in any case, so a folder that cannot take it is no further error."""
+        folder = self.folder
+        with suppress(OSError, MeshwrightError), ExitStack() as stack:
+            if failure.kind == "folder lost" or (failure.kind == "bad input" and not self._was_to_go_on()):
+                return
+            if not folder.token:
+                stack.enter_context(folder.claimed())
+                stack.callback(setattr, folder, "token", None)
+            folder.step = folder.last_step()
+            self._log_storage_trouble()
+            details = {"ended_attempt": True, "would_recur": failure.would_recur, "gave_up": failure.gave_up}
+            folder.log_event(failure.event_kind, "error", failure.message, failure.step, show=False, **details)
+
+    def _was_to_go_on(self) -> bool:
+        """Then a refusal is what ends the run. Otherwise it is a mistaken command, which changes nothing."""
+        last = last_word(self.folder.read_events()) if self.folder.token else None
+        is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+        return last is not None and (last.awaits_restart or (is_requeued and last.kind == "stop"))
+
+    def note_storage_trouble(self, message: str) -> None:
+        """Until it is known that the folder may be written, the event waits."""
+        tell(f"warning: {message}")
+        self._unlogged.append(message)
+
+    def _log_storage_trouble(self) -> None:
+        self.folder.check_owner(or_released=True)
+        if self._ranks.is_leader:
+            self.folder.events.cut()
+        messages, self._unlogged = self._unlogged, []
+        for message in messages:
+            self.folder.log_event("storage", "warning", message, self.folder.last_step(), show=False)
 
 
-def run_loop(job: Job, context: RankContext, stop_after: int | None = None) -> None:
+def run_loop(job: Job, token: str | None, context: RankContext, stop_after: int | None = None) -> None:
     if job.config.train.deterministic:
         make_deterministic(context.device.type)
-    Loop(job, context).run(stop_after)
+    folder = RunFolder(job.run_dir, token)
+    with storage_trouble_goes_to(partial(folder.log_event, "storage", "warning")):
+        Loop(job, context, folder).run(stop_after)
 
 
 def check_on(ranks: Ranks, config: RunConfig) -> list[dict[str, Any]]:
@@ -79,9 +153,17 @@ def check_on(ranks: Ranks, config: RunConfig) -> list[dict[str, Any]]:
     home = next(folder for folder in (job.run_dir, *job.run_dir.parents) if folder.is_dir())
     folder = RunFolder(home / (TRIAL_FOLDER if home == job.run_dir else f"{TRIAL_FOLDER}-{job.run_dir.name}"))
     trial = job.config.replace(
-        run={"dir": folder.path, "profile_steps": (), "tensorboard": False, "wandb": None, "callbacks": ()},
+        run={
+            "dir": folder.path,
+            "profile_steps": (),
+            "tensorboard": False,
+            "wandb": None,
+            "callbacks": (),
+            "branch_from": None,
+            "branch_step": None,
+        },
         train={"steps": max(job.config.train.steps, STEPS_TO_VERDICT + 1)},
-        checkpoint={"every": STEPS_TO_VERDICT, "mtbf": None, "cost": None},
+        checkpoint={"every": STEPS_TO_VERDICT, "mtbf": None, "cost": None, "keep_every": None},
     )
     with ExitStack() as stack:
         if ranks.is_leader:
@@ -91,7 +173,7 @@ def check_on(ranks: Ranks, config: RunConfig) -> list[dict[str, Any]]:
             stack.callback(shutil.rmtree, folder.path, ignore_errors=True)
             stack.callback(claim.close)
         ranks.decide(lambda: _clear(folder.path))
-        ranks.run(functools.partial(run_loop, replace(job, config=trial, validation=None), stop_after=STEPS_TO_VERDICT))
+        ranks.run(partial(run_loop, replace(job, config=trial, validation=None), None, stop_after=STEPS_TO_VERDICT))
         return list(folder.events.records()) if ranks.is_leader else []
 
 

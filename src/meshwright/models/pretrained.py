@@ -5,14 +5,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from meshwright.config.files import read_json_object
 from meshwright.errors import InputError
 from meshwright.models.wrapped.spec import Wrapped
+from meshwright.retries import retried
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.params import Arrangement, Box, Stored, whole_box
+from meshwright.spec.params import Arrangement, Box, Shapes, Stored, whole_box
 
 if TYPE_CHECKING:
     from meshwright.models.wrapped.files import Converter
@@ -58,6 +60,20 @@ class PretrainedWeights:
         with safe_open(self.files[tensor], framework="pt") as file:
             return file.get_tensor(tensor)  # type: ignore[no-any-return]
 
+    def fingerprint(self) -> str:
+        """Of the first, the middle and the last row of each trained tensor. Any training changes some of them."""
+        digest, stored = (
+            xxhash.xxh3_64(),
+            {n: s for group in self.arrangement.trained for n, s in group.tensors.items()},
+        )
+        for name, shape in sorted(stored.items()):
+            whole = whole_box(shape)
+            for row in sorted({0, len(whole.rows) // 2, len(whole.rows) - 1}):
+                digest.update(
+                    self.read(name, whole._replace(rows=range(row, row + 1))).float().contiguous().numpy().data
+                )
+        return digest.hexdigest()
+
     def buffers(self) -> dict[str, Tensor]:
         """The carried tensors that the text model reads, by their names in the module."""
         buffers: dict[str, Tensor] = {}
@@ -87,6 +103,7 @@ def has_weights(folder: Path) -> bool:
     return (folder / INDEX_FILE).exists() or any(path.suffix in _OTHER_WEIGHT_SUFFIXES for path in folder.iterdir())
 
 
+@retried
 def open_pretrained(folder: Path, model: ModelSpec) -> PretrainedWeights:
     """The folder must hold exactly the tensors that the model has a place for."""
     files: dict[str, Path] = {}
@@ -127,6 +144,12 @@ def open_pretrained(folder: Path, model: ModelSpec) -> PretrainedWeights:
                 remedy = "Set tie_word_embeddings to false" if model.described_by == "config.json" else "Untie them"
                 raise InputError(f"{folder}: {other} differs from {first}, and the two are tied. {remedy}.")
     return weights
+
+
+def open_carried(path: Path | None, trained: Shapes, model: ModelSpec) -> PretrainedWeights:
+    """What a run keeps of its source once the weights are in a checkpoint: their arrangement, and the carried tensors."""
+    carried = {name: shape for name, (shape, _) in _read_header(path).items()} if path else {}
+    return PretrainedWeights(dict.fromkeys(carried, path or Path()), model.arrange({**trained, **carried}), model)
 
 
 def _weight_files(folder: Path) -> list[Path]:

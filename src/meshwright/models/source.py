@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from meshwright.config.files import is_hub_name, locate_folder, read_json_object
 from meshwright.config.settings import ModelSettings
 from meshwright.errors import InputError
@@ -14,6 +16,8 @@ from meshwright.models.config_keys import NotHandTuned
 from meshwright.models.families import parse_config
 from meshwright.models.presets import PRESETS
 from meshwright.models.wrapped.anatomy import Origin
+from meshwright.models.wrapped.spec import Wrapped
+from meshwright.retries import retried
 from meshwright.spec.model import ModelSpec
 
 PROCESSOR_FILES = "*processor_config.json"
@@ -34,18 +38,31 @@ class ModelSource:
     def is_wrapped(self) -> bool:
         return self.implementation != "hand-tuned"
 
+    @property
+    def design(self) -> str | None:
+        """For the user's own module, which has no config: a digest of its layers' classes and switches."""
+        if not isinstance(self.spec, Wrapped) or self.config:
+            return None
+        return xxhash.xxh3_64_hexdigest(" ".join(kind.design for kind in self.spec.anatomy.layers).encode())
 
-def open_model_source(settings: ModelSettings, download: Sequence[str] = ()) -> ModelSource:
-    """From the hub, config.json is fetched along with the files that match `download`."""
+
+@retried
+def open_model_source(
+    settings: ModelSettings, download: Sequence[str] = (), kept: dict[str, Any] | None = None
+) -> ModelSource:
+    """From the hub, config.json is fetched along with the files that match `download`.
+
+    `kept` is the config that a checkpoint has of this source, which is then not opened.
+    """
     if settings.factory:
-        folder = locate_folder(settings.source, download) if settings.source else None
+        folder = locate_folder(settings.source, download) if settings.source and kept is None else None
         origin = Origin(settings.factory, factory=settings.factory, folder=str(Path.cwd()))
         return ModelSource(_open_wrapped(origin), {}, folder, "factory", f"It comes from {settings.factory}.")
     source = settings.source
     if source is None:
         raise InputError("model.source is not set. Give a hub name, a folder, a config.json, or a preset such as tiny.")
     try:
-        config, name, folder = _find_config(source, download)
+        config, name, folder = _find_config(source, download) if kept is None else (kept, source, None)
     except OSError as error:
         raise InputError(f"Cannot open model.source={source}: {error}") from error
     try:

@@ -1,94 +1,60 @@
-"""A run's folder: what lies where, who may write it, and its logs, which outlast kills and full disks."""
+"""A run's folder: what lies where, and the right to write it."""
 
-import fcntl
-import json
-import os
-import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from meshwright.checkpoint.directory import CheckpointDir
+from meshwright.config.toml_file import read_toml
 from meshwright.errors import InputError
 from meshwright.notices import tell
+from meshwright.retries import retried
+from meshwright.runlog import lock
+from meshwright.runlog.events import Event, read_events
+from meshwright.runlog.log_file import LogFile
+from meshwright.storage import STAGING
 from meshwright.watch.finding import Severity
 
-
-class LogFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._backlog = bytearray()
-        self._lock = threading.Lock()
-
-    def append(self, record: Mapping[str, Any]) -> None:
-        """What cannot be written now is kept, and goes out with a later line. Training does not stop for a log."""
-        with self._lock:
-            was_failing = bool(self._backlog)
-            self._backlog += json.dumps(record, allow_nan=False).encode() + b"\n"
-            try:
-                self._drain()
-            except OSError as error:
-                if not was_failing:
-                    tell(f"warning: cannot write {self.path}: {error.strerror}. Will try again.")
-
-    def sync(self) -> None:
-        with self._lock:
-            self._drain()
-        with self.path.open("ab") as file:
-            os.fsync(file.fileno())
-
-    def records(self) -> Iterator[dict[str, Any]]:
-        return (record for record, _ in self.scan())
-
-    def cut(self, last_step: int | None = None) -> None:
-        """Drop a line that a kill left unfinished and, given `last_step`, the lines of later steps."""
-        ends = (end for record, end in self.scan() if last_step is None or record["step"] <= last_step)
-        size = max(ends, default=0)
-        if self.path.exists():
-            os.truncate(self.path, size)
-
-    def scan(self, start: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
-        """Each whole line from that offset on, with the offset of its end."""
-        with suppress(FileNotFoundError), self.path.open("rb") as file:
-            end = file.seek(start)
-            for line in file:
-                end += len(line)
-                try:
-                    record = json.loads(line)
-                except (ValueError, RecursionError):
-                    continue
-                if line.endswith(b"\n") and isinstance(record, dict):
-                    yield record, end
-
-    def _drain(self) -> None:
-        with self.path.open("ab", buffering=0) as file:
-            while self._backlog:
-                del self._backlog[: file.write(self._backlog)]
-
-
-_LOCK_WAIT_S = 2.0
 TRIAL_FOLDER = ".meshwright-check"
 """Where `check` works. It is no part of a run."""
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, token: str | None = None) -> None:
+        """`token` is that of the job's claim, which may be another process's."""
+        self.path, self.token = path, token
+        self.step = 0
+        """The steps that are done, for events that name no step of their own."""
         self.settings = path / "run.toml"
         self.model = path / "model"
-        self.metrics = LogFile(path / "metrics.jsonl")
-        self.events = LogFile(path / "events.jsonl")
+        self.metrics = LogFile(path / "metrics.jsonl", self.check_owner)
+        self.events = LogFile(path / "events.jsonl", lambda: self.check_owner(or_released=True))
         self.checkpoints = CheckpointDir(path / "checkpoints")
-        self._lock = path / ".meshwright.lock"
+        self.lock = lock.RunLock(path / lock.NAME)
 
     def tokenizer(self, fingerprint: str) -> Path:
         return self.path / "tokenizers" / fingerprint
 
+    def tokenizer_source(self, fingerprint: str | None, name: str) -> str:
+        """What to load: the run's copy of the tokenizer of that name, if it has one."""
+        has_copy = fingerprint not in (None, "bytes") and self.tokenizer(fingerprint or "").is_dir()
+        return str(self.tokenizer(fingerprint or "")) if has_copy else name
+
+    def tokenizer_files(self) -> set[Path]:
+        """The names that any of the run's tokenizers has put into an export."""
+        kept = (folder for folder in self.path.glob("tokenizers/[!.]*"))
+        return {path.relative_to(folder) for folder in kept for path in folder.rglob("*") if path.is_file()}
+
+    def has_model(self) -> bool:
+        """A replacement that was cut short leaves its staging folder."""
+        return self.model.exists() and not (self.model / STAGING).exists()
+
     def carried(self, fingerprint: str) -> Path:
         return self.path / "carried" / fingerprint
 
+    @retried
     def saved_steps(self) -> list[int]:
         """Newest first. It refuses a folder that is not a run's."""
         try:
@@ -98,11 +64,25 @@ class RunFolder:
             raise InputError(f"Cannot read {self.path}: {error.strerror}.") from error
         raise InputError(f"{self.path} is not a run's folder: it has no run.toml and no checkpoints. Give the run.dir.")
 
-    def check_usable(self) -> None:
-        """It must be new, empty, a run's folder, or hold a run's checkpoints and nothing else."""
+    def steps_to_try(self, step: int | None) -> list[int]:
+        """That step or, without one, all, newest first. It refuses a run that has no such checkpoint."""
+        steps = self.saved_steps()
+        if not steps or step not in (None, *steps):
+            wanted = "" if step is None else f" of step {step}"
+            raise InputError(f"{self.path} has no checkpoint{wanted}. It has: {', '.join(map(str, steps)) or 'none'}.")
+        return steps if step is None else [step]
+
+    @retried
+    def stored_settings(self) -> dict[str, Any]:
+        """Those of the last attempt that had steps to train."""
+        return read_toml(self.settings) if self.settings.exists() else {}
+
+    @retried
+    def check_usable(self) -> bool:
+        """It must be new, empty, a run's folder, or hold a run's checkpoints alone. Returns whether it holds any."""
         try:
             held = sorted({entry.name for entry in self.path.iterdir()} - {TRIAL_FOLDER}) if self.path.exists() else []
-            is_a_run = self._lock.exists() or (self.settings.exists() and self.events.path.exists())
+            is_a_run = self.lock.path.exists() or (self.settings.exists() and self.events.path.exists())
             is_a_branch = set(held) <= {"checkpoints", "tokenizers", "carried"} and self.checkpoints.steps()
         except OSError as error:
             raise InputError(f"run.dir={self.path} cannot be used: {error.strerror}. Choose another.") from error
@@ -110,40 +90,50 @@ class RunFolder:
             raise InputError(
                 f"run.dir={self.path} holds {held[0]} and is not a run's folder. Choose a new or empty one."
             )
+        return bool(held)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keep other jobs out. The kernel drops the lock with its process, so none is ever left stale."""
+        """Keep other jobs out."""
         self.check_usable()
+        with ExitStack() as stack:
+            self.token = self._claim(stack)
+            yield
+
+    @retried
+    def _claim(self, stack: ExitStack) -> str:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o666)
+            return stack.enter_context(self.lock.held())
         except OSError as error:
             raise InputError(f"run.dir={self.path} cannot be written: {error.strerror}. Choose another.") from error
-        try:
-            self._take_lock(descriptor)
-            yield
-        finally:
-            os.close(descriptor)
 
-    def _take_lock(self, descriptor: int) -> None:
-        # A job that was killed a moment ago may not be quite gone.
-        deadline = time.monotonic() + _LOCK_WAIT_S
-        while True:
-            try:
-                return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise InputError(
-                        f"run.dir={self.path} is in use by another job. Stop it, or choose another."
-                    ) from None
-                time.sleep(0.05)
-            except OSError as error:
-                raise InputError(
-                    f"run.dir={self.path} cannot be locked: {error.strerror}. Use a file system with flock."
-                ) from error
+    def check_owner(self, or_released: bool = False) -> None:
+        """Raises FolderLost. A rank may still log why the job ended when its leader has let go of the folder."""
+        if self.token:
+            self.lock.check(self.token, or_released)
 
-    def log_event(self, kind: str, severity: Severity, message: str, *, show: bool = True, **details: object) -> None:
-        self.events.append({"time": time.time(), "kind": kind, "severity": severity, "message": message, **details})
+    @retried
+    def read_events(self) -> list[Event]:
+        return list(read_events(self.events.records()))
+
+    @retried
+    def last_step(self) -> int:
+        """Of the metrics."""
+        return next((line["step"] for line in reversed(self.metrics.tail())), 0)
+
+    def log_event(
+        self,
+        kind: str,
+        severity: Severity,
+        message: str,
+        step: int | None = None,
+        *,
+        show: bool = True,
+        **details: object,
+    ) -> None:
+        self.events.append(
+            Event(time.time(), kind, severity, message, self.step if step is None else step, details).as_line()
+        )
         if show:
             tell(message if severity == "info" else f"{severity}: {message}")

@@ -1,17 +1,26 @@
 """Progress on standard error: a live bar on a terminal, and occasional lines in a log."""
 
+import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from meshwright.config.units import format_duration
 from meshwright.notices import tell
 
 _LINE_EVERY_S = 5.0
 _LINE_BAR_WIDTH = 20
+RECENT_STEPS = 50
+
+
+def time_left_s(recent_s: Iterable[float], steps_left: int) -> float:
+    """By the median step, which the one that compiled does not move."""
+    return statistics.median_low(recent_s) * steps_left
 
 
 @contextmanager
@@ -21,18 +30,26 @@ def progress_display(steps: int, visible: bool) -> Iterator[Callable[[Mapping[st
     bar = Progress(*columns, TimeRemainingColumn(), console=console, refresh_per_second=2, redirect_stdout=False)
     task = bar.add_task("", total=steps)
     next_line_at, validated = 0.0, ""
+    recent_s: deque[float] = deque(maxlen=RECENT_STEPS)
 
     def show(metrics: Mapping[str, Any]) -> None:
         nonlocal next_line_at, validated
         step = metrics["step"]
-        summary = f"loss {metrics['loss']:.4f}  {metrics['tokens_per_s']:,.0f} tokens/s  MFU {metrics['mfu']:.1%}"
+        recent_s.append(metrics["step_time_s"])
+        summary = (
+            f"loss {metrics['loss']:.4f}  lr {metrics['lr']:.2e}  grad norm {metrics['grad_norm']:.3g}  "
+            f"{metrics['tokens_per_s']:,.0f} tokens/s  MFU {metrics['mfu']:.1%}"
+        )
         if is_new := "val_loss" in metrics:
             validated = f"  val loss {metrics['val_loss']:.4f}"
             summary += f"{validated}  perplexity {metrics['val_perplexity']:.5g}"
         bar.update(task, completed=step, description=summary if is_new else summary + validated)
         if not console.is_terminal and (time.monotonic() >= next_line_at or step == steps or is_new):
             next_line_at = time.monotonic() + _LINE_EVERY_S
-            tell(f"step {step}/{steps} [{'#' * (_LINE_BAR_WIDTH * step // steps):.<{_LINE_BAR_WIDTH}}] {summary}")
+            filled, eta = "#" * (_LINE_BAR_WIDTH * step // steps), format_duration(time_left_s(recent_s, steps - step))
+            tell(
+                f"{time.strftime('%Y-%m-%d %H:%M:%S')} step {step}/{steps} [{filled:.<{_LINE_BAR_WIDTH}}] {summary}  ETA {eta}"
+            )
 
     if visible and console.is_terminal:
         with bar:

@@ -1,20 +1,27 @@
 """One rank's share of a step's batch."""
 
+import itertools
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from meshwright.comm.mesh import Mesh
+from meshwright.data.read.token_files import Stamp
 from meshwright.data.sample.mixture import Mixture
 from meshwright.data.sample.samples import digest
+from meshwright.data.sample.stream import Stream
+from meshwright.errors import MeshwrightError
 from meshwright.ops.device import to_device
 from meshwright.parallel.block import MicroBatch
 from meshwright.parallel.masks import DocumentFinder
 from meshwright.spec.partition import even_share, zigzag_positions
+
+_LOOKS_A_STEP = 4
 
 
 @dataclass(frozen=True)
@@ -33,10 +40,19 @@ class Batch:
 class BatchReader:
     """It reads each step's batch in a thread, while the step before runs. A failure shows when its batch is due."""
 
-    def __init__(self, mesh: Mesh, samples: Mixture, mask_at: int | None, last_step: int) -> None:
-        self._mesh, self._samples, self._mask_at, self._last_step = mesh, samples, mask_at, last_step
+    def __init__(
+        self,
+        mesh: Mesh,
+        stream: Stream,
+        mask_at: int | None,
+        last_step: int,
+        watched: Sequence[tuple[Path, Stamp]] = (),
+    ) -> None:
+        """A few of the `watched` files are looked at with each batch, to notice a change in one that is seldom read."""
+        self._mesh, self._stream, self._mask_at, self._last_step = mesh, stream, mask_at, last_step
+        self._watched, self._looks = itertools.cycle(watched), min(len(watched), _LOOKS_A_STEP)
         self._thread = ThreadPoolExecutor(1, "batch-reader", initializer=self._settle_in)
-        self._ahead: dict[tuple[range, int], Future[tuple[Batch, int]]] = {}
+        self._ahead: dict[int, Future[tuple[Batch, int]]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -44,15 +60,21 @@ class BatchReader:
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         self._thread.shutdown(wait=error is None)
 
-    def read(self, positions: range, step: int) -> tuple[Batch, int]:
+    def read(self, step: int) -> tuple[Batch, int]:
         """As `read_batch`."""
-        result = (self._ahead.pop((positions, step), None) or self._start(positions, step)).result()
-        following = range(positions.stop, positions.stop + len(positions)), step + 1
-        self._ahead = {following: self._start(*following)} if step < self._last_step else {}
+        result = (self._ahead.pop(step, None) or self._thread.submit(self._read, step)).result()
+        self._ahead = {step + 1: self._thread.submit(self._read, step + 1)} if step < self._last_step else {}
         return result
 
-    def _start(self, positions: range, step: int) -> Future[tuple[Batch, int]]:
-        return self._thread.submit(read_batch, self._mesh, self._samples, positions, step, self._mask_at)
+    def trouble_ahead(self) -> str | None:
+        """Waits for the next batch, and says why the data cannot give it, while this step can still be saved."""
+        errors = (future.exception() for future in self._ahead.values())
+        return next((str(error) for error in errors if isinstance(error, MeshwrightError)), None)
+
+    def _read(self, step: int) -> tuple[Batch, int]:
+        for path, stamp in itertools.islice(self._watched, self._looks):
+            stamp.check(path)
+        return read_batch(self._mesh, self._stream.samples, self._stream.positions(step), step, self._mask_at)
 
     def _settle_in(self) -> None:
         # A new thread begins on the first card, and pinning memory would open a context there.

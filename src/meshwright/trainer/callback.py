@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from meshwright.comm.mesh import Mesh
+from meshwright.data.sample.stream import Stream
 from meshwright.runlog.folder import RunFolder
 from meshwright.trainer.job import Job
 from meshwright.trainer.step import Trainer
@@ -37,10 +38,9 @@ class Attempt:
     mesh: Mesh
     trainer: Trainer
     folder: RunFolder
+    stream: Stream
     step: int
     """The steps that are done."""
-    position: int
-    """In the training stream."""
     restart_clock: Callable[[], None]
     metrics: dict[str, Any] = field(default_factory=dict)
     own_report: StepReport = field(init=False)
@@ -56,10 +56,6 @@ class Attempt:
     @property
     def is_finished(self) -> bool:
         return self.step == self.job.config.train.steps
-
-    @property
-    def next_positions(self) -> range:
-        return range(self.position, self.position + self.job.config.train.global_batch)
 
     @contextmanager
     def between_steps(self) -> Iterator[None]:

@@ -1,25 +1,57 @@
-"""Whether a job may go on from what its folder holds."""
+"""How a job differs from a checkpoint, and whether it may go on from it."""
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from meshwright.checkpoint.manifest import DamagedCheckpoint, DataState, Manifest, RunState, read_manifest
+from meshwright.checkpoint.manifest import Manifest, RunState
 from meshwright.checkpoint.reader import hand_tuned_model
+from meshwright.config.data_sources import sources_of
 from meshwright.config.overrides import flatten
-from meshwright.config.toml_file import read_toml
+from meshwright.config.settings import DataSettings, RunConfig
+from meshwright.config.values import step_range
+from meshwright.data.sample.stream import DataState, Stream, infer_places
 from meshwright.errors import InputError
 from meshwright.models.config_keys import INERT_KEYS
-from meshwright.runlog.folder import RunFolder
 from meshwright.trainer.job import Job
 
+Changes = dict[str, tuple[Any, Any]]
+"""By dotted key, the old value and the new."""
 _MOST_SHOWN = 5
 
 
-def data_state(job: Job, position: int) -> DataState:
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Changes:
+    """Through JSON, as what was stored has come. A key that one side lacks is None there."""
+    old, new = (flatten(json.loads(json.dumps(side, default=str))) for side in (old, new))
+    return {key: (old.get(key), new.get(key)) for key in (*old, *new) if old.get(key) != new.get(key)}
+
+
+def describe(changes: Changes) -> str:
+    more = [f"{len(changes) - _MOST_SHOWN} more"] * (len(changes) > _MOST_SHOWN)
+    return "; ".join([*(f"{key}: {old} -> {new}" for key, (old, new) in list(changes.items())[:_MOST_SHOWN]), *more])
+
+
+def settings_differences(job: Job, stored: Mapping[str, Any]) -> Changes:
+    """What was stored before a setting existed had its default, or what the run has since resolved it to."""
+    new = job.config.model_dump(mode="json")
+    resolved = {f"train.{key}": value for key, value in job.compiling.settings.items()}
+    return differences(flatten(RunConfig().model_dump(mode="json")) | resolved | flatten(stored), flatten(new))
+
+
+def training_differences(job: Job, stored: Mapping[str, Any]) -> Changes:
+    """Those that change the numbers, and are neither the data nor the model itself."""
+    return {
+        key: change
+        for key, change in settings_differences(job, stored).items()
+        if key.startswith(("model.dropout", "model.implementation", "train.", "optimizer.", "data.skip_steps"))
+        and not key.startswith("train.validat")
+    }
+
+
+def data_state(job: Job, stream: Stream, step: int) -> DataState:
+    position = stream.position_after(step)
     return DataState(
         position=position,
         fingerprint=job.samples.fingerprint,
@@ -29,105 +61,104 @@ def data_state(job: Job, position: int) -> DataState:
         proportions=job.samples.proportions,
         document_mask=job.config.data.document_mask,
         end_id=job.mask_at,
+        places=stream.samples.places_at(position),
+        skipped=stream.batch_number(step) - step,
     )
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    old, new = flatten(old), flatten(new)
-    return [f"{key}: {old[key]} -> {new[key]}" for key in old if key in new and old[key] != new[key]]
+def stream_after(job: Job, state: RunState) -> Stream:
+    places = state.data.places
+    if places is None:
+        named = sources_of(DataSettings(train=state.settings["data"]["train"]).train or ())
+        places = infer_places(state.data, state.random.seed, named, job.samples)
+    return job.stream.resumed(state.step, state.data, places)
 
 
-def data_differences(job: Job, state: RunState) -> list[str]:
-    """The seed belongs here: with another order, a position no longer says which samples have been seen."""
-    old, new = state.data.model_dump(), data_state(job, state.data.position).model_dump()
+def data_differences(job: Job, state: RunState) -> Changes:
+    """The seed belongs here, for it orders the samples."""
+    old, new = (
+        data.model_dump(exclude={"position", "places", "skipped"})
+        for data in (state.data, data_state(job, job.stream, 0))
+    )
     return differences(
         {"data": old, "train.seed": state.random.seed}, {"data": new, "train.seed": job.config.train.seed}
     )
 
 
-def data_begins_anew(job: Job, state: RunState) -> bool:
-    """The mask changes how samples are read, and not which, so the position keeps its meaning."""
-    return any(
-        not change.startswith(("data.document_mask:", "data.end_id:")) for change in data_differences(job, state)
-    )
-
-
-def training_differences(job: Job, settings: Mapping[str, Any]) -> list[str]:
-    harmless = {"train": {"validate_every", "validation_samples"}}
-    current = job.config.model_dump(mode="json", include={"model", "train", "optimizer"}, exclude=harmless)
-    return differences(settings, current)
-
-
-def model_differences(job: Job, manifest: Manifest, folder: Path) -> list[str]:
+def shape_differences(job: Job, manifest: Manifest) -> Changes:
     """The two kinds of blocks can go on from each other's checkpoints, where their parameters are the same."""
-    model, saved = job.source.spec, hand_tuned_model(manifest, folder)
-    if saved and not job.source.is_wrapped and (changes := differences(asdict(saved), asdict(model))):  # type: ignore[call-overload]
-        return changes
-    old: dict[str, Any] = {"frozen": manifest.module.frozen if manifest.module else [], **manifest.shapes}
-    new: dict[str, Any] = {"frozen": model.frozen, **model.shapes}
-    if not saved or job.source.is_wrapped:
-        for side, config in ((old, manifest.state.config), (new, job.exported_config)):
-            # Through JSON, as the saved one has come.
-            side |= flatten(
-                json.loads(json.dumps({key: value for key, value in config.items() if key not in INERT_KEYS}))
-            )
-    changes = [f"{key}: {old.get(key)} -> {new.get(key)}" for key in old | new if old.get(key) != new.get(key)]
-    return changes[:_MOST_SHOWN]
+    model, frozen = job.source.spec, manifest.module.frozen if manifest.module else []
+    return differences({"frozen": frozen, **manifest.shapes}, {"frozen": model.frozen, **model.shapes})
+
+
+def model_differences(job: Job, manifest: Manifest, folder: Path) -> Changes:
+    """In what the model computes with its parameters."""
+    saved, state = hand_tuned_model(manifest, folder), manifest.state
+    if saved and not job.source.is_wrapped:
+        return differences(asdict(saved), asdict(job.source.spec))  # type: ignore[call-overload]
+    old, new = (
+        {key: config[key] for key in config if key not in INERT_KEYS} for config in (state.config, job.exported_config)
+    )
+    old["model.factory"], new["model.factory"] = state.settings["model"].get("factory"), job.config.model.factory
+    if manifest.module and manifest.module.design:
+        old["the layers' design"], new["the layers' design"] = manifest.module.design, job.source.design
+    return differences(old, new)
 
 
 def check_checkpoint(job: Job, manifest: Manifest, folder: Path) -> None:
-    state = manifest.state
-    if changes := model_differences(job, manifest, folder):
+    state, config = manifest.state, job.config
+    model_changes = model_differences(job, manifest, folder)
+    if changes := shape_differences(job, manifest):
         raise InputError(
-            f"{folder} holds another model than {job.config.model.name} ({'; '.join(changes)}). "
+            f"{folder} holds another model than {config.model.name} ({describe(model_changes or changes)}). "
             "Choose another run.dir for a new model."
         )
-    if (changes := data_differences(job, state)) and not job.allow_data_change:
-        how = "with the new data, from its beginning" if data_begins_anew(job, state) else "with the change"
+    _check_origin(job, state, folder)
+    if not job.allow_change and state.step != config.run.branch_step:
+        if model_changes:
+            raise InputError(
+                f"{folder} holds another model than {config.model.name} ({describe(model_changes)}), with tensors of "
+                "the same shapes. To go on with the change, set data.allow_change=true. Or choose another run.dir."
+            )
+        if changes := data_differences(job, state):
+            raise InputError(
+                f"{folder} was trained on other data ({describe(changes)}), read from {state.settings['data']['train']}. "
+                "To go on with the change, set data.allow_change=true. Or choose another run.dir."
+            )
+    if state.step > config.train.steps:
         raise InputError(
-            f"{folder} was trained on other data ({'; '.join(changes)}), read from {state.settings['data']['train']}. "
-            f"To go on {how}, set data.allow_change=true. Or choose another run.dir."
-        )
-    if state.step > job.config.train.steps:
-        raise InputError(
-            f"{folder} is already past train.steps={job.config.train.steps}. "
+            f"{folder} is already past train.steps={config.train.steps}. "
             f"Use train.steps={state.step} or more, or choose another run.dir."
         )
+    _check_skips(job, state, folder)
 
 
-def has_work_left(job: Job, folder: RunFolder) -> bool:
-    """Refuses a job that would misread or overwrite what is in the folder. It reads manifests, and no shards."""
-    finished_at = max((event["step"] for event in folder.events.records() if event["kind"] == "finish"), default=0)
-    if finished_at > job.config.train.steps and folder.model.exists():
+def _check_origin(job: Job, state: RunState, folder: Path) -> None:
+    """Weights that are named and not used would be ignored in silence."""
+    earlier, model = state.settings["model"], job.config.model
+    if state.origin or not job.weights.origin:
+        is_same = state.origin == job.weights.origin and earlier.get("init", model.init) == model.init
+    else:
+        # Before version 3 there is only the path. Weights that have left it may have moved here.
+        source = str(earlier.get("source"))
+        has_moved = Path(source).is_absolute() and not Path(source).exists()
+        is_same = earlier.get("init") == "pretrained" and (source == model.source or has_moved)
+    if not is_same:
+        was = f"the weights that {earlier['source']} had then" if earlier["init"] == "pretrained" else "random weights"
+        now = f"the other weights of {model.source}" if model.init == "pretrained" else "model.init=random"
         raise InputError(
-            f"{folder.model} is from step {finished_at}, and would be replaced by an earlier one. "
-            f"Use train.steps={finished_at} or more, or choose another run.dir."
+            f"{folder} began with {was}, and going on from it would ignore {now}. To start from those, choose "
+            "another run.dir. To go on, leave model.source and model.init out, or give a config.json alone."
         )
-    if steps := folder.checkpoints.steps():
-        for path in map(folder.checkpoints.folder, steps):
-            with suppress(DamagedCheckpoint):
-                check_checkpoint(job, read_manifest(path), path)
-                break
-        return True
-    if folder.model.exists() and max((line["step"] for line in folder.metrics.records()), default=0) <= finished_at:
-        stored = read_toml(folder.settings)
-        changes = differences(stored, job.config.model_dump(mode="json") | {"run": {}, "layout": {}})
-        if changes:
-            raise InputError(
-                f"run.dir={folder.path} holds a finished run with other settings ({'; '.join(changes)}), and no "
-                "checkpoint to go on from. Choose another run.dir."
-            )
-        return False
-    if folder.model.exists() or any(event["kind"] == "checkpoint" for event in folder.events.records()):
-        raise InputError(
-            f"The run in {folder.path} has come some way, and {folder.checkpoints.path} now has none to go on from. "
-            "Put the checkpoints back, or choose another run.dir to begin again."
-        )
-    if next(folder.metrics.records(), None):
-        changes = differences(
-            read_toml(folder.settings),
-            job.config.model_dump(include={"model": {"source", "factory"}, "data": {"train"}}),
-        )
-        if changes:
-            raise InputError(f"run.dir={folder.path} holds another run ({'; '.join(changes)}). Choose another run.dir.")
-    return True
+
+
+def _check_skips(job: Job, state: RunState, folder: Path) -> None:
+    done = state.step + state.data.skipped
+    earlier = list(map(step_range, state.settings["data"].get("skip_steps", ())))
+    for skip in map(step_range, job.config.data.skip_steps):
+        for number in range(skip.start, min(skip.stop, done + 1)):
+            if not any(number in each for each in earlier):
+                raise InputError(
+                    f"data.skip_steps has {number}, and {folder} has already trained on that batch. To undo it, "
+                    "branch from an earlier checkpoint, with run.branch_from, run.branch_step and a new run.dir."
+                )

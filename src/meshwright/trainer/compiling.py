@@ -4,20 +4,16 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
-from meshwright.checkpoint.manifest import DamagedCheckpoint, read_manifest
 from meshwright.cluster.hardware import DeviceType
 from meshwright.config.settings import TrainSettings
-from meshwright.config.toml_file import read_toml
 from meshwright.planner.request import LEAST_COMPILED_PARAMETERS, usually_compiles
-from meshwright.runlog.folder import RunFolder
 from meshwright.spec.model import ModelSpec
 from meshwright.watch.finding import Severity
 
-Decide = Callable[[Callable[[], bool]], bool]
-"""Gives every process of the job the leader's answer."""
+Decide = Callable[[Callable[[], Any]], Any]
+"""Gives every process of the job the leader's answer, which travels as JSON."""
 
 
 class Compiling(NamedTuple):
@@ -28,9 +24,9 @@ class Compiling(NamedTuple):
 
 
 def decide_compiling(
-    train: TrainSettings, model: ModelSpec, device_type: DeviceType, folder: RunFolder, decide: Decide
+    train: TrainSettings, model: ModelSpec, device_type: DeviceType, earlier: Mapping[str, Any], decide: Decide
 ) -> Compiling:
-    earlier = _earlier_settings(folder)
+    """`earlier` is the settings of the checkpoint, or of a run that has finished without one."""
     if earlier and earlier["run"]["device"] != device_type:
         earlier = {}
     if train.compile != "auto":
@@ -61,12 +57,3 @@ def _missing_compiler(device_type: DeviceType) -> str | None:
     language, variable, usual = ("C", "CC", "gcc") if device_type == "cuda" else ("C++", "CXX", "g++")
     program = os.environ.get(variable, "clang++" if sys.platform == "darwin" else usual)
     return None if shutil.which(program) else f"{language} compiler ({program} was not found; {variable} names another)"
-
-
-def _earlier_settings(folder: RunFolder) -> Mapping[str, Any]:
-    """Those of the state that the run goes on from, or of a run that has finished without a checkpoint."""
-    with suppress(OSError):
-        for step in folder.checkpoints.steps():
-            with suppress(DamagedCheckpoint):
-                return read_manifest(folder.checkpoints.folder(step)).state.settings
-    return read_toml(folder.settings) if folder.model.exists() and folder.settings.exists() else {}

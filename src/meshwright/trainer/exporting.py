@@ -1,41 +1,45 @@
 """`export`: a Hugging Face folder from one of a run's checkpoints, in one process."""
 
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import torch
 
 from meshwright.checkpoint.manifest import DamagedCheckpoint
 from meshwright.checkpoint.reader import open_step
 from meshwright.config.settings import WeightPrecision
 from meshwright.errors import InputError, RunError
+from meshwright.models.export import CARRIED_FILE, Contents, write_description, write_weights
+from meshwright.models.export_folder import staged
 from meshwright.models.source import transformers_origin
 from meshwright.notices import tell
+from meshwright.ops.device import DTYPES
+from meshwright.retries import retried
 from meshwright.runlog.folder import RunFolder
 from meshwright.spec.params import Stored
+from meshwright.storage import STAGING
 
 
 def export_checkpoint(folder: RunFolder, out: Path, step: int | None, precision: WeightPrecision | None) -> int:
     """Returns the step. Without one given, it is the newest whose weights are sound."""
-    steps = folder.saved_steps()
-    if not steps or step not in (None, *steps):
-        wanted = "" if step is None else f" of step {step}"
-        raise InputError(f"{folder.path} has no checkpoint{wanted}. It has: {', '.join(map(str, steps)) or 'none'}.")
-    *earlier_choices, last_choice = steps if step is None else [step]
-    for candidate in earlier_choices:
+    tried: set[int] = set()
+    while True:
+        candidate, *others = [each for each in folder.steps_to_try(step) if each not in tried] or [min(tried)]
         try:
-            return _export(folder, candidate, out, precision)
+            with folder.checkpoints.pinned(candidate):
+                return _export(folder, candidate, out, precision)
         except DamagedCheckpoint as error:
-            tell(f"warning: {error} Trying the checkpoint before it.")
-    return _export(folder, last_choice, out, precision)
+            # One that has gone was pruned before the pin was seen, or where none could be set.
+            if folder.checkpoints.folder(candidate).exists():
+                if not others:
+                    raise
+                tried.add(candidate)
+                tell(f"warning: {error} Trying the checkpoint before it.")
 
 
+@retried
 def _export(folder: RunFolder, step: int, out: Path, precision: WeightPrecision | None) -> int:
-    import torch
-
-    from meshwright.models.export import CARRIED_FILE, Contents, write_description, write_weights
-    from meshwright.ops.device import DTYPES
-
     checkpoint = open_step(folder.checkpoints, step)
     state, module = checkpoint.manifest.state, checkpoint.manifest.module
     if checkpoint.model:
@@ -57,26 +61,30 @@ def _export(folder: RunFolder, step: int, out: Path, precision: WeightPrecision 
     if tokenizer and not tokenizer.is_dir():
         tell(f"warning: {tokenizer} is missing, so the export has no tokenizer.")
         tokenizer = None
-    with _filled_or_left_alone(out):
-        write_weights(out, contents, lambda name, box: torch.from_numpy(checkpoint.read("weight", name, box)), dtype)
-        write_description(out, state.config, state.generation_config, tokenizer, dtype)
+    with _new_or_empty(out), staged(out) as staging:
+        write_weights(
+            staging, contents, lambda name, box: torch.from_numpy(checkpoint.read("weight", name, box)), dtype
+        )
+        write_description(staging, state.config, state.generation_config, tokenizer, dtype)
     return step
 
 
 @contextmanager
-def _filled_or_left_alone(out: Path) -> Iterator[None]:
+def _new_or_empty(out: Path) -> Iterator[None]:
+    """Or left by an export that was killed."""
     try:
         existed = out.exists()
         out.mkdir(parents=True, exist_ok=True)
-        if any(out.iterdir()):
+        if any(out.iterdir()) and not (out / STAGING).exists():
             raise InputError(f"{out} is not empty. Export to a new or empty folder.")
     except OSError as error:
         raise InputError(f"Cannot use {out}: {error.strerror}. Export to a new or empty folder.") from error
     try:
         yield
     except BaseException as error:
-        for path in out.iterdir() if existed else [out]:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if not existed:
+            with suppress(OSError):
+                out.rmdir()
         if isinstance(error, OSError):
             raise RunError(f"Cannot write {out}: {error.strerror}.") from error
         raise

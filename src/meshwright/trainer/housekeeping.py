@@ -1,7 +1,7 @@
 """The loop's small callbacks: the metrics file, the garbage collector, the profiler and the finished model."""
 
 import gc
-import shutil
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from meshwright.models.export import Contents, export_order, write_description, write_weights
+from meshwright.models.export_folder import staged
 from meshwright.parallel.zero import Assembler
+from meshwright.runlog.events import latest
 from meshwright.storage import sync
 from meshwright.trainer.callback import Attempt, LoopCallback
 
@@ -69,32 +71,37 @@ def profiled_if_asked(run: Attempt) -> Iterator[None]:
 
 
 class FinalModel(LoopCallback):
-    """The `model/` folder of a finished run. It appears whole or not at all, in place of an earlier one."""
+    """The `model/` folder of a finished run. The weights of an earlier end are replaced, and the user's files stay."""
+
+    def __init__(self, run: Attempt) -> None:
+        if run.is_finished and run.mesh.rank == 0:
+            finish = latest(run.folder.read_events(), "finish")
+            is_written = finish and finish.step == run.step == run.folder.last_step() and run.folder.has_model()
+            run.context.store.set("model is written", "yes" if is_written else "no")
+        self._is_written = run.is_finished and run.context.store.get("model is written") == b"yes"
 
     def after_run(self, run: Attempt) -> None:
-        if not run.is_finished:
+        if not run.is_finished or self._is_written:
             return
         job, trainer, folder = run.job, run.trainer, run.folder
         assemble = Assembler(run.mesh, trainer.unique_pieces(trainer.state()["weight"]))
-        carried = folder.carried(job.carried) if job.carried else None
+        carried = folder.carried(job.weights.carried) if job.weights.carried else None
         contents = Contents(
-            job.source.spec.shapes, job.arrangement.trained, getattr(job.source.spec, "origin", None), carried
+            job.source.spec.shapes, job.weights.arrangement.trained, getattr(job.source.spec, "origin", None), carried
         )
         if run.mesh.rank > 0:
             for name, band in export_order(contents):
                 assemble(name, band)
             return
-        partial, earlier = folder.path / ".model.partial", folder.path / ".model.earlier"
-        for leftover in (partial, earlier):
-            shutil.rmtree(leftover, ignore_errors=True)
-        partial.mkdir()
-        write_weights(partial, contents, assemble, trainer.dtype)
-        tokenizer = folder.tokenizer(job.tokenizer.fingerprint) if job.tokenizer else None
-        write_description(partial, job.exported_config, job.generation_config, tokenizer, trainer.dtype)
-        for path in (*partial.rglob("*"), partial):
-            sync(path)
-        if folder.model.exists():
-            folder.model.rename(earlier)
-        partial.rename(folder.model)
-        sync(folder.path)
-        shutil.rmtree(earlier, ignore_errors=True)
+        folder.check_owner()
+        # The first time, the folder appears whole.
+        target = folder.model.resolve() if os.path.lexists(folder.model) else folder.path / ".model.partial"
+        target.mkdir(exist_ok=True)
+        with staged(target, stale=folder.tokenizer_files()) as staging:
+            write_weights(staging, contents, assemble, trainer.dtype)
+            tokenizer = folder.tokenizer(job.tokenizer.fingerprint) if job.tokenizer else None
+            write_description(staging, job.exported_config, job.generation_config, tokenizer, trainer.dtype)
+            folder.check_owner()
+        if not folder.model.exists():
+            target.rename(folder.model)
+            sync(folder.path)

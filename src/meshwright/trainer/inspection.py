@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from meshwright.checkpoint.manifest import DamagedCheckpoint
 from meshwright.checkpoint.reader import open_step
-from meshwright.errors import InputError
+from meshwright.errors import InputError, StorageFault
 from meshwright.runlog.folder import RunFolder
 
 
@@ -29,10 +29,10 @@ def inspect_checkpoints(folder: RunFolder) -> list[Inspection]:
         try:
             checkpoint = open_step(folder.checkpoints, step)
             checkpoint.verify()
-        except InputError as error:
+        except (InputError, StorageFault) as error:
             # A running job may have pruned it meanwhile.
             if path.exists():
-                damaged = isinstance(error, DamagedCheckpoint)
+                damaged = isinstance(error, DamagedCheckpoint | StorageFault)
                 inspections.append(Inspection(step, str(path), ok=False, damaged=damaged, error=str(error)))
         else:
             files, layout = checkpoint.manifest.files, checkpoint.manifest.state.settings["layout"]

@@ -1,7 +1,7 @@
 """A job's data and tokenizer, checked against each other and against the model."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from meshwright.data.sample.mixture import Mixture
 from meshwright.data.tokenizer import ByteTokenizer, Tokenizer, has_tokenizer, load_tokenizer
 from meshwright.errors import InputError
 from meshwright.models.source import ModelSource
+from meshwright.retries import retried
+from meshwright.trainer.past import Saved
 
 # Runs with different seeds are then judged on the same samples.
 _VALIDATION_SEED = 0
@@ -25,20 +27,18 @@ class JobData(NamedTuple):
     tokenizer_name: str | None
 
 
-def open_job_data(config: RunConfig, model: ModelSource, seq_len: int) -> JobData:
+def open_job_data(config: RunConfig, model: ModelSource, seq_len: int, saved: Saved | None = None) -> JobData:
     data = config.data
     has_own = model.folder is not None and has_tokenizer(model.folder)
-    name = data.tokenizer or (config.model.source if has_own else None)
-    load = functools.cache(lambda: load_tokenizer(name or "bytes"))
-    cache_dir = Path(data.cache_dir) if data.cache_dir else None
+    name, place = find_tokenizer(data.tokenizer or (config.model.source if has_own else None), saved)
+    load = functools.cache(lambda: retried(load_tokenizer)(place or "bytes"))
     corpora: list[Corpus] = []
 
     def mix(sources: Sequence[Source], seed: int, batch: int) -> Mixture:
-        for source in sources:
-            corpora.append(open_corpus(source.path, load, cache_dir, data.text_field))
-            corpora[-1].check_fits(model.spec.vocab, seq_len, batch if len(sources) == 1 else 1)
-        weights = [weight for _, weight in sources if weight is not None]
-        return Mixture(corpora[-len(sources) :], weights, seq_len, seed)
+        for corpus in open_corpora(data, sources, load):
+            corpus.check_fits(model.spec.vocab, seq_len, batch if len(sources) == 1 else 1)
+            corpora.append(corpus)
+        return Mixture(corpora[-len(sources) :], weights_of(sources), seq_len, seed)
 
     samples = mix(sources_of(data.train or ()), config.train.seed, config.train.global_batch)
     validation = mix(sources_of(data.validation), _VALIDATION_SEED, 1) if data.validation else None
@@ -48,6 +48,25 @@ def open_job_data(config: RunConfig, model: ModelSource, seq_len: int) -> JobDat
     _check_one_tokenizer(tokenized, tokenizer, name or "bytes")
     end_id = _find_end_id(data, tokenized, tokenizer, model)
     return JobData(samples, validation, end_id, tokenizer, (name or "bytes") if tokenizer else None)
+
+
+def open_corpora(data: DataSettings, sources: Sequence[Source], load: Callable[[], Tokenizer]) -> Iterator[Corpus]:
+    cache_dir = Path(data.cache_dir) if data.cache_dir else None
+    return (open_corpus(source.path, load, cache_dir, data.text_field) for source in sources)
+
+
+def weights_of(sources: Sequence[Source]) -> list[float]:
+    return [weight for _, weight in sources if weight is not None]
+
+
+def find_tokenizer(name: str | None, saved: Saved | None) -> tuple[str | None, str | None]:
+    """Its name, and where it is loaded from. A run keeps a copy, which serves unless another tokenizer is named."""
+    if not saved or not (fingerprint := saved.manifest.state.data.tokenizer):
+        return name, name
+    if name and not saved.stands_in_for(name, "data", "tokenizer", has_tokenizer(Path(name).expanduser())):
+        return name, name
+    name = saved.settings["data"].get("tokenizer") or "bytes"
+    return name, saved.folder.tokenizer_source(fingerprint, name)
 
 
 def _check_one_tokenizer(tokenized: Sequence[Corpus], tokenizer: Tokenizer | None, name: str) -> None:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from meshwright.comm.mesh import build_mesh
-from meshwright.errors import RunError
+from meshwright.errors import RunError, Setback, StorageFault
 from meshwright.ops.device import peak_memory_bytes
 from meshwright.runlog.dashboards.keeper import sinks_running
 from meshwright.runlog.dashboards.sink import sinks_asked_for
@@ -33,20 +33,24 @@ from meshwright.trainer.validation import Validator
 from meshwright.trainer.watching import Watchers
 from meshwright.watch.timings import StepTimer, Timings
 
+_DATA_TROUBLE = "data trouble"
+
 
 class Loop:
-    def __init__(self, job: Job, context: RankContext) -> None:
-        config, model, folder = job.config, job.source.spec, RunFolder(job.run_dir)
+    def __init__(self, job: Job, context: RankContext, folder: RunFolder) -> None:
+        config, model = job.config, job.source.spec
         mesh = build_mesh(job.layout, model, context.device, context.watchdog.ledger)
         trainer = Trainer(config, model, mesh, job.pretrained)
         start = restore(job, mesh, trainer, folder, context.store)
+        folder.step = start.step
         self._meter = Meter(mesh, model, job.seq_len, trainer.dtype, context.local_ranks)
         self._run = run = Attempt(
-            job, context, mesh, trainer, folder, start.step, start.position, self._meter.restart_clock
+            job, context, mesh, trainer, folder, start.stream, start.step, self._meter.restart_clock
         )
         self._timer = StepTimer(mesh.ledger.stopwatch, mesh.device)
         self._last_timings: Callable[[], Timings] = Timings
-        self._log, watchers = MetricsLog(), Watchers(job, mesh, trainer, context.store, start)
+        self._log, watchers, final_model = MetricsLog(), Watchers(run, start), FinalModel(run)
+        self._lacks_data = False
         if mesh.rank == 0:
             open_attempt(job, folder, start)
             folder.log_event("peak", "info", self._meter.peak_note)
@@ -60,8 +64,8 @@ class Loop:
             UserCallbacks(run) if config.run.callbacks else None,
             self._log,
             GarbageCollection(),
-            FinalModel(),
-            Checkpointer(job, mesh, trainer, folder, context.store, watchers.replicas.check_everything)
+            final_model,
+            Checkpointer(job, mesh, trainer, folder, context.store, watchers.replicas.check_everything, watchers.spared)
             if saves
             else None,
         ]
@@ -83,62 +87,78 @@ class Loop:
                 sinks.close()
                 # No rank may leave while another still needs it.
                 run.mesh.barrier()
+            if self._lacks_data:
+                saved = f" Step {run.step} is saved." * (run.job.config.checkpoint.every != "never")
+                raise Setback(run.context.store.get(_DATA_TROUBLE).decode() + saved)
 
     def _check_kernels(self) -> None:
         run, job = self._run, self._run.job
         kernels = check_kernels(job.config, job.source.spec, run.mesh, run.trainer, run.context.store, job.mask_at)
         if run.mesh.rank == 0:
             for warning in kernels.warnings:
-                run.folder.log_event("kernel_rejected", "warning", warning, step=run.step)
-            run.folder.log_event("kernels", "info", kernels.summary, step=run.step, **kernels._asdict())
+                run.folder.log_event("kernel_rejected", "warning", warning)
+            run.folder.log_event("kernels", "info", kernels.summary, **kernels._asdict())
 
     def _train(self, stop_after: int | None) -> None:
         run, last_step = self._run, stop_after or self._run.job.config.train.steps
+        watched = [each for corpus in run.job.corpora for each in corpus.stamps] if run.mesh.rank == 0 else []
         run.restart_clock()
         with (
             progress_display(last_step, visible=run.mesh.rank == 0) as self._log.show,
             without_automatic_collection(),
-            BatchReader(run.mesh, run.job.samples, run.job.mask_at, last_step) as batches,
+            BatchReader(run.mesh, run.stream, run.job.mask_at, last_step, watched) as batches,
         ):
             while not run.is_finished and not run.is_stopping:
                 with profiled_if_asked(run):
                     self._train_one_step(batches)
-                run.is_stopping = bool(run.reports.combined.wants_stop) or run.step == stop_after
+                is_asked = bool(run.reports.combined.wants_stop) or run.step == stop_after
+                self._lacks_data = bool(run.reports.combined.lacks_next_batch) and not is_asked
+                run.is_stopping = is_asked or self._lacks_data
                 for callback in self._callbacks:
                     callback.after_step(run)
 
     def _train_one_step(self, batches: BatchReader) -> None:
-        run, step, positions = self._run, self._run.step + 1, self._run.next_positions
+        run, step = self._run, self._run.step + 1
         for callback in self._callbacks:
             callback.before_step(run)
         with self._timer.reading_data():
-            batch, digest = batches.read(positions, step)
+            batch, digest = batches.read(step)
         with self._timer.stepping():
             result = run.trainer.step(batch)
+        with self._timer.reading_data():
+            if trouble := batches.trouble_ahead():
+                run.context.store.compare_set(_DATA_TROUBLE, "", trouble)
         wants_stop = run.context.stop_request.is_set()
-        run.own_report = StepReport(digest, peak_memory_bytes(run.mesh.device), wants_stop, 0, 0, batch.attended_pairs)
-        run.step, run.position = step, positions.stop
+        run.own_report = StepReport(
+            digest, peak_memory_bytes(run.mesh.device), wants_stop, 0, 0, batch.attended_pairs, bool(trouble)
+        )
+        run.step = run.folder.step = step
         for callback in self._callbacks:
             callback.before_reports(run)
         # The last step's events are read only now, while the device is busy with this one.
         run.reports = gather_step_reports(run.mesh, run.own_report, self._last_timings(), run.checksums)
         self._last_timings = self._timer.take()
-        run.metrics = self._meter.measure(batch, result, run.reports, run.position)
+        run.metrics = self._meter.measure(batch, result, run.reports, run.stream.position_after(step))
         run.context.watchdog.step_done(run.metrics["step_time_s"])
 
     def _close(self, is_trial: bool) -> None:
         run, step, log = self._run, self._run.step, self._run.folder.log_event
-        run.folder.metrics.sync()
+        try:
+            run.folder.metrics.sync()
+        except (OSError, StorageFault) as error:
+            run.errors.insert(0, f"The metrics lack their last lines: {str(error).rstrip('.')}.")
         if run.errors:
             raise RunError(" ".join(run.errors))
+        if self._lacks_data:
+            return
         if run.is_finished:
-            log("finish", "info", f"Finished {step} steps.", show=False, step=step)
+            log("finish", "info", f"Finished {step} steps.", show=False)
             return
         why, details = (
             (f", as the callback {run.stopped_by} asked", {"by_callback": True}) if run.stopped_by else ("", {})
         )
         if run.job.config.checkpoint.every != "never":
-            log("stop", "info", f"Saved step {step} and stopped{why}.", show=not is_trial, step=step, **details)
+            log("stop", "info", f"Saved step {step} and stopped{why}.", show=not is_trial, **details)
         else:
             message = f"Stopped after step {step}{why}. With checkpoint.every=never, nothing is saved."
-            log("stop", "warning", message, step=step, **details)
+            log("stop", "warning", message, **details)

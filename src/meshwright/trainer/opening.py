@@ -2,58 +2,65 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from meshwright.cluster.nominal import NOMINAL
+from meshwright.config.values import step_range
 from meshwright.data.corpus import Corpus
 from meshwright.data.read.formats import note_on_repeats, origin_of
+from meshwright.data.sample.samples import Samples
 from meshwright.models.export import write_carried
 from meshwright.models.pretrained import has_weights
 from meshwright.planner.result import make_plan
+from meshwright.retries import retried
+from meshwright.runlog.events import Event, last_word, latest
 from meshwright.runlog.folder import RunFolder
 from meshwright.storage import replace_file, sync
-from meshwright.trainer.compatibility import data_begins_anew, data_differences, training_differences
+from meshwright.trainer.admission import inputs_of
+from meshwright.trainer.compatibility import data_state, describe, settings_differences, training_differences
 from meshwright.trainer.job import Job
 from meshwright.trainer.resume import Start
 from meshwright.watch.finding import Finding, Severity
 
-_LIFE_EVENTS = ("start", "stop", "finish")
-
 
 def open_attempt(job: Job, folder: RunFolder, start: Start) -> None:
+    folder.check_owner()
     folder.events.cut()
-    previous = [
-        event for event in folder.events.records() if event["kind"] in _LIFE_EVENTS or event.get("ended_attempt")
-    ]
-    steps_logged = max((line["step"] for line in folder.metrics.records()), default=0)
+    events, steps_logged = folder.read_events(), folder.last_step()
     for step, damage in start.damaged.items():
         aside = folder.checkpoints.set_aside(step)
         message = f"{damage} This damaged checkpoint is now {aside.name}, and the one of step {start.step} is used."
-        folder.log_event("checkpoint_damaged", "warning", message)
+        folder.log_event("checkpoint_damaged", "warning", message, step)
+    if (last := latest(events, "checkpoint")) and start.step < last.step <= steps_logged and not start.damaged:
+        message = f"The run saved step {last.step}, and that checkpoint is gone. The one of step {start.step} is used."
+        folder.log_event("checkpoint_missing", "warning", message, last.step)
     folder.checkpoints.clear_scratch()
     folder.metrics.cut(start.step)
+    _keep_records(job, folder, start)
+    announce_return(job, folder, events, max(0, steps_logged - start.step))
+    announce_job(job, folder, start)
+    announce_changes(job, folder, start)
+
+
+@retried
+def _keep_records(job: Job, folder: RunFolder, start: Start) -> None:
     # With no step left to train, the settings that made the model stay on record.
     if start.step < job.config.train.steps or not folder.settings.exists():
         replace_file(folder.settings, job.config.to_toml().encode())
     _keep_for_export(job, folder)
     _keep_plan(job, folder)
-    if previous:
-        announce_return(folder, previous[-1], start.step, max(0, steps_logged - start.step))
-    announce_job(job, folder, start)
-    announce_changes(job, folder, start)
 
 
 def _keep_for_export(job: Job, folder: RunFolder) -> None:
     """An export then needs nothing from outside the run's folder."""
     if job.tokenizer:
         _fill_once(folder.tokenizer(job.tokenizer.fingerprint), job.tokenizer.save)
-    if job.carried:
+    if job.weights.carried:
         _fill_once(
-            folder.carried(job.carried),
-            lambda to: write_carried(to, job.source, job.arrangement.carried, job.pretrained),
+            folder.carried(job.weights.carried),
+            lambda to: write_carried(to, job.source, job.weights.arrangement.carried, job.pretrained),
         )
 
 
@@ -76,14 +83,19 @@ def _keep_plan(job: Job, folder: RunFolder) -> None:
     replace_file(folder.path / "plan.json", json.dumps({"version": 1, **asdict(plan)}).encode())
 
 
-def announce_return(folder: RunFolder, last: dict[str, Any], step: int, lost: int) -> None:
+def announce_return(job: Job, folder: RunFolder, events: Sequence[Event], lost: int) -> None:
+    step, run = folder.step, job.config.run
     origin = f"the checkpoint of step {step}" if step else "the beginning, because no checkpoint was saved"
-    if last["kind"] in ("stop", "finish"):
-        folder.log_event("resume", "info" if step else "warning", f"Resuming from {origin}.", step=step)
-    else:
-        cause = "The last attempt ended abruptly." if last["kind"] == "start" else last["message"].partition("\n")[0]
-        message = f"{cause} Restarting from {origin}; {lost} step(s) will be redone."
-        folder.log_event("restart", "warning", message, step=step, steps_lost=lost)
+    if run.branch_from and not latest(events, "branch"):
+        message = f"Branching from the checkpoint of step {step} of {run.branch_from}, with its optimizer's state."
+        folder.log_event("branch", "info", message, parent=run.branch_from)
+    elif (last := last_word(events)) and last.kind in ("stop", "finish"):
+        folder.log_event("resume", "info" if step else "warning", f"Resuming from {origin}.")
+    elif last:
+        cause = "The last attempt ended abruptly." if last.kind == "start" else last.message.partition("\n")[0]
+        folder.log_event(
+            "restart", "warning", f"{cause} Restarting from {origin}; {lost} step(s) will be redone.", steps_lost=lost
+        )
 
 
 def announce_job(job: Job, folder: RunFolder, start: Start) -> None:
@@ -94,6 +106,9 @@ def announce_job(job: Job, folder: RunFolder, start: Start) -> None:
         "info",
         f"Training {config.model.name} ({model.parameter_count:,} parameters, {config.model.init} weights, "
         f"{config.train.precision}) for {config.train.steps:,} steps, {tokens:,} tokens.",
+        **inputs_of(job),
+        data=data_state(job, start.stream, start.step).model_dump(mode="json"),
+        settings=config.model_dump(mode="json", include={"data": True, "train": {"steps", "global_batch", "seed"}}),
     )
     way = {
         "hand-tuned": "hand-tuned blocks",
@@ -116,7 +131,7 @@ def announce_job(job: Job, folder: RunFolder, start: Start) -> None:
     if job.seq_len > model.max_positions and not config.model.factory:
         message = f"data.seq_len={job.seq_len} exceeds the model's max_position_embeddings={model.max_positions}."
         folder.log_event("seq_len", "warning", message)
-    if job.tokenizer and job.pretrained and config.data.tokenizer != config.model.source:
+    if job.tokenizer and job.pretrained and not start.step and config.data.tokenizer != config.model.source:
         message = f"These pretrained weights get the tokenizer {config.data.tokenizer}, which did not come with them."
         folder.log_event("tokenizer", "warning", message)
 
@@ -140,21 +155,34 @@ def _announce_layout(job: Job, folder: RunFolder) -> None:
 def announce_changes(job: Job, folder: RunFolder, start: Start) -> None:
     if start.saved is None:
         return
-    if changes := data_differences(job, start.saved):
-        effect = "begins anew" if data_begins_anew(job, start.saved) else "goes on, with other document boundaries"
-        folder.log_event("data_changed", "warning", f"The data {effect} ({'; '.join(changes)}).")
-    was, now = start.saved.settings["data"].get("validation"), job.config.data.model_dump()["validation"]
-    if was and now and was != now:
+    # A branch is made to differ.
+    severity: Severity = "info" if start.step == job.config.run.branch_step else "warning"
+    if changes := start.data_changes:
+        fates = " ".join(map(_fate, start.stream.samples.sources))
+        folder.log_event(
+            "data_changed", severity, f"The data has changed ({describe(changes)}). {fates}", changes=changes
+        )
+    if changes := start.model_changes:
+        message = f"The model has changed ({describe(changes)}). Its weights and moments are the checkpoint's."
+        folder.log_event("model_changed", severity, message, changes=changes)
+    was, now = settings_differences(job, start.saved.settings).get("data.validation", (None, None))
+    if was and now:
         message = f"data.validation was {was} and is {now}. Validation losses before and after may not compare."
-        folder.log_event("settings_changed", "warning", message)
+        folder.log_event("settings_changed", "warning", message, changes={"data.validation": (was, now)})
     if changes := training_differences(job, start.saved.settings):
-        message = f"Settings differ from the checkpoint's ({'; '.join(changes)})."
-        if (
-            start.saved.settings["train"].get("steps") != job.config.train.steps
-            and job.config.optimizer.schedule != "constant"
-        ):
+        message = f"Settings differ from the checkpoint's ({describe(changes)})."
+        if "train.steps" in changes and job.config.optimizer.schedule != "constant":
             message += f" The learning rate follows the {job.config.optimizer.schedule} schedule for the new length."
-        folder.log_event("settings_changed", "warning", message)
+        folder.log_event("settings_changed", severity, message, changes=changes)
+
+
+def _fate(samples: Samples) -> str:
+    name, epoch = samples.corpus.source, samples.place.epoch
+    if not samples.place.legs:
+        return f"{name} is new, and is read from its beginning."
+    if samples.place_after(1).epoch > epoch:
+        return f"{name} has too few unseen samples of this length left, and begins epoch {epoch + 2}."
+    return f"{name} goes on with unseen samples."
 
 
 _SEARCHED_TOKENS = 2**24
@@ -162,9 +190,9 @@ _SEARCHED_TOKENS = 2**24
 
 def notes_on_data(job: Job, start: Start) -> Iterator[Finding]:
     yield from _epochs(job, start)
-    for mixture in filter(None, (job.samples, job.validation)):
-        for source in mixture.sources:
-            yield from _doubts(job, source.corpus)
+    yield from _skips(job, start)
+    for corpus in job.corpora:
+        yield from _doubts(job, corpus)
     if note := note_on_repeats(file for source in job.samples.sources for file in source.corpus.files):
         yield Finding("data", "warning", note)
     if job.validation:
@@ -181,13 +209,23 @@ def _leaks(trained_on: list[Corpus], held_out: list[Corpus]) -> Iterator[Finding
 
 
 def _epochs(job: Job, start: Start) -> Iterator[Finding]:
-    mixture, train = job.samples, job.config.train
-    counts = mixture.counts(start.position + (train.steps - start.step) * train.global_batch)
+    mixture = start.stream.samples
+    counts = mixture.counts(start.stream.position_after(job.config.train.steps))
     for source, weight, count in zip(mixture.sources, mixture.weights, counts, strict=True):
         share = f"{100 * weight / sum(mixture.weights):.3g}% of the samples, " if len(counts) > 1 else ""
-        epochs = f"{float(f'{count / source.per_epoch:.3g}'):,g} epochs of {source.corpus.tokens:,} tokens"
-        unused = "" if count else " The run ends before its first turn."
-        yield Finding("data", "warning" if unused else "info", f"{source.corpus.source}: {share}{epochs}.{unused}")
+        epochs = f"{float(f'{count / source.per_epoch:.3g}'):,g} {'more ' * bool(source.place.legs)}epochs"
+        unused = "" if count or source.place.legs else " The run ends before its first turn."
+        message = f"{source.corpus.source}: {share}{epochs} of {source.corpus.tokens:,} tokens.{unused}"
+        yield Finding("data", "warning" if unused else "info", message)
+
+
+def _skips(job: Job, start: Start) -> Iterator[Finding]:
+    first, last = (start.stream.batch_number(step) for step in (start.step, job.config.train.steps))
+    for text in job.config.data.skip_steps:
+        if step_range(text).start > last:
+            yield Finding("skip", "warning", f"data.skip_steps has {text}, and the run ends before it.")
+        elif step_range(text).stop - 1 > first:
+            yield Finding("skip", "info", f"The batches of step(s) {text} are passed over, and the later ones move up.")
 
 
 def _doubts(job: Job, corpus: Corpus) -> Iterator[Finding]:

@@ -10,22 +10,33 @@ import torch.distributed as dist
 from meshwright.checkpoint.manifest import DamagedCheckpoint, RunState
 from meshwright.checkpoint.reader import Checkpoint, open_step
 from meshwright.comm.mesh import Mesh
-from meshwright.errors import InputError
+from meshwright.data.sample.stream import Stream
+from meshwright.errors import InputError, StorageFault
 from meshwright.runlog.folder import RunFolder
 from meshwright.spec.params import Box
-from meshwright.trainer.compatibility import check_checkpoint, data_begins_anew
+from meshwright.trainer.compatibility import (
+    Changes,
+    check_checkpoint,
+    data_differences,
+    model_differences,
+    stream_after,
+)
 from meshwright.trainer.job import Job
 from meshwright.trainer.step import Trainer
 
 
 class Start(NamedTuple):
-    step: int
-    """The steps that are done."""
-    position: int
-    """In the training stream."""
+    stream: Stream
     saved: RunState | None
     damaged: dict[int, str]
     """The newer checkpoints that were passed over, by step, and what is wrong with each."""
+    data_changes: Changes
+    model_changes: Changes
+
+    @property
+    def step(self) -> int:
+        """The steps that are done."""
+        return self.stream.step
 
 
 def restore(job: Job, mesh: Mesh, trainer: Trainer, folder: RunFolder, store: dist.Store) -> Start:
@@ -35,30 +46,36 @@ def restore(job: Job, mesh: Mesh, trainer: Trainer, folder: RunFolder, store: di
         store.set("checkpoints", json.dumps(folder.checkpoints.steps()))
     damaged: dict[int, str] = {}
     for step in json.loads(store.get("checkpoints")):
-        key, state = f"damage/{step}", None
+        key, checkpoint = f"damage/{step}", None
         try:
-            state = _load(job, mesh, trainer, open_step(folder.checkpoints, step))
-        except DamagedCheckpoint as error:
+            _load(job, mesh, trainer, checkpoint := open_step(folder.checkpoints, step))
+        except (DamagedCheckpoint, StorageFault) as error:
             store.compare_set(key, "", str(error))
+            if isinstance(error, StorageFault):
+                store.compare_set("storage fault", "", str(error))
         mesh.barrier()
-        if state is not None and not store.check([key]):
-            return Start(step, 0 if data_begins_anew(job, state) else state.data.position, state, damaged)
+        if checkpoint and not store.check([key]):
+            state = checkpoint.manifest.state
+            changes = data_differences(job, state), model_differences(job, checkpoint.manifest, checkpoint.folder)
+            return Start(stream_after(job, state), state, damaged, *changes)
         damaged[step] = store.get(key).decode()
+    if damaged and store.check(["storage fault"]):
+        raise StorageFault(store.get("storage fault").decode())
     if damaged:
         raise InputError(
             "Every checkpoint of this run is damaged. Restore one, or choose another run.dir to begin again.\n"
             + "\n".join(damaged.values())
         )
+    if job.resumes:
+        raise InputError(f"{folder.checkpoints.path} lost its checkpoints while the job was starting. Put them back.")
     trainer.parameters.load(job.pretrained or job.source.spec.random_weights(job.config.train.seed))
-    return Start(0, 0, None, {})
+    return Start(job.stream, None, {}, {}, {})
 
 
-def _load(job: Job, mesh: Mesh, trainer: Trainer, checkpoint: Checkpoint) -> RunState:
-    state = checkpoint.manifest.state
+def _load(job: Job, mesh: Mesh, trainer: Trainer, checkpoint: Checkpoint) -> None:
     check_checkpoint(job, checkpoint.manifest, checkpoint.folder)
     checkpoint.check_headers(mesh.rank, mesh.world.size)
     trainer.load_state(functools.partial(_read, checkpoint))
-    return state
 
 
 def _read(checkpoint: Checkpoint, kind: str, name: str, box: Box) -> torch.Tensor:

@@ -3,7 +3,9 @@
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -13,7 +15,8 @@ from meshwright.checkpoint.saver import Publisher, SaveOutcome, Saver
 from meshwright.checkpoint.shard_file import Piece
 from meshwright.comm.mesh import Mesh
 from meshwright.config.units import format_duration
-from meshwright.errors import RunError
+from meshwright.data.sample.stream import Stream
+from meshwright.errors import RunError, Setback, StorageFault
 from meshwright.ops.staging import HostCopies
 from meshwright.runlog.folder import RunFolder
 from meshwright.trainer.cadence import Cadence
@@ -36,8 +39,10 @@ class Checkpointer(LoopCallback):
         folder: RunFolder,
         store: dist.Store,
         check_replicas: Callable[[int], None] = lambda step: None,
+        spared: Callable[[Sequence[int]], Collection[int]] = lambda steps: (),
     ) -> None:
         self._job, self._mesh, self._folder, self._check_replicas = job, mesh, folder, check_replicas
+        self._spared = spared
         held = [
             (kind, bucket, bucket.own_part(buffer))
             for kind in KINDS
@@ -52,11 +57,12 @@ class Checkpointer(LoopCallback):
             for param, box, offset in bucket.plan.pieces(bucket.part)
         ]
         attempt = store.compare_set("saver", "", uuid.uuid4().hex[:8]).decode()
-        publisher = Publisher(self._describe, job.config.checkpoint.keep, self._report) if mesh.rank == 0 else None
+        publisher = Publisher(self._publish, self._prune, self._report) if mesh.rank == 0 else None
         self._saver = Saver(folder.checkpoints, store, attempt, mesh.rank, mesh.world.size, pieces, publisher)
         self._cadence = self._new_cadence() if mesh.rank == 0 else None
         self._outcomes: deque[SaveOutcome] = deque()
         self._errors_in_a_row: list[str] = []
+        self._loss: float | None = None
         self._pause_s, self._flush_s, self._saving_for_s = 0.0, 0.0, 0.0
 
     @property
@@ -65,6 +71,7 @@ class Checkpointer(LoopCallback):
 
     def before_reports(self, run: Attempt) -> None:
         is_due = self._cadence is not None and self._cadence.is_due(run.step, time.monotonic())
+        is_due = is_due or self._is_milestone(run.step)
         run.own_report = run.own_report._replace(wants_save=is_due, is_saving=self.is_busy)
 
     def after_step(self, run: Attempt) -> None:
@@ -81,7 +88,7 @@ class Checkpointer(LoopCallback):
                     self.wait()
                     self._mesh.barrier()
             self._check_replicas(run.step)
-            self.save(run.step, run.position)
+            self.save(run.step, run.stream, run.metrics["loss"])
 
     def after_run(self, run: Attempt) -> None:
         self.wait()
@@ -91,19 +98,22 @@ class Checkpointer(LoopCallback):
         elif run.errors:
             run.errors.append(f"Step {run.step} is saved.")
 
-    def save(self, step: int, position: int) -> None:
+    def save(self, step: int, stream: Stream, loss: float | None = None) -> None:
         """All ranks call this, when none is busy. It returns as soon as training may go on."""
         self.wait()
         began, job = time.perf_counter(), self._job
         self._copies.start()
         state = RunState(
             step=step,
-            data=data_state(job, position),
+            data=data_state(job, stream, step),
             random=RandomState(seed=job.config.train.seed),
             settings=job.config.model_dump(mode="json"),
             config=job.exported_config,
             generation_config=job.generation_config,
+            origin=job.weights.origin,
+            loss=loss,
         )
+        self._loss = loss
         self._pause_s, self._saving_for_s = time.perf_counter() - began, 0.0
         self._saver.start(state, self._when_ready)
         if self._cadence:
@@ -136,28 +146,48 @@ class Checkpointer(LoopCallback):
             message = f"A save has been running for {format_duration(self._saving_for_s)}, held up by {late}."
             self._folder.log_event("checkpoint_slow", "warning", message)
         if self._saving_for_s > stuck_s:
-            raise TimeoutError("a save is stuck in the storage")
+            raise Setback("A save is stuck in the storage.")
 
     def _new_cadence(self) -> Cadence:
-        failures = sum(event["kind"] == "restart" for event in self._folder.events.records())
+        failures = sum(event.kind == "restart" for event in self._folder.read_events())
         trained_s = sum(line["step_time_s"] for line in self._folder.metrics.records())
         return Cadence(self._job.config.checkpoint, self._mesh.world.size, failures, trained_s, time.monotonic())
 
     def _when_ready(self) -> None:
         self._copies.wait()
         if self._mesh.rank == 0:
-            # A checkpoint must not outlast the lines of its own steps.
-            self._folder.metrics.sync()
+            # The lines of a checkpoint's steps should last as it does. If they cannot, the log has said so.
+            with suppress(OSError, StorageFault):
+                self._folder.metrics.sync()
+
+    def _is_milestone(self, step: int) -> bool:
+        every = self._job.config.checkpoint.keep_every
+        return every is not None and step % every == 0
+
+    def _publish(self, scratch: Path, state: RunState, files: list[FileRecord]) -> None:
+        manifest = self._describe(state, files)
+        self._folder.check_owner()
+        self._folder.checkpoints.publish(scratch, manifest, self._is_milestone(state.step))
+
+    def _prune(self) -> None:
+        steps = self._folder.checkpoints.steps()
+        spared = {*self._spared(steps), *filter(self._is_milestone, steps)}
+        self._folder.checkpoints.prune(self._job.config.checkpoint.keep, spared)
 
     def _describe(self, state: RunState, files: list[FileRecord]) -> Manifest:
         job = self._job
         model, module = job.source.spec, None
         if job.source.is_wrapped:
-            stored = [group._asdict() for group in job.arrangement.trained]
-            module = {"stored": stored, "frozen": model.frozen, "carried": job.carried}
+            stored = [group._asdict() for group in job.weights.arrangement.trained]
+            module = {
+                "stored": stored,
+                "frozen": model.frozen,
+                "carried": job.weights.carried,
+                "design": job.source.design,
+            }
         content = {"state": state, "kinds": KINDS, "shapes": model.shapes, "files": files, "module": module}
         groups = describe_groups(model, job.layout, job.seq_len)
-        return Manifest.model_validate({"version": VERSION if module else 1, "groups": groups, **content})
+        return Manifest.model_validate({"version": VERSION, "groups": groups, **content})
 
     def _report(self, outcome: SaveOutcome) -> None:
         log, step = self._folder.log_event, outcome.step
@@ -168,7 +198,16 @@ class Checkpointer(LoopCallback):
                 f"a pause of {format_duration(self._pause_s)} and {format_duration(outcome.flush_s)} in the background"
             )
             message = f"Saved {self._folder.checkpoints.folder(step).name}, with {times}."
-            log("checkpoint", "info", message, show=False, step=step, pause_s=self._pause_s, flush_s=outcome.flush_s)
+            log(
+                "checkpoint",
+                "info",
+                message,
+                step,
+                show=False,
+                pause_s=self._pause_s,
+                flush_s=outcome.flush_s,
+                loss=self._loss,
+            )
         if outcome.pruning_error:
             log("checkpoint_pruning", "warning", f"An old checkpoint could not be removed: {outcome.pruning_error}.")
         self._outcomes.append(outcome)

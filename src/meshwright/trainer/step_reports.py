@@ -19,6 +19,7 @@ class StepReport(NamedTuple):
     wants_save: int
     is_saving: int
     attended_pairs: int
+    lacks_next_batch: int
 
 
 class StepReports(NamedTuple):

@@ -52,7 +52,7 @@ class UserCallbacks(LoopCallback):
         run.is_stopping |= order == _STOP
 
     def _call_all(self, run: Attempt) -> None:
-        reserved = {*run.metrics, "val_loss", "val_perplexity", "val_time_s"}
+        reserved = {*run.metrics, "val_loss", "val_loss_by_source", "val_perplexity", "val_time_s"}
         for name, callback in self._callbacks.items():
             view = _View(run, name, self._gather, reserved)
             try:

@@ -2,11 +2,14 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from meshwright.data.sample.mixture import Mixture
+from meshwright.data.sample.samples import Samples
 from meshwright.ops.device import to_device
 from meshwright.parallel.block import MicroBatch
 from meshwright.parallel.vocabulary import IGNORED
@@ -36,41 +39,46 @@ class Validator(LoopCallback):
             with run.between_steps():
                 run.metrics = run.metrics | self.measure(run.step, run.context.stop_request.is_set)
 
-    def measure(self, step: int, wants_stop: Callable[[], bool]) -> dict[str, float]:
+    def measure(self, step: int, wants_stop: Callable[[], bool]) -> dict[str, Any]:
         """What to add to the step's metrics. It goes a global batch at a time, so it needs no more memory than that."""
-        began, loss_sum = time.perf_counter(), 0.0
-        everything, batch = range(self.plan.samples), self._job.config.train.global_batch
-        for start in everything[::batch]:
+        began, batch = time.perf_counter(), self._job.config.train.global_batch
+        counts = dict(zip(self._samples.sources, self._samples.counts(self.plan.samples), strict=True))
+        rounds = [
+            (source, range(count)[at : at + batch]) for source, count in counts.items() for at in range(0, count, batch)
+        ]
+        sums: dict[Samples, float] = defaultdict(float)
+        for number, (source, positions) in enumerate(rounds, 1):
             is_late = step < self.plan.last_step and wants_stop() and time.perf_counter() - began > GRACE_S
             # Each round counts as progress, so the whole may take any time.
             with self._watchdog.extended_timeout():
-                round_sum, late_ranks = self._round(everything[start : start + batch], is_late)
-            loss_sum += round_sum
-            if late_ranks and start + batch < len(everything):
+                round_sum, late_ranks = self._round(source, positions, is_late)
+            sums[source] += round_sum / self._job.seq_len
+            if late_ranks and number < len(rounds):
                 self._tell("warning", f"The validation of step {step} was given up, to save and stop in time.")
                 return {}
         # Else the next step would find its weights gathered, and look faster than it is.
         for bucket in self._trainer.parameters.trained:
             bucket.weights_changed()
-        loss, spent = loss_sum / (len(everything) * self._job.seq_len), {"val_time_s": time.perf_counter() - began}
+        loss, spent = sum(sums.values()) / self.plan.samples, {"val_time_s": time.perf_counter() - began}
         if not loss < _LARGEST_LOSS:
             self._tell("warning", f"The validation loss of step {step} is {loss:.4g}. Lower optimizer.lr.")
             return spent
-        return {"val_loss": loss, "val_perplexity": math.exp(loss)} | spent
+        by_source = {source.corpus.source: total / counts[source] for source, total in sums.items()}
+        return {"val_loss": loss, "val_perplexity": math.exp(loss), "val_loss_by_source": by_source} | spent
 
-    def _round(self, positions: range, is_late: bool) -> list[float]:
+    def _round(self, source: Samples, positions: range, is_late: bool) -> list[float]:
         mesh = self._mesh
         # The ranks of a tensor group all hold the same sum, so one speaks for them.
-        loss_sum = self._trainer.pipeline.evaluate(self._micro_batches(positions)) * (mesh.tp.index == 0)
+        loss_sum = self._trainer.pipeline.evaluate(self._micro_batches(source, positions)) * (mesh.tp.index == 0)
         vote = to_device(torch.tensor(is_late, dtype=torch.float64), mesh.device)
         return mesh.world.all_reduce(torch.stack([loss_sum, vote]), "validation").wait().tolist()
 
-    def _micro_batches(self, positions: range) -> list[MicroBatch]:
+    def _micro_batches(self, source: Samples, positions: range) -> list[MicroBatch]:
         """ZeRO-3 needs as many on every rank, and compiled kernels need them full. Rows that do not count fill up."""
         layout = self._mesh.layout
         rows = math.ceil(len(positions) / (layout.dp * layout.micro_batch)) * layout.micro_batch
         own = positions[self._mesh.dp_index * rows :][:rows]
-        ids = torch.from_numpy(self._samples.read(own or positions[:1]))
+        ids = torch.from_numpy(source.read(own or positions[:1]))
         ids = ids[torch.arange(rows) % len(ids)]
         labels = ids[:, 1:].clone()
         labels[len(own) :] = IGNORED

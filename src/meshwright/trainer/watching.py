@@ -1,26 +1,24 @@
 """All the watchers of a run, as one callback."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from numpy.typing import NDArray
 
-from meshwright.comm.mesh import Mesh
-from meshwright.config.toml_file import read_toml
-from meshwright.runlog.folder import RunFolder
+from meshwright.checkpoint.manifest import RunState
+from meshwright.retries import retried
+from meshwright.runlog.events import Event, kept
 from meshwright.trainer.callback import Attempt, LoopCallback
-from meshwright.trainer.compatibility import data_begins_anew, training_differences
-from meshwright.trainer.job import Job
+from meshwright.trainer.compatibility import training_differences
 from meshwright.trainer.resume import Start
-from meshwright.trainer.step import Trainer
 from meshwright.trainer.step_reports import StepReports
 from meshwright.watch import curves
+from meshwright.watch.divergence import DivergenceWatcher
 from meshwright.watch.finding import Corruption, Finding
 from meshwright.watch.non_finite import explain_non_finite
 from meshwright.watch.order import check_epochs, position_mismatch
@@ -33,26 +31,53 @@ _UNTIMED_STEPS = 1
 STEPS_TO_VERDICT = _UNTIMED_STEPS + WINDOW + 1
 
 
+MOST_SPARED = 3
+
+
+class _Trouble(NamedTuple):
+    began: int
+    noticed: float
+    is_divergence: bool
+
+
+def _begins_a_new_curve(event: Event) -> bool:
+    """Losses before and after it do not compare."""
+    return event.kind in ("data_changed", "model_changed") or "train.global_batch" in event.details.get("changes", ())
+
+
 class Watchers(LoopCallback):
     """What needs no agreement is judged by rank 0 alone."""
 
-    def __init__(self, job: Job, mesh: Mesh, trainer: Trainer, store: dist.Store, start: Start) -> None:
+    def __init__(self, run: Attempt, start: Start) -> None:
         """Before the metrics are cut back to the checkpoint."""
-        self._job, self._mesh, self._trainer, self._store = job, mesh, trainer, store
-        self._folder, self._first_timed_step = RunFolder(job.run_dir), start.step + _UNTIMED_STEPS + 1
-        self.replicas = ReplicaWatcher(mesh, trainer.parameters.buckets, trainer.state(), store)
+        job, mesh, trainer = run.job, run.mesh, run.trainer
+        self._job, self._mesh, self._trainer, self._store = job, mesh, trainer, run.context.store
+        self._folder, self._first_timed_step = run.folder, start.step + _UNTIMED_STEPS + 1
+        self.replicas = ReplicaWatcher(mesh, trainer.parameters.buckets, trainer.state(), self._store)
         self._previous: Mapping[str, Any] | None = None
         self._previous_loads: NDArray[np.float64] | None = None
         self._has_judged = False
+        self._troubles: list[_Trouble] = []
+        self._divergence = DivergenceWatcher()
         history, undone = self._read_history(start) if mesh.rank == 0 else ([], {})
         self._curves, self._pace = curves.CurveWatcher(history, undone), PaceWatcher(self._peers(), mesh.device.type)
         if start.saved:
-            self._check_what_was_restored(
-                start, history[-1] if history and not data_begins_anew(job, start.saved) else None
-            )
+            self._check_what_was_restored(start.saved, history[-1] if history else None)
+
+    def spared(self, saved_steps: Sequence[int]) -> list[int]:
+        """The newest checkpoint before the latest divergence, before a rise that may become one, and before spikes."""
+        troubles = sorted(self._troubles, key=lambda trouble: (trouble.is_divergence, trouble.noticed), reverse=True)
+        rising = [_Trouble(since, math.inf, True)] if (since := self._divergence.rising_since) else []
+        spared: dict[int, None] = {}
+        for began, noticed, _ in troubles[:1] + rising + troubles[1:]:
+            # A slow rise is noticed late, when the oldest checkpoint may be the best that is left.
+            before = [step for step in saved_steps if step < began] or sorted(s for s in saved_steps if s < noticed)[:1]
+            spared |= dict.fromkeys(sorted(before)[-1:])
+        return list(spared)[:MOST_SPARED]
 
     def before_step(self, run: Attempt) -> None:
-        self._tell(check_epochs(self._job.samples, run.next_positions, run.step + 1))
+        since_last_batch = range(run.stream.position_after(run.step), run.stream.position_after(run.step + 1))
+        self._tell(check_epochs(run.stream.samples, since_last_batch, run.step + 1))
 
     def before_reports(self, run: Attempt) -> None:
         run.checksums = self.replicas.checksums(run.step)
@@ -71,7 +96,13 @@ class Watchers(LoopCallback):
             return
         if step == 1 and job.pretrained:
             self._tell(curves.check_first_loss(line["loss"], job.source.spec.vocab, job.config.model.source or ""))
-        self._tell(self._curves.see(line))
+        for finding in self._curves.see(line, run.stream.batch_number(step)):
+            self._troubles += [_Trouble(step, step, False)] * (finding.kind == "spike")
+            self._tell([finding])
+        if turn := self._divergence.see(step, line["loss"], is_last=run.is_finished):
+            since = self._divergence.rising_since
+            self._troubles += [_Trouble(since, step, True)] if since else []
+            self._folder.log_event(*turn, **{"since": since} if since else {})  # type: ignore[arg-type]
         timed, self._previous = self._previous, line
         if timed and timed["step"] >= self._first_timed_step and timed["step"] not in job.config.run.profile_steps:
             self._watch_pace(timed, reports)
@@ -101,33 +132,47 @@ class Watchers(LoopCallback):
             if self._mesh.rank == 0:
                 self._folder.log_event(*finding)
 
+    @retried
     def _read_history(self, start: Start) -> tuple[list[Mapping[str, Any]], dict[int, Mapping[str, Any]]]:
-        if start.saved is None or data_begins_anew(self._job, start.saved):
+        """The last lines up to the checkpoint that later ones can be compared with, and those that are to repeat."""
+        if start.saved is None:
             return [], {}
-        near = range(start.step - curves.WINDOW + 1, start.step + curves.WINDOW)
-        lines = [line for line in self._folder.metrics.records() if line["step"] in near]
+        events = [event for event in kept(self._folder.read_events()) if event.step <= start.step]
+        self._troubles = [
+            _Trouble(event.details.get("since", event.step), event.step, event.kind == "divergence")
+            for event in events
+            if event.kind in ("spike", "divergence")
+        ]
+        changes = training_differences(self._job, start.saved.settings)
+        if start.data_changes or start.model_changes or "train.global_batch" in changes:
+            return [], {}
+        since = max((event.step for event in events if _begins_a_new_curve(event)), default=0)
         # With other settings, the redone steps are not meant to come out the same.
-        last_attempt = read_toml(self._folder.settings) if self._folder.settings.exists() else {}
-        repeats = not training_differences(self._job, last_attempt) and not training_differences(
-            self._job, start.saved.settings
+        repeats = (
+            since < start.step and not changes and not training_differences(self._job, self._folder.stored_settings())
         )
-        undone: dict[int, Mapping[str, Any]] = {
-            line["step"]: line for line in lines if repeats and line["step"] > start.step
-        }
-        return [line for line in lines if line["step"] <= start.step], undone
+        history: deque[Mapping[str, Any]] = deque(maxlen=curves.WINDOW)
+        undone: dict[int, Mapping[str, Any]] = {}
+        self._divergence = DivergenceWatcher()
+        for line in self._folder.metrics.records():
+            if since < line["step"] <= start.step:
+                history.append(line)
+                self._divergence.see(line["step"], line["loss"])
+            elif repeats and start.step < line["step"] < start.step + curves.WINDOW:
+                undone[line["step"]] = line
+        return list(history), undone
 
-    def _check_what_was_restored(self, start: Start, last_line: Mapping[str, Any] | None) -> None:
-        mismatch = last_line and position_mismatch(last_line, start.step, start.position)
+    def _check_what_was_restored(self, saved: RunState, last_line: Mapping[str, Any] | None) -> None:
+        mismatch = last_line and position_mismatch(last_line, saved.step, saved.data.position)
         if mismatch:
             self._store.set("position mismatch", mismatch)
         has_moments = torch.stack([moments.any() for moments in self._trainer.state()["exp_avg_sq"]]).any()
         ranks_with_moments = self._mesh.world.all_reduce(has_moments.float(), "resume").wait().item()
         if self._store.check(["position mismatch"]):
-            raise Corruption("data_repeat", self._store.get("position mismatch").decode())
+            raise Corruption("data_repeat", self._store.get("position mismatch").decode(), saved.step)
         if not ranks_with_moments:
-            raise Corruption(
-                "optimizer_lost", f"The optimizer's moments are all zero after resuming step {start.step}."
-            )
+            message = f"The optimizer's moments are all zero after resuming step {saved.step}."
+            raise Corruption("optimizer_lost", message, saved.step)
 
     def _peers(self) -> list[list[int]]:
         """The sets of ranks with the same work: the same stages, and the same share of heads."""

@@ -28,7 +28,7 @@ class CurveWatcher:
         self._undone, self._just_resumed = dict(undone), bool(self._history)
         self._quiet_until = 0
 
-    def see(self, line: Mapping[str, Any]) -> Iterator[Finding]:
+    def see(self, line: Mapping[str, Any], batch_number: int) -> Iterator[Finding]:
         step, before = line["step"], self._undone.pop(line["step"], None)
         if before and not math.isclose(before["loss"], line["loss"], rel_tol=_REDONE_TOLERANCE, abs_tol=0.01):
             self._undone.clear()
@@ -46,9 +46,8 @@ class CurveWatcher:
                             "resume_jump", "warning", f"{message} before the resume. Did the data or a setting change?"
                         )
                     else:
-                        yield Finding(
-                            "spike", "warning", f"{message}. Look at its data; if it recurs, lower optimizer.lr."
-                        )
+                        advice = f"`meshwright batch` shows its data, and data.skip_steps={batch_number} passes over it"
+                        yield Finding("spike", "warning", f"{message}. {advice}. If it recurs, lower optimizer.lr.")
                     break
         self._history.append(line)
         self._just_resumed = False

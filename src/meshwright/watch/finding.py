@@ -13,14 +13,16 @@ class Finding(NamedTuple):
     kind: str
     severity: Severity
     message: str
+    step: int | None = None
+    """The step that it concerns, if not the last one done."""
 
 
 class Corruption(RunError):
     """Training on would make the model worse. Every rank raises it, in the same step, before any save."""
 
-    def __init__(self, kind: str, message: str) -> None:
-        super().__init__(kind, message)
-        self.kind, self.message = kind, message
+    def __init__(self, kind: str, message: str, step: int) -> None:
+        super().__init__(kind, message, step)
+        self.kind, self.message, self.step = kind, message, step
 
     def __str__(self) -> str:
         return self.message

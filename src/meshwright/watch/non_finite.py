@@ -28,7 +28,7 @@ def explain_non_finite(mesh: Mesh, buckets: Sequence[Bucket], store: dist.Store,
         where = f"{_EVIDENCE[nearest]}: {store.get('non-finite').decode()}"
         message += f" It shows on {name_ranks(ranks)}; rank {ranks[0]} has it {where}."
     advice = "Lower optimizer.lr, or raise optimizer.warmup_steps. If a rerun passes this step, suspect the device."
-    return Corruption("non_finite", f"{message} {advice}")
+    return Corruption("non_finite", f"{message} {advice}", step)
 
 
 def _own_evidence(buckets: Sequence[Bucket]) -> tuple[int, str]:

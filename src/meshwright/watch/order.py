@@ -23,16 +23,15 @@ def check_epochs(mixture: Mixture, positions: range, step: int) -> Iterator[Find
 
 
 def _check_epoch(samples: Samples, positions: range, step: int, of_source: str) -> Iterator[Finding]:
-    size = samples.per_epoch
-    epoch = positions[-1] // size
-    if epoch == 0 or epoch == (positions.start - 1) // size:
+    size, epoch = samples.per_epoch, samples.place_after(positions.stop).epoch
+    if epoch == samples.place_after(positions.start).epoch:
         return
     begins = f"Step {step} begins epoch {epoch + 1}{of_source}"
-    this, previous = (samples.ids(range(e * size, e * size + min(size, _COMPARED))) for e in (epoch, epoch - 1))
+    this, previous = (samples.order(each, np.arange(min(size, _COMPARED))) for each in (epoch, epoch - 1))
     if size >= _FEWEST_SAMPLES and np.array_equal(this, previous):
-        raise Corruption("data_repeat", f"{begins} in the same order as the epoch before.")
+        raise Corruption("data_repeat", f"{begins} in the same order as the epoch before.", step)
     if epoch < _ALWAYS_ANNOUNCED or (epoch + 1).bit_count() == 1:
-        yield Finding("epoch", "info", f"{begins}: the data is seen again, in a new order.")
+        yield Finding("epoch", "info", f"{begins}: the data is seen again, in a new order.", step)
 
 
 def position_mismatch(last_line: Mapping[str, Any], step: int, position: int) -> str | None:

@@ -89,6 +89,7 @@ class ReplicaWatcher:
             "drift",
             f"After step {step}, replicas in a {self._groups[column].name} group differ: {who}, in {tensors[0]} or its "
             f"moments. {cause} Nothing of this was saved; run the same command to go on from the last checkpoint.",
+            step,
         )
 
     def _differing_tensors(self, column: int, *ranks: int) -> list[str]:

@@ -38,7 +38,7 @@ class StepTimer:
     def reading_data(self) -> Iterator[None]:
         began, preempted_s = time.perf_counter(), _preempted_s()
         yield
-        self._data_s = max(0.0, time.perf_counter() - began - (_preempted_s() - preempted_s))
+        self._data_s += max(0.0, time.perf_counter() - began - (_preempted_s() - preempted_s))
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -49,7 +49,8 @@ class StepTimer:
 
     def take(self) -> Callable[[], Timings]:
         """What gives the timings of the step just run, at any time after the host has waited for it."""
-        return partial(self._timings, self._stopwatch.take(), self._data_s, self._cpu_s, self._preempted_s)
+        data_s, self._data_s = self._data_s, 0.0
+        return partial(self._timings, self._stopwatch.take(), data_s, self._cpu_s, self._preempted_s)
 
     def _timings(
         self, read: Callable[[], dict[str, float]], data_s: float, cpu_s: float, preempted_s: float

@@ -49,7 +49,8 @@ def scan(shards: Sequence[Shard], cache: Path) -> Scan:
     if sum(shard.tokens for shard in shards) <= CHUNK_TOKENS:
         return _scan(shards)
     files = [path for shard in shards for path in (shard.path, shard.index) if path]
-    entry = cache / f"scan-{cache_key(files, recipe='scan 1')}.json"
+    recipe = f"scan 1 {[shard.stamp.changed_ns for shard in shards]}"
+    entry = cache / f"scan-{cache_key(files, recipe)}.json"
     result = _recall(entry)
     try:
         if result is None:
@@ -77,8 +78,7 @@ def _scan(shards: Sequence[Shard]) -> Scan:
             if shard.index:
                 check_sequences(shard.index)
             for start in range(0, shard.tokens, CHUNK_TOKENS):
-                # A fresh map for each chunk keeps the pages already read out of the process's memory.
-                chunk = shard.map()[start : start + CHUNK_TOKENS]
+                [chunk] = shard.read([range(start, shard.tokens)[:CHUNK_TOKENS]])
                 fingerprint.update(chunk)
                 extremes += [Occurrence(int(chunk[i]), index, start + int(i)) for i in (chunk.argmin(), chunk.argmax())]
                 extremes = [min(extremes, key=lambda found: found.id), max(extremes, key=lambda found: found.id)]

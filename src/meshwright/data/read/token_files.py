@@ -1,28 +1,48 @@
-"""Token streams on disk, read through memory maps: .npy files, and Megatron's pairs.
+"""Token streams on disk: .npy files, and Megatron's pairs.
 
 Megatron's .bin holds the tokens end to end, and its .idx their type and each sequence's place.
 """
 
 import bisect
-import functools
 import itertools
+import os
 import struct
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from meshwright.errors import InputError
+from meshwright.errors import DataChanged, InputError
+from meshwright.retries import retried
 
 Tokens = NDArray[np.integer[Any]]
 
-# Each map holds a file descriptor, and a corpus may have more shards than a process has descriptors.
-_MAX_OPEN_MAPS = 128
 _HOW_TO_SAVE = "Save one 1-D array of integer token ids with numpy.save."
+
+
+class Stamp(NamedTuple):
+    """What any edit or replacement of a file changes, even one that puts the time of modification back."""
+
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    @retried
+    def check(self, path: Path) -> None:
+        try:
+            if Stamp.of(path.stat()) != self:
+                raise DataChanged(f"{path} changed while in use.")
+        except FileNotFoundError:
+            raise DataChanged(f"{path} was removed while in use.") from None
 
 
 @dataclass(frozen=True)
@@ -31,17 +51,24 @@ class Shard:
     tokens: int
     dtype: str
     offset: int  # Of the first token, in bytes. The last token ends the file.
+    stamp: Stamp
     index: Path | None = None  # The .idx of a Megatron pair.
 
-    def map(self) -> Tokens:
+    @retried
+    def read(self, spans: Sequence[range]) -> list[Tokens]:
+        """Not through a memory map, where a storage error or a truncation would be a SIGBUS that names nothing."""
+        size = np.dtype(self.dtype).itemsize
         try:
-            if self.path.stat().st_size != self.offset + self.tokens * np.dtype(self.dtype).itemsize:
-                raise InputError(f"{self.path} changed while in use: it no longer has {self.tokens} tokens.")
-            if not self.tokens:  # An empty file cannot be mapped.
-                return np.empty(0, self.dtype)
-            return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, self.tokens))
+            with self.path.open("rb", buffering=0) as file:
+                parts = [os.pread(file.fileno(), size * len(span), self.offset + size * span.start) for span in spans]
         except OSError as error:
+            self.stamp.check(self.path)
             raise InputError(f"Cannot read {self.path}: {error.strerror}.") from error
+        # Afterwards, so that no token of an edit gets through.
+        self.stamp.check(self.path)
+        if [len(part) for part in parts] != [size * len(span) for span in spans]:
+            raise DataChanged(f"{self.path} changed while in use: it no longer has {self.tokens} tokens.")
+        return [np.frombuffer(part, self.dtype) for part in parts]
 
 
 class ShardReader:
@@ -51,23 +78,26 @@ class ShardReader:
         self._shards = shards
         self._starts = [0, *itertools.accumulate(shard.tokens for shard in shards)]
 
-    @functools.lru_cache(_MAX_OPEN_MAPS)  # noqa: B019  # One limit for the readers of all sources together.
-    def _map(self, index: int) -> Tokens:
-        return self._shards[index].map()
+    def read_into(self, rows: NDArray[np.int64], starts: Sequence[int]) -> None:
+        wanted: dict[int, list[tuple[range, NDArray[np.int64]]]] = defaultdict(list)
+        for out, start in zip(rows, starts, strict=True):
+            while len(out):
+                index = bisect.bisect_right(self._starts, start) - 1
+                span = range(start - self._starts[index], self._shards[index].tokens)[: len(out)]
+                wanted[index].append((span, out[: len(span)]))
+                out, start = out[len(span) :], start + len(span)
+        for index, pieces in wanted.items():
+            for (_, out), tokens in zip(pieces, self._shards[index].read([span for span, _ in pieces]), strict=True):
+                out[:] = tokens
 
-    def read_into(self, out: NDArray[np.int64], start: int) -> None:
-        while len(out):
-            index = bisect.bisect_right(self._starts, start) - 1
-            part = self._map(index)[start - self._starts[index] :][: len(out)]
-            out[: len(part)] = part
-            out, start = out[len(part) :], start + len(part)
 
-
+@retried
 def npy_shard(path: Path) -> Shard:
     try:
+        stamp = Stamp.of(path.stat())
         # Unlike numpy.load, this has no path that unpickles or unzips.
         array = np.lib.format.open_memmap(path, mode="r")
-        extra_bytes = path.stat().st_size - array.offset - array.nbytes
+        extra_bytes = stamp.size - array.offset - array.nbytes
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, OverflowError, SyntaxError, TokenError) as error:
@@ -78,7 +108,7 @@ def npy_shard(path: Path) -> Shard:
         raise InputError(f"{path} has shape {array.shape}. Flatten it with array.reshape(-1) and save it again.")
     if extra_bytes:
         raise InputError(f"{path} has {extra_bytes} more bytes after its array. {_HOW_TO_SAVE}")
-    return Shard(path.absolute(), len(array), array.dtype.str, array.offset)
+    return Shard(path.absolute(), len(array), array.dtype.str, array.offset, stamp)
 
 
 # Magic, version, type of the tokens, sequences, and document boundaries. Then come an int32 length and an int64 byte
@@ -89,6 +119,7 @@ _INTEGER_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 CHUNK_SEQUENCES = 2**20
 
 
+@retried
 def megatron_shard(path: Path) -> Shard:
     """From either file of a pair."""
     tokens, index = _beside(path, ".bin"), _beside(path, ".idx")
@@ -99,14 +130,14 @@ def megatron_shard(path: Path) -> Shard:
         )
     try:
         dtype, sequences = _read_header(index)
-        size, listed = tokens.stat().st_size, 0
+        stamp, listed = Stamp.of(tokens.stat()), 0
         if sequences:
             listed = int(_spans(index, dtype, sequences, range(sequences - 1, sequences))[1][0])
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    if size != listed:
-        raise InputError(f"{tokens} has {size:,} bytes, and {index.name} lists {listed:,}. Copy the pair again.")
-    return Shard(tokens.absolute(), size // np.dtype(dtype).itemsize, dtype, offset=0, index=index.absolute())
+    if stamp.size != listed:
+        raise InputError(f"{tokens} has {stamp.size:,} bytes, and {index.name} lists {listed:,}. Copy the pair again.")
+    return Shard(tokens.absolute(), listed // np.dtype(dtype).itemsize, dtype, 0, stamp, index.absolute())
 
 
 def check_sequences(index: Path) -> None:

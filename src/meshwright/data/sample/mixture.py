@@ -1,19 +1,20 @@
 """The stream that a run reads: the samples of one source, or of several in exact proportions, never drawn at random."""
 
 import bisect
+import copy
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from meshwright.data.corpus import Corpus
-from meshwright.data.sample.samples import Samples
+from meshwright.data.sample.samples import Place, Samples
 from meshwright.errors import InputError
 
 
@@ -84,6 +85,23 @@ class Mixture:
         # By content, so that neither the paths nor the order of the list leave a trace in the stream.
         self._order = sorted(range(len(corpora)), key=lambda index: corpora[index].fingerprint)
         self._interleaving = Interleaving([self.weights[index] for index in self._order])
+        self._places: Mapping[str, Place] = {}
+        self._drawn_before = [0] * len(corpora)
+
+    def resumed(self, position: int, places: Mapping[str, Place]) -> Self:
+        """The stream from `position` on, where its sources, by fingerprint, had come to those places."""
+        mixture = copy.copy(self)
+        mixture.sources = [
+            Samples(each.corpus, each.seq_len, each.seed, places.get(each.corpus.fingerprint, Place()))
+            for each in self.sources
+        ]
+        mixture._places, mixture._drawn_before = places, self._turns(position)
+        return mixture
+
+    def places_at(self, position: int) -> dict[str, Place]:
+        """A source that has left the mixture keeps its place, for it may come back."""
+        drawn = zip(self.sources, self.counts(position), strict=True)
+        return {**self._places, **{source.corpus.fingerprint: source.place_after(count) for source, count in drawn}}
 
     @property
     def tokens(self) -> int:
@@ -110,7 +128,10 @@ class Mixture:
         return bisect.bisect_left(range(sum(source.per_epoch for source in self.sources) + 1), True, key=repeats) - 1
 
     def counts(self, positions: int) -> list[int]:
-        """How many of the first `positions` each source fills."""
+        """How many of the first `positions` each source fills, from where the stream was resumed."""
+        return [count - before for count, before in zip(self._turns(positions), self._drawn_before, strict=True)]
+
+    def _turns(self, positions: int) -> list[int]:
         return [count for _, count in sorted(zip(self._order, self._interleaving.counts(positions), strict=True))]
 
     def locate(self, positions: range) -> dict[int, dict[int, int]]:
@@ -118,7 +139,7 @@ class Mixture:
         places: dict[int, dict[int, int]] = defaultdict(dict)
         for row, position in enumerate(positions):
             leaf, own_position = self._interleaving.locate(position)
-            places[self._order[leaf]][row] = own_position
+            places[self._order[leaf]][row] = own_position - self._drawn_before[self._order[leaf]]
         return places
 
     def read(self, positions: range) -> NDArray[np.int64]:

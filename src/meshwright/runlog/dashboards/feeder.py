@@ -19,7 +19,8 @@ from typing import Any
 
 from meshwright.runlog.dashboards.keeper import CLOSING_LIMIT_S
 from meshwright.runlog.dashboards.sink import Bookmark, Sink
-from meshwright.runlog.folder import LogFile
+from meshwright.runlog.lock import flock
+from meshwright.runlog.log_file import LogFile
 from meshwright.storage import replace_file
 
 _POLL_S = 1.0
@@ -84,6 +85,7 @@ def _feed(name: str, run_dir: Path, resumed_step: int, keeper: _Keeper) -> None:
         while lines := list(islice(tail.new_lines(), _LINES_AT_ONCE)):
             for line in lines:
                 bookmark.step = line.pop("step")
+                line |= {f"val_loss/{path}": loss for path, loss in line.get("val_loss_by_source", {}).items()}
                 sink.write(bookmark.step, {key: value for key, value in line.items() if isinstance(value, int | float)})
             sink.flush()
             if sink.keeps_steps:
@@ -97,13 +99,13 @@ def _feed(name: str, run_dir: Path, resumed_step: int, keeper: _Keeper) -> None:
 
 def main(name: str, run_dir: str, resumed_step: str, descriptor: str) -> None:
     # A scheduler sends these to every process of a job, and the job still has steps to log.
-    for number in (signal.SIGTERM, signal.SIGUSR1):
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     keeper = _Keeper(int(descriptor))
     try:
         with Path(run_dir, name, ".lock").open("ab") as lock:
             # The feeder of an attempt that was killed may still be finishing.
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            flock(lock.fileno(), fcntl.LOCK_EX)
             _feed(name, Path(run_dir), int(resumed_step), keeper)
     except Exception as error:
         keeper.tell(failed=f"{type(error).__name__}: {error}")

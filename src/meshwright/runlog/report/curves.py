@@ -2,10 +2,12 @@
 
 import io
 import re
+from collections.abc import Sequence
 
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
@@ -16,6 +18,22 @@ from meshwright.runlog.report.verdict import SPEED_KINDS
 _COLUMNS, _MOST_DOTS = 1000, 50
 _VALIDATION = "#8a4f9e"
 _LINE, _SAVE, _RESTART, _MUTED, _RULE = "#33658a", "#3f8f6b", "#c27a1a", "#66707c", "#e6e8eb"
+_TITLES = {
+    "loss": "Loss",
+    "val_loss": "Validation loss",
+    "grad_norm": "Gradient norm",
+    "lr": "Learning rate",
+    "mfu": "MFU",
+}
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "meshwright",
+    "path.simplify": False,
+    "font.size": 9,
+    "axes.edgecolor": _MUTED,
+    "xtick.color": _MUTED,
+    "ytick.color": _MUTED,
+}
 
 
 def thin(steps: Series, values: Series, columns: int = _COLUMNS) -> tuple[Series, Series]:
@@ -32,35 +50,64 @@ def thin(steps: Series, values: Series, columns: int = _COLUMNS) -> tuple[Series
 
 def draw_curves(run: Run) -> str:
     """As an `<svg>` element."""
-    style = {
-        "svg.fonttype": "none",
-        "svg.hashsalt": "meshwright",
-        "path.simplify": False,
-        "font.size": 9,
-        "axes.edgecolor": _MUTED,
-        "xtick.color": _MUTED,
-        "ytick.color": _MUTED,
-    }
-    with matplotlib.style.context(["default", style]):
+    with matplotlib.style.context(["default", _STYLE]):
         figure = Figure(figsize=(10.4, 2.5), layout="constrained")
         loss, norm, mfu = figure.subplots(1, 3, gridspec_kw={"wspace": 0.06})
-        for axes, metric, title in ((loss, "loss", "Loss"), (norm, "grad_norm", "Gradient norm"), (mfu, "mfu", "MFU")):
+        for axes, metric in ((loss, "loss"), (norm, "grad_norm"), (mfu, "mfu")):
             _plot(axes, run, metric)
-            _dress(axes, title)
+            _dress(axes, metric)
         steps, values = thin(run.metrics["step"], run.metrics["val_loss"])
         if steps.size:
             dot = "o" if len(steps) <= _MOST_DOTS else ""
             loss.plot(steps, values, color=_VALIDATION, linewidth=1.2, marker=dot, markersize=3.5, gid="val_loss")
-        if (norms := run.known("grad_norm")).size and 0 < 100 * norms.min() < norms.max():
-            norm.set_yscale("log")
-            norm.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-            norm.yaxis.set_minor_formatter(NullFormatter())
+        _widen(norm, run.known("grad_norm"))
         if (speed := run.latest(*SPEED_KINDS)) and (planned := speed.figure("planned_mfu")):
             mfu.axhline(planned, color=_MUTED, linewidth=1, linestyle=(0, (1, 2)))
             mfu.update_datalim([(1, planned)])
         mfu.set_ylim(0, 1.12 * max(mfu.dataLim.y1, 1e-6))
         mfu.yaxis.set_major_formatter(PercentFormatter(1))
-        figure.savefig(svg := io.StringIO(), format="svg", transparent=True)
+        return _as_svg(figure)
+
+
+def run_colours(count: int) -> list[str]:
+    usual = [_LINE, _RESTART, _SAVE, _VALIDATION, "#b8402f", _MUTED]
+    return (
+        usual[:count]
+        if count <= len(usual)
+        else [to_hex(matplotlib.colormaps["turbo"](n / count)) for n in range(count)]
+    )
+
+
+def draw_comparison(runs: Sequence[Run]) -> str:
+    """As an `<svg>` element, with a line for each run."""
+    metrics = [name for name in ("loss", "val_loss", "grad_norm", "lr") if any(run.known(name).size for run in runs)]
+    with matplotlib.style.context(["default", _STYLE]):
+        figure = Figure(figsize=(10.4, 2.8 if len(metrics) < 4 else 5.2), layout="constrained")
+        for number, metric in enumerate(metrics, 1):
+            axes = (
+                figure.add_subplot(2, 2, number) if len(metrics) == 4 else figure.add_subplot(1, len(metrics), number)
+            )
+            for index, (run, colour) in enumerate(zip(runs, run_colours(len(runs)), strict=True)):
+                steps, values = thin(run.metrics["step"], run.metrics[metric])
+                dot = "o" if len(steps) <= (_MOST_DOTS if metric == "val_loss" else 1) else ""
+                axes.plot(steps, values, color=colour, linewidth=1, marker=dot, markersize=3.5, gid=f"{metric}-{index}")
+            axes.set_xlim(0, 1.02 * max(1, *(run.step for run in runs)))
+            _dress(axes, metric)
+            if metric != "lr":
+                _widen(axes, np.concatenate([run.known(metric) for run in runs]))
+        return _as_svg(figure)
+
+
+def _widen(axes: Axes, values: Series) -> None:
+    """A logarithmic scale, where the values span two powers of ten."""
+    if values.size and 0 < 100 * values.min() < values.max():
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+
+
+def _as_svg(figure: Figure) -> str:
+    figure.savefig(svg := io.StringIO(), format="svg", transparent=True)
     # Inside HTML the prologue and the namespaces do nothing, and the metadata holds only addresses.
     element = svg.getvalue()[svg.getvalue().index("<svg") :]
     return re.sub(r'<metadata>.*?</metadata>|<style.*?</style>| xmlns(:\w+)?="[^"]*"', "", element, flags=re.DOTALL)
@@ -80,12 +127,13 @@ def _plot(axes: Axes, run: Run, metric: str) -> None:
 
 def _marks(run: Run, kinds: tuple[str, ...]) -> list[float]:
     """No more than can be told apart."""
-    steps = (event.figure("step") for event in run.events if event.kind in kinds)
-    return list({step * 200 // max(run.step, 1): step for step in steps if step is not None}.values())
+    return list(
+        {event.step * 200 // max(run.step, 1): event.step for event in run.events if event.kind in kinds}.values()
+    )
 
 
-def _dress(axes: Axes, title: str) -> None:
-    axes.set_title(title, loc="left", fontsize=10, fontweight="bold", color="#1d242c")
+def _dress(axes: Axes, metric: str) -> None:
+    axes.set_title(_TITLES[metric], loc="left", fontsize=10, fontweight="bold", color="#1d242c")
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params(axis="y", which="both", length=0)
     axes.grid(axis="y", color=_RULE)

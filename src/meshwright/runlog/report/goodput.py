@@ -66,12 +66,12 @@ def _attempts(run: Run) -> list[_Attempt]:
         if event.kind == "start":
             attempts.append(_Attempt(event.time, event.time, from_step))
             is_open = True
-        elif event.kind in RETURNS:
-            from_step, is_open = event.figure("step") or 0.0, False
+        elif event.kind in (*RETURNS, "branch"):
+            from_step, is_open = event.step, False
             if attempts:
                 attempts[-1].steps_lost = event.figure("steps_lost") or 0.0
-        # Damage is found by the next attempt, before it announces itself.
-        elif is_open and event.kind != "checkpoint_damaged":
+        # The next attempt may log these before it announces itself.
+        elif is_open and event.kind not in ("checkpoint_damaged", "checkpoint_missing", "storage"):
             attempts[-1].last_heard, attempts[-1].is_over = event.time, event.ends_attempt
             is_open = not event.ends_attempt
     return attempts

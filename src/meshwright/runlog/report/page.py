@@ -1,5 +1,6 @@
 """The page, put together. The templates escape every value, so a user's text stays text."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,6 +12,7 @@ from meshwright.config.units import format_bytes, format_duration
 from meshwright.errors import InputError
 from meshwright.planner.result import PlanResult
 from meshwright.runlog.report.budget import memory_rows, time_rows
+from meshwright.runlog.report.comparison import compare
 from meshwright.runlog.report.goodput import measure_goodput
 from meshwright.runlog.report.rank_map import map_ranks
 from meshwright.runlog.report.records import Run, by_kind, listed
@@ -33,6 +35,14 @@ def run_page(run: Run) -> str:
         goodput=goodput,
         events=listed(by_kind(run.events)),
     )
+
+
+def comparison_page(runs: Sequence[Run], names: Sequence[str]) -> str:
+    from meshwright.runlog.report.curves import draw_comparison, run_colours
+
+    verdict, tables = compare(runs, names)
+    values = {"names": names, "colours": run_colours(len(runs)), "curves": draw_comparison(runs), "tables": tables}
+    return _render("comparison.html", None, None, verdict=verdict, **values)
 
 
 def plan_page(plan: PlanResult) -> str:

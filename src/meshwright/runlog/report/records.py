@@ -1,7 +1,6 @@
 """What a run's folder holds for the page, read so that a missing file or an unfinished line costs only itself."""
 
-import fcntl
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,13 +15,15 @@ from meshwright.config.overrides import flatten
 from meshwright.config.toml_file import read_toml
 from meshwright.errors import InputError
 from meshwright.planner.result import PlanResult
-from meshwright.runlog.folder import LogFile
+from meshwright.runlog.events import Event, latest, number
+from meshwright.runlog.folder import RunFolder
 
 INPUTS = ("run.toml", "metrics.jsonl", "events.jsonl", "plan.json")
 _METRICS = (
     "step",
     "loss",
     "grad_norm",
+    "lr",
     "mfu",
     "step_time_s",
     "tokens_per_s",
@@ -31,25 +32,8 @@ _METRICS = (
     "val_perplexity",
     "val_time_s",
 )
-_LARGEST = 1e100
 
 Series = NDArray[np.float64]
-
-
-@dataclass(frozen=True)
-class Event:
-    time: float
-    kind: str
-    severity: str
-    message: str
-    details: dict[str, Any]
-
-    @property
-    def ends_attempt(self) -> bool:
-        return self.kind in ("finish", "stop", "failure", "hang") or bool(self.details.get("ended_attempt"))
-
-    def figure(self, key: str) -> float | None:
-        return number(self.details.get(key))
 
 
 @dataclass(frozen=True)
@@ -64,6 +48,8 @@ class Run:
     is_alive: bool
     gaps: list[str]
     """Why a file could not be used."""
+    val_losses: dict[str, list[float]]
+    """By source."""
 
     @cached_property
     def step(self) -> int:
@@ -76,21 +62,23 @@ class Run:
         return float(np.median(values)) if (values := self.known(metric)).size else None
 
     def latest(self, *kinds: str) -> Event | None:
-        return next((event for event in reversed(self.events) if event.kind in kinds), None)
-
-
-def number(value: object) -> float | None:
-    return float(value) if isinstance(value, int | float) and abs(value) < _LARGEST else None
+        return latest(self.events, *kinds)
 
 
 def read_run(folder: Path) -> Run:
+    run = RunFolder(folder)
     try:
-        if not {entry.name for entry in folder.iterdir()} & {*INPUTS, ".meshwright.lock"}:
+        if not {entry.name for entry in folder.iterdir()} & {*INPUTS, run.lock.path.name}:
             raise InputError(f"{folder} is not a run's folder: it has no run.toml, metrics.jsonl or events.jsonl.")
         # Asked first, so that a job which ends meanwhile has its last event read.
-        is_alive = _is_locked(folder / ".meshwright.lock")
-        rows = [[number(line.get(name)) for name in _METRICS] for line in LogFile(folder / "metrics.jsonl").records()]
-        events = list(_events(folder / "events.jsonl"))
+        is_alive = run.lock.silent_for_s() is not None
+        rows = []
+        by_source: dict[str, list[float]] = {}
+        for line in run.metrics.records():
+            rows.append([number(line.get(name)) for name in _METRICS])
+            for source, loss in losses.items() if isinstance(losses := line.get("val_loss_by_source"), dict) else ():
+                by_source.setdefault(source, []).extend(filter(None, [number(loss)]))
+        events = run.read_events()
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or folder}: {error.strerror}. Name a run's folder.") from error
     table = np.array([row for row in rows if row[0] is not None], dtype=np.float64).reshape(-1, len(_METRICS))
@@ -103,7 +91,16 @@ def read_run(folder: Path) -> Run:
         plan = _plan(folder / "plan.json")
     except (InputError, ValidationError):
         gaps.append("plan.json is missing or unreadable, so the plan, the ranks and the pipeline are not drawn.")
-    return Run(folder.resolve().name, settings, dict(zip(_METRICS, table.T, strict=True)), events, plan, is_alive, gaps)
+    return Run(
+        folder.resolve().name,
+        settings,
+        dict(zip(_METRICS, table.T, strict=True)),
+        events,
+        plan,
+        is_alive,
+        gaps,
+        {name: losses for name, losses in by_source.items() if losses},
+    )
 
 
 def _plan(path: Path) -> PlanResult:
@@ -111,24 +108,6 @@ def _plan(path: Path) -> PlanResult:
     if stored.get("version") != 1 or not stored.get("layouts"):
         raise InputError(f"{path} is not a plan of version 1.")
     return TypeAdapter(PlanResult).validate_python(stored)
-
-
-def _events(path: Path) -> Iterator[Event]:
-    time = 0.0
-    for line in LogFile(path).records():
-        time = number(line.get("time")) or time
-        severity = line["severity"] if line.get("severity") in ("warning", "error") else "info"
-        yield Event(time, str(line.get("kind", "")), severity, str(line.get("message", "")), line)
-
-
-def _is_locked(path: Path) -> bool:
-    """A job holds this lock for as long as it lives, and one that is starting waits longer than we hold it."""
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
 
 
 _SEVERITIES = ("error", "warning", "info")

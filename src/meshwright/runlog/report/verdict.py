@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from meshwright.config.units import format_bytes, format_duration
 from meshwright.planner.result import PlanResult
+from meshwright.runlog.events import Event, last_word, number
 from meshwright.runlog.report.goodput import Goodput
-from meshwright.runlog.report.records import Event, Run, by_kind, number
+from meshwright.runlog.report.records import Run, by_kind
 
 SPEED_KINDS = ("verdict", "low_mfu")
 
@@ -79,7 +80,7 @@ def _troubles(run: Run) -> list[Event]:
 
 
 def _state(run: Run) -> tuple[str, str]:
-    last = next((event for event in reversed(run.events) if event.kind == "start" or event.ends_attempt), None)
+    last = last_word(run.events)
     kind, total = last.kind if last else None, number(run.settings.get("train.steps"))
     where = f"step {run.step:,}" + (f" of {total:,.0f}" if total else "")
     when = f"after {where}" if run.step else "before the first step"

@@ -1,0 +1,108 @@
+"""A run's batches: the positions of the mixture that each step trains on, and the record of how far they have come."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from meshwright.config.data_sources import Source
+from meshwright.config.values import step_range
+from meshwright.data.sample.mixture import Interleaving, Mixture
+from meshwright.data.sample.samples import Leg, Place
+
+_Natural = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class DataState(BaseModel):
+    """The data of a run after some step, as checkpoints and `start` events record it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    position: _Natural
+    """The samples that have been drawn or passed over since the sources or their weights last changed."""
+    fingerprint: str
+    tokens: _Natural
+    tokenizer: Annotated[str, Field(pattern=r"^\w{1,64}$")] | None
+    """Its fingerprint."""
+    seq_len: Annotated[_Natural, Field(ge=1)]
+    proportions: Annotated[str, Field(pattern=r"^[1-9]\d*(:[1-9]\d*)*$")] = "1"
+    """Of a mixture's sources."""
+    document_mask: bool = False
+    end_id: _Natural | None = None
+    """Only with the mask, for without it the end token is like any other."""
+    places: dict[str, Place] | None = None
+    """Of each source, by its fingerprint. Versions 1 and 2 of the checkpoint have none."""
+    skipped: _Natural = 0
+    """The batches that were passed over."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    """From `step` on, which is the number of steps done."""
+
+    samples: Mixture
+    global_batch: int
+    skip_steps: Sequence[str] = ()
+    step: int = 0
+    position: int = 0
+    skipped: int = 0
+
+    def resumed(self, step: int, state: DataState, places: dict[str, Place]) -> Self:
+        is_same_mixture = (state.fingerprint, state.proportions) == (self.samples.fingerprint, self.samples.proportions)
+        position = state.position if is_same_mixture else 0
+        samples = self.samples.resumed(position, places)
+        return type(self)(samples, self.global_batch, self.skip_steps, step, position, state.skipped)
+
+    def batch_number(self, step: int) -> int:
+        """The step that would train on that step's batch if none were ever passed over. data.skip_steps counts so."""
+        number, counted_to = step + self.skipped, self.step + self.skipped
+        for skip in self._skips:
+            ahead = range(max(skip.start, counted_to + 1), skip.stop)
+            if ahead and ahead.start <= number:
+                number, counted_to = number + len(ahead), ahead[-1]
+        return number
+
+    def position_after(self, step: int) -> int:
+        return self.position + (self.batch_number(step) - self.step - self.skipped) * self.global_batch
+
+    def positions(self, step: int) -> range:
+        return range((end := self.position_after(step)) - self.global_batch, end)
+
+    @cached_property
+    def _skips(self) -> list[range]:
+        return sorted(map(step_range, self.skip_steps), key=lambda skip: skip.start)
+
+
+def infer_places(state: DataState, seed: int, named: Sequence[Source], mixture: Mixture) -> dict[str, Place]:
+    """For a state that has one position for all its sources. `named` are those, with their paths made absolute.
+
+    It keeps no fingerprint of a single source of several. So where the sources have changed, one is known by its path,
+    and its count by its share. Of equal shares the largest count is taken, which may pass a sample over and repeats none.
+    """
+    weights = [int(weight) for weight in state.proportions.split(":")]
+    counts, corpora = Interleaving(weights).counts(state.position), [source.corpus for source in mixture.sources]
+    if len(weights) == 1:
+        drawn = {state.fingerprint: (state.position, state.tokens)}
+    elif state.fingerprint == mixture.fingerprint:
+        in_order = sorted(corpora, key=lambda corpus: corpus.fingerprint)
+        drawn = {corpus.fingerprint: (count, corpus.tokens) for corpus, count in zip(in_order, counts, strict=True)}
+    else:
+        drawn, by_path = {}, {corpus.path: corpus for corpus in corpora}
+        for path, weight in named:
+            if corpus := by_path.get(path):
+                share = (
+                    weight / math.fsum(each.weight or 0 for each in named) if weight else corpus.tokens / state.tokens
+                )
+                _, count = max(
+                    (-abs(w / sum(weights) - share), count) for w, count in zip(weights, counts, strict=True)
+                )
+                drawn[corpus.fingerprint] = count, corpus.tokens
+    places = {}
+    for fingerprint, (count, tokens) in drawn.items():
+        if count and (per_epoch := (tokens - 1) // state.seq_len):
+            epoch, index = divmod(count - 1, per_epoch)
+            places[fingerprint] = Place(epoch, (Leg(state.seq_len, seed, index + 1),))
+    return places

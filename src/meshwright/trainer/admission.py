@@ -1,0 +1,144 @@
+"""Whether a job may use its folder: the checks against what the run has recorded, which every attempt passes first."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import xxhash
+
+from meshwright.errors import InputError
+from meshwright.notices import tell
+from meshwright.runlog.dashboards.sink import sinks_asked_for
+from meshwright.runlog.events import Event, last_word, latest
+from meshwright.runlog.folder import RunFolder
+from meshwright.trainer.compatibility import (
+    Changes,
+    check_checkpoint,
+    data_differences,
+    describe,
+    model_differences,
+    settings_differences,
+    training_differences,
+)
+from meshwright.trainer.job import Job
+from meshwright.trainer.past import Saved
+
+# With no step to train, these may differ: the first two are resolved for each machine.
+_IDLE = ("train.compile", "train.one_pass_update", "train.cuda_graphs", "train.deterministic")
+_PATHS = ("model.source", "model.factory", "model.init", "data.train", "data.tokenizer")
+_DATA_FORM = ("data.seq_len", "data.text_field", "data.document_mask", "data.end_id")
+
+
+def inputs_of(job: Job) -> dict[str, Any]:
+    """What a `start` event records: fingerprints of the command, and of each input by its name."""
+    model = [job.exported_config, job.weights.origin, job.source.design, job.source.spec.shapes]
+    inputs = {corpus.path: corpus.fingerprint for corpus in job.corpora} | {job.config.model.name: _digest(model)}
+    return {"command": _digest([job.config.model_dump(mode="json"), job.allow_change]), "inputs": inputs}
+
+
+def _digest(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def has_work_left(job: Job, folder: RunFolder, saved: Saved | None) -> bool:
+    """Refuses a job that would misread or overwrite what is in the folder. It reads no shards, and writes nothing."""
+    events, steps, logged = folder.read_events(), job.config.train.steps, folder.last_step()
+    finished_at = finish.step if (finish := latest(events, "finish")) and folder.model.exists() else 0
+    if finished_at > steps:
+        raise InputError(
+            f"{folder.model} is from step {finished_at}, and would be replaced by an earlier one. "
+            f"Use train.steps={finished_at} or more, or choose another run.dir."
+        )
+    if saved:
+        check_checkpoint(job, saved.manifest, saved.path)
+        _check_is_own(saved, folder, events, logged)
+    elif folder.checkpoints.steps():
+        # The ranks say what is wrong with each.
+        return True
+    if saved and saved.step == steps:
+        changes = data_differences(job, saved.manifest.state) | model_differences(job, saved.manifest, saved.path)
+        _refuse_idle_changes(job, folder, changes | training_differences(job, saved.settings))
+        asked = set(sinks_asked_for(job.config.run))
+        has_new_sink = any(folder.stored_settings().get("run", {}).get(name) in (None, False) for name in asked)
+        return (
+            has_new_sink
+            or finished_at < steps
+            or logged > steps
+            or not folder.has_model()
+            or _nothing_to_do(job, folder)
+        )
+    if folder.has_model() and finished_at >= max(logged, 1) and (finished_at == steps or not saved):
+        changes = settings_differences(job, folder.stored_settings())
+        changes = {key: change for key, change in changes.items() if key in (*_PATHS, *_DATA_FORM)}
+        changes |= training_differences(job, folder.stored_settings())
+        _refuse_idle_changes(job, folder, changes or _changed_inputs(job, events), can_extend=bool(saved))
+        return _nothing_to_do(job, folder)
+    if not saved:
+        _check_may_begin_again(job, folder, events, logged)
+    if logged:
+        _check_restart(job, events)
+    return True
+
+
+def _check_is_own(saved: Saved, folder: RunFolder, events: Sequence[Event], logged: int) -> None:
+    loss = saved.manifest.state.loss
+    if (
+        not logged
+        or loss is None
+        or any(event.kind == "checkpoint" and event.figure("loss") == loss for event in events)
+    ):
+        return
+    # A kill can come between a checkpoint and its event, and a branch's first has none.
+    line = next((line for line in folder.metrics.records() if line["step"] == saved.step), None)
+    if saved.step > logged or (line and line["loss"] != loss):
+        raise InputError(
+            f"{saved.path} was not saved by this run: {folder.metrics.path.name} has no step {saved.step} with its loss "
+            f"of {loss:.6g}. Move it away, or go on from it in a new run.dir."
+        )
+
+
+def _refuse_idle_changes(job: Job, folder: RunFolder, changes: Changes, can_extend: bool = True) -> None:
+    if changes := {key: change for key, change in changes.items() if key not in _IDLE}:
+        reason = (
+            "no step is left to use them. Raise train.steps, or"
+            if can_extend
+            else "no checkpoint to go on from. To use them,"
+        )
+        raise InputError(
+            f"run.dir={folder.path} holds a finished run with other settings ({describe(changes)}), and {reason} "
+            "choose another run.dir."
+        )
+
+
+def _nothing_to_do(job: Job, folder: RunFolder) -> bool:
+    tell(f"The run in {folder.path} has finished, so nothing is done.")
+    if changes := settings_differences(job, folder.stored_settings()):
+        tell(f"warning: No step is left, so these settings have no effect ({describe(changes)}).")
+    return False
+
+
+def _check_may_begin_again(job: Job, folder: RunFolder, events: Sequence[Event], logged: int) -> None:
+    if latest(events, "finish", "checkpoint", "branch") or (folder.model.exists() and logged != job.config.train.steps):
+        raise InputError(
+            f"The run in {folder.path} has come some way, and {folder.checkpoints.path} now has none to go on from. "
+            "Put the checkpoints back, or choose another run.dir to begin again."
+        )
+    changes = settings_differences(job, folder.stored_settings()) if logged else {}
+    if changes := {key: changes[key] for key in ("model.source", "model.factory", "data.train") if key in changes}:
+        raise InputError(f"run.dir={folder.path} holds another run ({describe(changes)}). Choose another run.dir.")
+
+
+def _check_restart(job: Job, events: Sequence[Event]) -> None:
+    """A restart repeats the command. What that allowed to change at first, it does not allow to change under the run."""
+    last, start = last_word(events), latest(events, "start")
+    is_restart = last and last.awaits_restart and start and start.details.get("command") == inputs_of(job)["command"]
+    if is_restart and (changes := _changed_inputs(job, events)):
+        raise InputError(
+            f"{', '.join(changes)} is not what the interrupted attempt read, so the run does not restart by itself. "
+            "Put it back or, if the change is meant, give the command once more."
+        )
+
+
+def _changed_inputs(job: Job, events: Sequence[Event]) -> Changes:
+    old = start.details.get("inputs", {}) if (start := latest(events, "start")) else {}
+    return {name: (old[name], new) for name, new in inputs_of(job)["inputs"].items() if old.get(name, new) != new}

@@ -1,0 +1,106 @@
+"""The checkpoint that a job goes on from, in its own folder or its parent's, and what that stands in for."""
+
+import shutil
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from meshwright.checkpoint.manifest import DamagedCheckpoint, Manifest, read_manifest
+from meshwright.config.files import is_hub_name
+from meshwright.config.settings import RunConfig
+from meshwright.errors import InputError, StorageFault
+from meshwright.models.presets import PRESETS
+from meshwright.runlog.folder import RunFolder
+from meshwright.storage import replace_file
+
+
+@dataclass(frozen=True)
+class Saved:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls(path, read_manifest(path))
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.path.parent.parent)
+
+    @property
+    def step(self) -> int:
+        return self.manifest.state.step
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return self.manifest.state.settings
+
+    def stands_in_for(self, name: str, section: str, key: str, is_complete: bool) -> bool:
+        """Whether `name` is what the run was given as that setting, and is on the hub or no longer whole on disk."""
+        earlier = str(self.settings[section].get(key))
+        is_same = earlier in (name, absolute(name)) or earlier.endswith(f"/{Path(name)}")
+        return is_same and name not in (*PRESETS, "bytes") and (is_hub_name(name) or not is_complete)
+
+
+def absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def newest_readable(folder: RunFolder) -> Path | None:
+    """Its manifest is. The ranks find out about the shards."""
+    fault = None
+    for path in map(folder.checkpoints.folder, folder.checkpoints.steps()):
+        try:
+            read_manifest(path)
+            return path
+        except (DamagedCheckpoint, StorageFault) as error:
+            fault = error if isinstance(error, StorageFault) else fault
+    if fault:
+        raise fault
+    return None
+
+
+def find_past(config: RunConfig, folder: RunFolder, pins: ExitStack) -> tuple[str | None, dict[str, Any]]:
+    """The checkpoint's path, and run.branch_from and .branch_step, resolved. A parent's is pinned until `pins` closes."""
+    run, keys = config.run, ("branch_from", "branch_step")
+    if run.branch_from and not (folder.checkpoints.steps() or folder.last_step() or folder.model.exists()):
+        parent = RunFolder(Path(absolute(run.branch_from)))
+        step = _pin_parent(parent, run.branch_step, pins)
+        return str(parent.checkpoints.folder(step)), {"branch_from": str(parent.path), "branch_step": step}
+    branch = {key: folder.stored_settings().get("run", {}).get(key) for key in keys}
+    if run.branch_from and not (
+        _is_same_run(run.branch_from, branch["branch_from"]) and run.branch_step in (None, branch["branch_step"])
+    ):
+        origin = "from the beginning" if not branch["branch_from"] else "from step {1} of {0}".format(*branch.values())
+        raise InputError(
+            f"run.dir={folder.path} already holds a run, {origin}. Give the branch a new run.dir, or leave "
+            "run.branch_from out to resume this run."
+        )
+    path = newest_readable(folder)
+    return path and str(path), branch
+
+
+def _is_same_run(given: str, recorded: str | None) -> bool:
+    """Parent and branch may have moved together."""
+    path, earlier = Path(absolute(given)), Path(recorded or "/")
+    return path.resolve() == earlier.resolve() or (path.name == earlier.name and not earlier.exists())
+
+
+def _pin_parent(parent: RunFolder, step: int | None, pins: ExitStack) -> int:
+    while True:
+        chosen = parent.steps_to_try(step)[0]
+        pins.enter_context(parent.checkpoints.pinned(chosen))
+        # The parent may be training, and have pruned it just now.
+        if parent.checkpoints.folder(chosen).exists():
+            return chosen
+
+
+def begin_branch(config: RunConfig, folder: RunFolder, saved: Saved) -> None:
+    """From here on the branch needs nothing of its parent. The checkpoint comes last, and so marks the rest as done."""
+    replace_file(folder.settings, config.to_toml().encode())
+    for kept in ("tokenizers", "carried"):
+        with suppress(FileNotFoundError):
+            shutil.copytree(saved.folder.path / kept, folder.path / kept, dirs_exist_ok=True)
+    folder.checkpoints.adopt(saved.path)

@@ -1,0 +1,92 @@
+"""`batch`: a step's samples, read again in one process from what the attempt's `start` event recorded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from meshwright.config.data_sources import sources_of
+from meshwright.config.settings import RunConfig
+from meshwright.data.sample.mixture import Mixture
+from meshwright.data.sample.samples import digest
+from meshwright.data.sample.stream import DataState, Stream
+from meshwright.data.tokenizer import Tokenizer, load_tokenizer
+from meshwright.errors import InputError
+from meshwright.runlog.events import Event, latest
+from meshwright.runlog.folder import RunFolder
+from meshwright.trainer.job_data import open_corpora, weights_of
+
+
+@dataclass(frozen=True)
+class Sample:
+    source: str
+    position: int
+    """Of its first token in the source."""
+    epoch: int
+    """Of the source, from 1."""
+    tokens: list[int]
+    text: str | None
+    """None for a run without a tokenizer."""
+    loss_mask: list[int]
+    """For each token, 1 if the loss counts its prediction. Nothing predicts the first."""
+
+
+@dataclass(frozen=True)
+class Replayed:
+    step: int
+    batch_number: int
+    """As data.skip_steps counts."""
+    batch_digest: str
+    loss: float | None
+    """None for a step that is yet to come."""
+    samples: list[Sample]
+
+
+def replay_batch(folder: RunFolder, step: int) -> Replayed:
+    start = _attempt_of(folder, step)
+    # An earlier release recorded only the last attempt's settings, and the position after each step.
+    config = RunConfig(**start.details.get("settings") or folder.stored_settings())
+    state = DataState.model_validate(start.details["data"]) if "data" in start.details else None
+    line: Mapping[str, Any] = {}
+    for each in folder.metrics.records():
+        line = each if each["step"] <= step else line
+    if step > config.train.steps:
+        raise InputError(f"The run in {folder.path} ends at train.steps={config.train.steps}, before step {step}.")
+    tokenizer = _tokenizer(folder, config, state)
+    data, load = config.data, lambda: tokenizer or load_tokenizer("bytes")
+    sources = sources_of(data.train or ())
+    mixture = Mixture([*open_corpora(data, sources, load)], weights_of(sources), data.seq_len or 0, config.train.seed)
+    stream = Stream(mixture, config.train.global_batch, config.data.skip_steps)
+    if state:
+        stream = stream.resumed(start.step, state, state.places or {})
+    elif line:
+        stream = replace(stream, step=line["step"], position=line["data_position"])
+    positions, mixture, is_done = stream.positions(step), stream.samples, line.get("step") == step
+    rows = mixture.read(positions)
+    found = f"{digest(rows, 0):016x}"
+    if (state and state.fingerprint != mixture.fingerprint) or (is_done and line["batch_digest"] != found):
+        names = ", ".join(source.corpus.source for source in mixture.sources)
+        raise InputError(f"{names} no longer holds the tokens that it had for step {step}. Put the data back.")
+    samples = {}
+    for index, own in mixture.locate(positions).items():
+        source = mixture.sources[index]
+        for (row, position), number in zip(own.items(), source.ids(list(own.values())), strict=True):
+            ids, epoch = rows[row].tolist(), source.place_after(position + 1).epoch + 1
+            text, mask = tokenizer.decode(ids) if tokenizer else None, [0] + [1] * source.seq_len
+            samples[row] = Sample(source.corpus.source, int(number) * source.seq_len, epoch, ids, text, mask)
+    in_order = [samples[row] for row in sorted(samples)]
+    return Replayed(step, stream.batch_number(step), found, line["loss"] if is_done else None, in_order)
+
+
+def _attempt_of(folder: RunFolder, step: int) -> Event:
+    """The start of the last attempt that began before that step."""
+    folder.saved_steps()
+    events = folder.read_events()
+    if start := latest([event for event in events if event.step < step], "start"):
+        return start
+    parent = f" Ask its parent, {branch.details.get('parent')}." if (branch := latest(events, "branch")) else ""
+    raise InputError(f"No attempt in {folder.path} began before step {step}.{parent}")
+
+
+def _tokenizer(folder: RunFolder, config: RunConfig, state: DataState | None) -> Tokenizer | None:
+    name = config.data.tokenizer
+    return load_tokenizer(folder.tokenizer_source(state.tokenizer if state else None, name)) if name else None

@@ -1,0 +1,73 @@
+"""A loss that has left its best level, or its first, and stays up. A spike comes back by itself, and this does not."""
+
+import itertools
+import math
+import statistics
+from collections import deque
+from typing import NamedTuple
+
+from meshwright.watch.finding import Finding
+
+_LEVEL_STEPS, _LAST_STEPS, _NOISE_STEPS = 10, 3, 64
+_DEVIATIONS = 4
+# A rise must exceed the noise and both of these. A new warm-up lifts a pretrained model's loss by less.
+_LEAST_RISE, _LEAST_SHARE = 0.4, 0.12
+# The first loss is one step's, and a divergence from it makes its own noise, so that counts only within these bounds.
+_ABOVE_FIRST, _FAR_ABOVE_FIRST = (0.25, 0.05), (1.0, 0.5)
+
+
+class _Best(NamedTuple):
+    level: float
+    step: int
+    margin: float
+    """From the noise as it was then."""
+
+
+class DivergenceWatcher:
+    """It sees the steps since the data or the model last changed. Their losses alone decide, so a restart can replay."""
+
+    def __init__(self) -> None:
+        self._losses: deque[float] = deque(maxlen=_NOISE_STEPS)
+        self._first, self._best = (0, math.inf), _Best(math.inf, 0, 0.0)
+        self._last_good_step, self._has_diverged = 0, False
+        self.rising_since: int | None = None
+        """While the loss is halfway to a divergence or beyond: the first step of the rise."""
+
+    def see(self, step: int, loss: float, is_last: bool = False) -> Finding | None:
+        if not self._losses:
+            self._first, self._last_good_step = (step, loss), step
+        self._losses.append(loss)
+        recent, turn = list(self._losses)[-_LEVEL_STEPS:], None
+        if len(recent) == _LEVEL_STEPS:
+            level = statistics.median(recent)
+            if level < self._best.level:
+                self._best = _Best(level, step, max(_LEAST_RISE, _LEAST_SHARE * level, _DEVIATIONS * self._noise()))
+            turn = self._judge(step, level, min(recent))
+        if is_last and len(recent) > 1 and not self._has_diverged:
+            lowest = min(recent[1:][-_LAST_STEPS:])
+            return self._judge(step, lowest, lowest) or turn
+        return turn
+
+    def _judge(self, step: int, level: float, lowest: float) -> Finding | None:
+        (first_step, first), best = self._first, self._best
+        near, far = (max(rise, share * first) for rise, share in (_ABOVE_FIRST, _FAR_ABOVE_FIRST))
+        over_first = (lowest - first) / min(max(near, _DEVIATIONS * self._noise()), far)
+        over_best = (level - best.level) / best.margin if best.margin else 0.0
+        rise = max(over_first, over_best)
+        if rise <= 0.25:
+            self._last_good_step = max(first_step, step - _LEVEL_STEPS)
+        self.rising_since = self._last_good_step if rise > 0.5 else None
+        if rise > 1 and not self._has_diverged:
+            self._has_diverged = True
+            was = f"{first:.4g} at step {first_step}" if first < best.level else f"{best.level:.4g} at step {best.step}"
+            advice = "Branch from a checkpoint before the rise, with a lower optimizer.lr."
+            message = f"The run has diverged: its loss is about {level:.4g} at step {step}, and was {was}. {advice}"
+            return Finding("divergence", "warning", message, step)
+        if rise <= 0.25 and self._has_diverged:
+            self._has_diverged = False
+            return Finding("recovery", "info", f"The loss has come back to about {level:.4g} by step {step}.", step)
+        return None
+
+    def _noise(self) -> float:
+        """A standard deviation, from the differences between neighbours, which a trend hardly moves."""
+        return 0.89 * statistics.fmean(abs(b - a) for a, b in itertools.pairwise(self._losses))
