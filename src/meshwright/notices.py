@@ -19,7 +19,7 @@ def tell(message: str) -> None:
 
 
 class _Relay(io.TextIOBase):
-    """A stream that a thread writes. It never fails or blocks: what its reader does not take is dropped, oldest first."""
+    """A stream that a thread writes. It never fails or blocks: what is not read is dropped, oldest first."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

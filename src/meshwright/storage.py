@@ -39,7 +39,7 @@ def replace_file(path: Path, content: bytes) -> None:
 
 
 STAGING = ".meshwright-partial"
-"""Where an export is written, inside its folder, which may be a link or a mount. While it exists, that is unfinished."""
+"""Where an export is written, inside its folder, which may be a link or a mount. It marks the export as unfinished."""
 FRESH_EVERY_S = 2.0
 
 

@@ -1,4 +1,4 @@
-"""Putting an export into its folder, so that no reader can load a part of it, and none of the user's files is touched."""
+"""Putting an export into its folder, so that no reader can load a part of it, and the user's files stay."""
 
 import re
 import shutil

@@ -147,7 +147,7 @@ def open_pretrained(folder: Path, model: ModelSpec) -> PretrainedWeights:
 
 
 def open_carried(path: Path | None, trained: Shapes, model: ModelSpec) -> PretrainedWeights:
-    """What a run keeps of its source once the weights are in a checkpoint: their arrangement, and the carried tensors."""
+    """What a run keeps of its source once a checkpoint has the weights: their arrangement, and the carried tensors."""
     carried = {name: shape for name, (shape, _) in _read_header(path).items()} if path else {}
     return PretrainedWeights(dict.fromkeys(carried, path or Path()), model.arrange({**trained, **carried}), model)
 

@@ -44,7 +44,7 @@ class RunLock:
     def held(self) -> Iterator[str]:
         """Yields the token. The file is left empty, with the times that it had."""
         token = f"{uuid.uuid4().hex} {os.getpid()} {socket.gethostname()}"
-        with open(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
+        with os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
             if not self._wait_until_free(file.fileno()):
                 raise InputError(f"run.dir={self.path.parent} is in use by another job. Stop it, or choose another.")
             found = os.fstat(file.fileno())

@@ -47,9 +47,8 @@ def progress_display(steps: int, visible: bool) -> Iterator[Callable[[Mapping[st
         if not console.is_terminal and (time.monotonic() >= next_line_at or step == steps or is_new):
             next_line_at = time.monotonic() + _LINE_EVERY_S
             filled, eta = "#" * (_LINE_BAR_WIDTH * step // steps), format_duration(time_left_s(recent_s, steps - step))
-            tell(
-                f"{time.strftime('%Y-%m-%d %H:%M:%S')} step {step}/{steps} [{filled:.<{_LINE_BAR_WIDTH}}] {summary}  ETA {eta}"
-            )
+            now = time.strftime("%Y-%m-%d %H:%M:%S")
+            tell(f"{now} step {step}/{steps} [{filled:.<{_LINE_BAR_WIDTH}}] {summary}  ETA {eta}")
 
     if visible and console.is_terminal:
         with bar:

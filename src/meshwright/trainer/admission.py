@@ -25,7 +25,8 @@ from meshwright.trainer.past import Saved
 
 # With no step to train, these may differ: the first two are resolved for each machine.
 _IDLE = ("train.compile", "train.one_pass_update", "train.cuda_graphs", "train.deterministic")
-_PATHS = ("model.source", "model.factory", "model.init", "data.train", "data.tokenizer")
+_IDENTITY = ("model.source", "model.factory", "data.train")
+_PATHS = (*_IDENTITY, "model.init", "data.tokenizer")
 _DATA_FORM = ("data.seq_len", "data.text_field", "data.document_mask", "data.end_id")
 
 
@@ -92,8 +93,8 @@ def _check_is_own(saved: Saved, folder: RunFolder, events: Sequence[Event], logg
     line = next((line for line in folder.metrics.records() if line["step"] == saved.step), None)
     if saved.step > logged or (line and line["loss"] != loss):
         raise InputError(
-            f"{saved.path} was not saved by this run: {folder.metrics.path.name} has no step {saved.step} with its loss "
-            f"of {loss:.6g}. Move it away, or go on from it in a new run.dir."
+            f"{saved.path} was not saved by this run: {folder.metrics.path.name} has no step {saved.step} with its "
+            f"loss of {loss:.6g}. Move it away, or go on from it in a new run.dir."
         )
 
 
@@ -124,12 +125,12 @@ def _check_may_begin_again(job: Job, folder: RunFolder, events: Sequence[Event],
             "Put the checkpoints back, or choose another run.dir to begin again."
         )
     changes = settings_differences(job, folder.stored_settings()) if logged else {}
-    if changes := {key: changes[key] for key in ("model.source", "model.factory", "data.train") if key in changes}:
+    if changes := {key: change for key, change in changes.items() if key in _IDENTITY}:
         raise InputError(f"run.dir={folder.path} holds another run ({describe(changes)}). Choose another run.dir.")
 
 
 def _check_restart(job: Job, events: Sequence[Event]) -> None:
-    """A restart repeats the command. What that allowed to change at first, it does not allow to change under the run."""
+    """A restart repeats the command. The changes that this allowed at first, it does not allow under the run."""
     last, start = last_word(events), latest(events, "start")
     is_restart = last and last.awaits_restart and start and start.details.get("command") == inputs_of(job)["command"]
     if is_restart and (changes := _changed_inputs(job, events)):

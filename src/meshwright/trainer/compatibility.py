@@ -122,8 +122,9 @@ def check_checkpoint(job: Job, manifest: Manifest, folder: Path) -> None:
             )
         if changes := data_differences(job, state):
             raise InputError(
-                f"{folder} was trained on other data ({describe(changes)}), read from {state.settings['data']['train']}. "
-                "To go on with the change, set data.allow_change=true. Or choose another run.dir."
+                f"{folder} was trained on other data ({describe(changes)}), read from "
+                f"{state.settings['data']['train']}. To go on with the change, set data.allow_change=true. "
+                "Or choose another run.dir."
             )
     if state.step > config.train.steps:
         raise InputError(

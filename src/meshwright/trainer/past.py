@@ -63,7 +63,7 @@ def newest_readable(folder: RunFolder) -> Path | None:
 
 
 def find_past(config: RunConfig, folder: RunFolder, pins: ExitStack) -> tuple[str | None, dict[str, Any]]:
-    """The checkpoint's path, and run.branch_from and .branch_step, resolved. A parent's is pinned until `pins` closes."""
+    """The checkpoint's path, and the resolved settings of a branch. A parent's is pinned until `pins` closes."""
     run, keys = config.run, ("branch_from", "branch_step")
     if run.branch_from and not (folder.checkpoints.steps() or folder.last_step() or folder.model.exists()):
         parent = RunFolder(Path(absolute(run.branch_from)))
@@ -79,7 +79,7 @@ def find_past(config: RunConfig, folder: RunFolder, pins: ExitStack) -> tuple[st
             "run.branch_from out to resume this run."
         )
     path = newest_readable(folder)
-    return path and str(path), branch
+    return str(path) if path else None, branch
 
 
 def _is_same_run(given: str, recorded: str | None) -> bool:

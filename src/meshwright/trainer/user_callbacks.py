@@ -92,7 +92,9 @@ class _View:
         source = self._run.job.source
         parts: dict[str, tuple[str, ...]] = {name: (name,) for name in source.spec.shapes}
         if not source.is_wrapped:
-            parts = {tensor: group.params for group in self._run.job.arrangement.trained for tensor in group.tensors}
+            parts = {
+                tensor: group.params for group in self._run.job.weights.arrangement.trained for tensor in group.tensors
+            }
         parts |= {alias: (name,) for alias, name in source.spec.aliases.items() if name in source.spec.shapes}
         return _Weights(parts, self._gather_now)
 

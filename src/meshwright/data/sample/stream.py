@@ -80,7 +80,7 @@ def infer_places(state: DataState, seed: int, named: Sequence[Source], mixture: 
     """For a state that has one position for all its sources. `named` are those, with their paths made absolute.
 
     It keeps no fingerprint of a single source of several. So where the sources have changed, one is known by its path,
-    and its count by its share. Of equal shares the largest count is taken, which may pass a sample over and repeats none.
+    and its count by its share. Of equal shares the largest count is taken, which may skip a sample and repeats none.
     """
     weights = [int(weight) for weight in state.proportions.split(":")]
     counts, corpora = Interleaving(weights).counts(state.position), [source.corpus for source in mixture.sources]

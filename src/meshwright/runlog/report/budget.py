@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from meshwright.planner.advice import PART_NAMES
 from meshwright.planner.result import PlanResult
-from meshwright.runlog.report.records import Run, number
+from meshwright.runlog.events import number
+from meshwright.runlog.report.records import Run
 from meshwright.runlog.report.verdict import SPEED_KINDS
 
 _NAMES = PART_NAMES | {"data": "waiting for data", "imbalance": "imbalance"}
