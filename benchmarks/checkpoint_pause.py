@@ -63,7 +63,7 @@ class Bench:
         self.mesh = build_mesh(job.layout, job.source.spec, self.device)
         self.trainer = Trainer(job.config, job.source.spec, self.mesh)
         self.trainer.parameters.load(job.source.spec.random_weights(0))
-        self.samples = job.samples
+        self.samples, self.stream = job.samples, job.stream
         job.run_dir.mkdir()
         self.checkpointer = Checkpointer(job, self.mesh, self.trainer, RunFolder(job.run_dir), store)
         self.state = {f"{kind}.{i}": t for kind, tensors in self.trainer.state().items() for i, t in enumerate(tensors)}
@@ -86,7 +86,7 @@ class Bench:
         return lambda: False
 
     def meshwright(self):
-        self.checkpointer.save(next(self.numbers), 0)
+        self.checkpointer.save(next(self.numbers), self.stream)
         return lambda: self.checkpointer.is_busy
 
     def dcp_defaults(self, **options):

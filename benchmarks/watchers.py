@@ -18,9 +18,8 @@ from collections import Counter
 from meshwright import RunConfig
 from meshwright.comm.ledger import Stopwatch
 from meshwright.launch.ranks import open_ranks
-from meshwright.launch.training import agreed_job
+from meshwright.launch.training import agreed_job, run_loop
 from meshwright.parallel.bucket import Bucket
-from meshwright.trainer.loop import Loop
 from meshwright.trainer.watching import Watchers
 from meshwright.watch import timings
 from meshwright.watch.replicas import ReplicaWatcher
@@ -48,7 +47,7 @@ def measure(job, context):
     for part, places in PARTS.items():
         for owner, name in places:
             setattr(owner, name, timed(part, getattr(owner, name)))
-    Loop(job, context).run()
+    run_loop(job, None, context)
 
     # The stopwatch wraps other work, so its own cost is timed on nothing, once for each wait of the run.
     stopwatch, began = Stopwatch(), time.perf_counter()

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import xxhash
 
 from meshwright.checkpoint.index import describe_groups
-from meshwright.checkpoint.manifest import KINDS, NAME, Manifest, RunState, seal
+from meshwright.checkpoint.manifest import KINDS, NAME, VERSION, Manifest, RunState, seal
 from meshwright.checkpoint.saver import Publisher, Saver
 from meshwright.checkpoint.shard_file import Piece
 from meshwright.config.settings import RunConfig
@@ -61,9 +61,10 @@ def save(checkpoints, step, layout=Layout(tp=2), config=TINY, tensors=None, keep
         generation_config=None,
     )
 
-    def describe(state, files):
+    def publish(scratch, state, files):
         groups, shapes = describe_groups(model, layout, SEQ_LEN), model.shapes
-        return Manifest(version=1, state=state, kinds=KINDS, shapes=shapes, groups=groups, files=files)
+        manifest = Manifest(version=VERSION, state=state, kinds=KINDS, shapes=shapes, groups=groups, files=files)
+        checkpoints.publish(scratch, manifest)
 
     store, outcomes = dist.HashStore(), []
     for rank in reversed(range(layout.devices)):
@@ -73,7 +74,7 @@ def save(checkpoints, step, layout=Layout(tp=2), config=TINY, tensors=None, keep
             for name, box in boxes_of(model, layout, rank, saving=True)
             if (kind, name) in tensors
         ]
-        publisher = None if rank else Publisher(describe, keep, outcomes.append)
+        publisher = None if rank else Publisher(publish, lambda: checkpoints.prune(keep), outcomes.append)
         saver = Saver(checkpoints, store, "attempt", rank, layout.devices, pieces, publisher)
         saver.start(state, lambda: None)
         saver.wait()

@@ -67,7 +67,7 @@ class Rank:
 
     def start_save(self, step):
         saves = Checkpointer(self.job, self.mesh, self.trainer, self.folder, self.store)
-        saves.save(step, step * BATCH)
+        saves.save(step, self.job.stream)
         return saves
 
     def state(self):

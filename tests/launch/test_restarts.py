@@ -161,9 +161,6 @@ def test_two_nodes_survive_a_death_on_either_and_a_freeze(job, uninterrupted):
 
 
 def test_the_limit_counts_restarts_that_bring_no_checkpoint():
-    newest, kill = [0], Failure("Rank 1 was killed.", "kill")
-    policy = RestartPolicy(2, lambda: newest[0])
-    assert [policy.refusal(kill) for _ in range(2)] == [None, None]
-    newest[0] = 10
-    assert [policy.refusal(kill) for _ in range(2)] == [None, None]
-    assert "Giving up after run.max_restarts=2" in policy.refusal(kill).message
+    policy, kill = RestartPolicy(2), Failure("Rank 1 was killed.", "kill")
+    assert [policy.refusal(kill, newest_checkpoint) for newest_checkpoint in (0, 0, 10, 10)] == [None] * 4
+    assert "Giving up after run.max_restarts=2" in policy.refusal(kill, 10).message

@@ -57,5 +57,5 @@ class Page(HTMLParser):
 
 
 def page_of(folder):
-    report(folder)
+    report([folder])
     return Page((folder / "report.html").read_text())

@@ -1,7 +1,7 @@
 import resource
 import signal
 
-from meshwright.runlog.folder import LogFile
+from meshwright.runlog.log_file import LogFile
 
 
 def test_lines_that_met_a_full_disk_arrive_later_whole_and_in_order(tmp_path):

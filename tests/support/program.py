@@ -26,17 +26,18 @@ _TAG = "MESHWRIGHT_TEST_PROGRAM"
 class Program:
     """A command in the background. `python -m` is forked from a warm server.
 
-    `cold` starts it afresh, for an environment that Python or torch reads as it loads.
+    `cold` starts it afresh, for an environment that Python or torch reads as it loads. `console` is a file to take
+    both of its streams.
 
     Its descendants are known by their session or by a tag in their environment, even as orphans.
     """
 
-    def __init__(self, *words, env=None, cwd=None, cold=False):
+    def __init__(self, *words, env=None, cwd=None, cold=False, console=None):
         self._tag, words = uuid.uuid4().hex, list(map(str, words))
         self._out, self._err = (tempfile.TemporaryFile("a+") for _ in range(2))  # noqa: SIM115
         network = ON_LOOPBACK if "torch.distributed.run" in words else {}
         env = {**usual_environment(), **network, "CUDA_VISIBLE_DEVICES": "", **(env or {}), _TAG: self._tag}
-        where = {"stdout": self._out, "stderr": self._err, "env": env, "cwd": cwd}
+        where = {"stdout": console or self._out, "stderr": console or self._err, "env": env, "cwd": cwd}
         if words[:2] == [sys.executable, "-m"] and not cold:
             self.process = WarmProcess(words, **where)
         else:

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from meshwright.data.sample.stream import Stream
 from meshwright.trainer import batch
 
 
@@ -18,10 +19,10 @@ def test_the_next_batch_is_read_unasked_in_another_thread_and_its_error_waits_fo
         return step
 
     monkeypatch.setattr(batch, "read_batch", read_batch)
-    with batch.BatchReader(SimpleNamespace(device=torch.device("cpu")), None, None, last_step=4) as reader:
-        assert [reader.read(range(4), 1), reader.read(range(4, 8), 2)] == [1, 2]
+    with batch.BatchReader(SimpleNamespace(device=torch.device("cpu")), Stream(None, 4), None, last_step=4) as reader:
+        assert [reader.read(1), reader.read(2)] == [1, 2]
         assert has_failed.wait(10)
         with pytest.raises(OSError, match="stale"):
-            reader.read(range(8, 12), 3)
-        assert reader.read(range(12, 16), 4) == 4
+            reader.read(3)
+        assert reader.read(4) == 4
     assert reads == [(step, range(4 * step - 4, 4 * step), False) for step in (1, 2, 3, 4)]

@@ -59,7 +59,9 @@ def replay_batch(folder: RunFolder, step: int) -> Replayed:
     if state:
         stream = stream.resumed(start.step, state, state.places or {})
     elif line:
-        stream = replace(stream, step=line["step"], position=line["data_position"])
+        stream = replace(
+            stream, step=line["step"], position=line.get("data_position", line["step"] * stream.global_batch)
+        )
     positions, mixture, is_done = stream.positions(step), stream.samples, line.get("step") == step
     rows = mixture.read(positions)
     found = f"{digest(rows, 0):016x}"

@@ -24,7 +24,7 @@ class _Best(NamedTuple):
 
 
 class DivergenceWatcher:
-    """It sees the steps since the data or the model last changed. Their losses alone decide, so they can be replayed."""
+    """It sees the steps since the data or the model last changed. Losses alone decide, so a restart can replay."""
 
     def __init__(self) -> None:
         self._losses: deque[float] = deque(maxlen=_NOISE_STEPS)
