@@ -18,7 +18,6 @@ from meshwright.config.settings import RunConfig
 from meshwright.models.source import open_model_source
 from meshwright.ops.choice import CHOICE
 from meshwright.ops.device import synchronize
-from meshwright.runlog.folder import RunFolder
 from meshwright.spec.layout import check_layout, simplest_layout
 from meshwright.spec.partition import even_share
 from meshwright.trainer.batch import Batch, cut_micro_batches
@@ -71,8 +70,7 @@ class BareStep:
             self.config = RunConfig.load(None, *words, "train.precision=fp32", "optimizer.schedule=constant", *settings)
             self.model = open_model_source(self.config.model).spec
             # As `train` decides for a new run.
-            nowhere = RunFolder(Path(self.config.model.source).with_name("run"))
-            compiling = decide_compiling(self.config.train, self.model, device.type, nowhere, operator.call)
+            compiling = decide_compiling(self.config.train, self.model, device.type, {}, operator.call)
         self.config = self.config.replace(train=compiling.settings)
         self.layout, global_batch = simplest_layout(self.config.layout), self.config.train.global_batch
         check_layout(self.layout, self.model, shape.seq_len, global_batch)

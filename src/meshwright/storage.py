@@ -1,5 +1,6 @@
 """Writing files: so that they survive a power cut, and as safetensors without a whole file in memory."""
 
+import errno
 import json
 import math
 import os
@@ -41,6 +42,8 @@ def replace_file(path: Path, content: bytes) -> None:
 STAGING = ".meshwright-partial"
 """Where an export is written, inside its folder, which may be a link or a mount. It marks the export as unfinished."""
 FRESH_EVERY_S = 2.0
+NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+"""The errors of a Lustre or an NFS that is mounted without locks."""
 
 
 @contextmanager

@@ -54,7 +54,8 @@ def save(checkpoints, step, layout=Layout(tp=2), config=TINY, tensors=None, keep
     model, tensors = parse_config(config, "test"), tensors or known_tensors(config, step)
     state = RunState(
         step=step,
-        data={"position": step, "fingerprint": "data", "tokens": 1000, "tokenizer": None, "seq_len": SEQ_LEN},
+        data={"position": step, "fingerprint": "data", "tokens": 1000, "tokenizer": None, "seq_len": SEQ_LEN}
+        | {"places": {}},
         random={"seed": 0},
         settings=RunConfig(train={"precision": "fp32"}, layout=asdict(layout)).model_dump(mode="json"),
         config=config,
@@ -66,6 +67,7 @@ def save(checkpoints, step, layout=Layout(tp=2), config=TINY, tensors=None, keep
         manifest = Manifest(version=VERSION, state=state, kinds=KINDS, shapes=shapes, groups=groups, files=files)
         checkpoints.publish(scratch, manifest)
 
+    checkpoints.path.parent.mkdir(exist_ok=True)
     store, outcomes = dist.HashStore(), []
     for rank in reversed(range(layout.devices)):
         pieces = [

@@ -126,7 +126,7 @@ def test_export_to_a_full_disk_leaves_no_half_model(run, out, cli, monkeypatch):
     def no_space(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("meshwright.models.export.write_description", no_space)
+    monkeypatch.setattr("meshwright.trainer.exporting.write_description", no_space)
     assert "No space left" in cli("export", run.path, out, status=1).err
     assert not out.exists()
 

@@ -105,7 +105,7 @@ def test_a_fault_at_every_operation_leaves_a_loadable_run(tmp_path, fault, keep)
     expected = {number: contents(undisturbed.folder(number)) for number in earlier}
     operations = operations_of(undisturbed, step, keep)
     expected[step] = contents(undisturbed.folder(step))
-    removals = {"unlink", "rmdir"} if earlier else set()
+    removals = {"unlink", "rmdir"} if earlier else {"unlink"}
     assert {operation for operation, _ in operations} == {"mkdir", "create", "write", "fsync", "rename"} | removals
 
     for point, operation in enumerate(operations):
@@ -131,7 +131,7 @@ def test_each_thing_is_on_the_disk_before_anything_relies_on_it(run):
 
     removals = [operation for operation, _ in operations[-4:]]
     assert removals == ["unlink", "unlink", "unlink", "rmdir"]
-    assert [seen for seen in operations[:-4] if seen[0] != "mkdir"] == [
+    assert [seen for seen in operations[:-4] if seen[0] not in ("mkdir", "unlink")] == [
         *written("rank-00001.safetensors"),
         *written("rank-00000.safetensors"),
         ("fsync", scratch),
@@ -171,7 +171,7 @@ def test_shards_on_a_disk_that_rank_0_cannot_see_are_not_published(run, tmp_path
 
 def test_a_removal_that_failed_is_tried_again_with_the_next_save(run):
     save(run.checkpoints, 1)
-    with intercepted(lambda operation, _: operation == "unlink" and no_space()):
+    with intercepted(lambda operation, _: operation == "rmdir" and no_space()):
         assert save(run.checkpoints, 2, keep=1).pruning_error
     save(run.checkpoints, 3, keep=1)
     assert [entry.name for entry in run.checkpoints.path.iterdir()] == ["step-00000003"]

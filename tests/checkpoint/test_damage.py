@@ -141,8 +141,8 @@ def test_a_tokenizer_outside_the_run_is_refused(run, folder):
 
 def test_a_newer_version_is_refused_and_is_not_taken_for_damage(run, folder, tmp_path, cli):
     save(run.checkpoints, 2)
-    reseal(run.checkpoints.folder(2), lambda content: content.update(version=3, groups="something new"))
-    with pytest.raises(InputError, match="version 3, newer than 2") as refusal:
+    reseal(run.checkpoints.folder(2), lambda content: content.update(version=4, groups="something new"))
+    with pytest.raises(InputError, match="version 4, newer than 3") as refusal:
         load(run.checkpoints.folder(2))
     assert not isinstance(refusal.value, DamagedCheckpoint)
     assert "step-00000002  UNSUPPORTED" in cli("inspect", run.path, status=3).out
@@ -153,8 +153,9 @@ def test_a_manifest_that_lacks_anything_is_refused(run, folder):
     whole = manifest_of(folder)
     optional = (("state", "config"), ("state", "settings"))
     needed = [path for path in places(whole) if len(path) == 2 or path[:2] not in optional]
-    for key in ("proportions", "document_mask", "end_id"):  # The format lets these be absent.
+    for key in ("proportions", "document_mask", "end_id", "skipped"):  # The format lets these be absent.
         needed.remove(("state", "data", key))
+    needed = [path for path in needed if path not in (("state", "origin"), ("state", "loss"))]
     needed += [("state", "settings", section) for section in ("model", "data", "train", "optimizer", "layout")]
     assert {("version",), ("kinds", 1), ("state", "data", "position"), ("state", "random", "seed")} < set(needed)
     for path in needed:

@@ -111,7 +111,8 @@ def train_and_save(rank):
 
 
 def resume(rank):
-    assert rank.restore()[:2] == (1, BATCH)
+    stream = rank.restore().stream
+    assert (stream.step, stream.position) == (1, BATCH)
     return rank.state()
 
 

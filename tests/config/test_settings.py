@@ -92,6 +92,12 @@ def test_an_unknown_key_suggests_the_nearest(key, meant):
         RunConfig.load(None, f"{key}=1")
 
 
+@pytest.mark.parametrize("key", ["train.tokens", "optimizer.momentum", "data.shuffle", "wandb.project"])
+def test_a_far_miss_gets_a_list_and_no_guess(key):
+    with pytest.raises(InputError, match=r"is not a setting\. The (keys of \w+|sections) are"):
+        RunConfig.load(None, f"{key}=1")
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

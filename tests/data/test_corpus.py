@@ -132,8 +132,8 @@ def test_text_is_tokenized_again_only_for_other_files_or_another_tokenizer(
 def test_a_damaged_cache_is_made_anew(texts, open_data):
     first = open_data(texts)
     shard = first.shards[0].path
-    shard.write_bytes(shard.read_bytes()[:-1] + b"\x07")
-    assert open_data(texts) == first
+    shard.write_bytes((whole := shard.read_bytes())[:-1] + b"\x07")
+    assert (open_data(texts).fingerprint, shard.read_bytes()) == (first.fingerprint, whole)
 
 
 def test_ranks_that_start_together_tokenize_once_and_import_no_torch(tmp_path, texts, open_data):

@@ -4,7 +4,7 @@ import xxhash
 
 from meshwright.data.prepare import writer
 from meshwright.data.sample.samples import Samples, digest
-from meshwright.errors import InputError
+from meshwright.errors import DataChanged, InputError
 
 
 @pytest.fixture
@@ -77,12 +77,12 @@ def test_refuses_a_corpus_without_one_sample(counting):
 def test_notices_ids_that_were_overwritten_after_they_were_checked(counting, tmp_path):
     samples = Samples(counting(41), 4, seed=0)
     np.load(tmp_path / "count.npy", mmap_mode="r+")[7] = 41
-    with pytest.raises(InputError, match="changed while in use"):
+    with pytest.raises(DataChanged, match="changed while in use"):
         samples.read(range(10))
 
 
 def test_notices_a_file_that_was_replaced(counting):
     samples = Samples(counting(41), 4, seed=0)
     counting(30)
-    with pytest.raises(InputError, match="changed while in use"):
+    with pytest.raises(DataChanged, match="changed while in use"):
         samples.read(range(1))

@@ -7,7 +7,8 @@ import pytest
 
 from meshwright.data.sample.mixture import Mixture
 from meshwright.data.sample.samples import RAREST_UNSEEN
-from meshwright.data.sample.stream import DataState, Stream
+from meshwright.data.sample.state import DataState
+from meshwright.data.sample.stream import Stream
 
 MILLION = 10**6
 

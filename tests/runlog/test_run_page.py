@@ -128,11 +128,11 @@ def test_a_long_run_gives_a_small_page_that_keeps_its_one_error(tmp_path):
 
 def test_bad_paths_are_named(tmp_path):
     with pytest.raises(InputError, match="is not a run's folder"):
-        report(tmp_path)
+        report([tmp_path])
     with pytest.raises(InputError, match="absent: No such file"):
-        report(tmp_path / "absent")
+        report([tmp_path / "absent"])
     write_run(tmp_path)
     with pytest.raises(InputError, match=r"Cannot write .* Is a directory"):
-        report(tmp_path, out=tmp_path)
+        report([tmp_path], out=tmp_path)
     with pytest.raises(InputError, match="would overwrite"):
-        report(tmp_path, out=tmp_path / "metrics.jsonl")
+        report([tmp_path], out=tmp_path / "metrics.jsonl")

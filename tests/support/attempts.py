@@ -16,8 +16,9 @@ from meshwright.launch.training import train_on
 from meshwright.runlog.folder import RunFolder
 from meshwright.spec.layout import devices_named
 from meshwright.trainer.callback import RankContext
-from meshwright.trainer.job import resolve_job
+from meshwright.trainer.job import resolve_job, run_dir_of
 from meshwright.trainer.loop import Loop
+from meshwright.trainer.past import Saved, newest_readable
 from meshwright.trainer.saving import Checkpointer
 from meshwright.watch.watchdog import Watchdog
 from tests.support.program import read_lines
@@ -26,7 +27,8 @@ from tests.support.program import read_lines
 def local_job(config, devices=None):
     """On CPU ranks: by default as many as the degrees name."""
     devices = devices or devices_named(config.layout)
-    return resolve_job(config, _local_cluster(devices), devices)
+    path = newest_readable(RunFolder(run_dir_of(config)))
+    return resolve_job(config, _local_cluster(devices), devices, saved=path and Saved.read(path))
 
 
 def _local_cluster(devices):

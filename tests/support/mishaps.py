@@ -21,7 +21,7 @@ def failing(owner, name, times, code=errno.ESTALE, only=""):
     real, left = getattr(owner, name), [times]
 
     def call(first, *args, **keys):
-        if left[0] and only in str(first):
+        if left[0] and only in str(getattr(first, "path", first)):
             left[0] -= 1
             raise OSError(code, os.strerror(code))
         return real(first, *args, **keys)

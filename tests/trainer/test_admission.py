@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 import meshwright
 from meshwright import InputError, RunConfig, RunError, retries
 from meshwright.runlog.folder import RunFolder
+from meshwright.runlog.log_file import LogFile
 from meshwright.trainer import exporting
 from tests.support import mishaps
 from tests.support.attempts import Run, numbers
@@ -135,10 +136,14 @@ def test_a_lasting_storage_error_is_no_bad_input_and_reaches_the_events(new_run,
     assert all(isinstance(event["step"], int) for event in read_lines(run.path / "events.jsonl"))
 
 
+def _no_room_for_metrics():
+    return failing(LogFile, "_drain", -1, errno.ENOSPC, "metrics.jsonl")
+
+
 def test_metrics_that_cannot_be_written_cost_no_checkpoint_and_are_named(new_run):
     run = new_run()
     with pytest.raises(RunError, match=r"No space left on device: .*metrics\.jsonl"):
-        run.attempt(plant=partial(failing, io, "open", -1, errno.ENOSPC, "metrics.jsonl"))
+        run.attempt(plant=_no_room_for_metrics)
     assert run.saved_steps() == [2, 4, 6]
 
 

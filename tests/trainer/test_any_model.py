@@ -93,10 +93,8 @@ def test_the_two_kinds_of_blocks_go_on_from_each_other_s_checkpoints(new_run, mo
     whole, mixed = new_run("whole", source).attempt(), new_run("mixed", source).attempt(stop_at=1)
     mixed.attempt("model.implementation=transformers", stop_at=3).attempt()
     assert mixed.column("loss") == pytest.approx(whole.column("loss"), rel=1e-5)
-    versions = [
-        json.loads(path.read_text())["version"] for path in sorted(mixed.path.glob("checkpoints/*/manifest.json"))
-    ]
-    assert versions == [1, 2, 1]
+    manifests = sorted(mixed.path.glob("checkpoints/*/manifest.json"))
+    assert ["module" in json.loads(path.read_text()) for path in manifests] == [False, True, False]
     assert [message.split(".")[0] for message in mixed.events("model")] == [
         f"The model runs on {way}" for way in ("hand-tuned blocks", "transformers' own layers", "hand-tuned blocks")
     ]

@@ -150,11 +150,12 @@ def test_a_released_checkpoint_of_a_mixture_resumes_on_the_samples_that_it_would
     assert released.column("loss")[-1] == pytest.approx(5.713455229997635, rel=1e-5)
 
 
-@pytest.mark.parametrize("sources", ["web.npy:1,code.npy:1,books.npy:1", "code.npy:1,web.npy:2"])
+@pytest.mark.parametrize("sources", ["@web.npy:1,@code.npy:1,@books.npy:1", "@code.npy:1,@web.npy:2"])
 def test_a_released_checkpoint_goes_on_with_unseen_samples_in_another_mixture(released, sources):
     def firsts(steps):
         return [each.tokens[0] for step in steps for each in replay_batch(RunFolder(released.path), step).samples]
 
     before = firsts(range(1, 5))
+    sources = sources.replace("@", f"{released.path.parent}/")
     released.attempt(f"data.train={sources}", "data.allow_change=true", "train.steps=9")
     assert len({*before, *firsts(range(5, 10))}) == 36

@@ -64,7 +64,7 @@ def test_a_resume_notices_other_weights_sources_and_masks(new_run):
         with pytest.raises(InputError, match=rf"{message}.*data\.allow_change=true"):
             run.attempt(change)
     run.attempt("data.document_mask=true", "data.allow_change=true")
-    assert run.events("data_changed")[0].startswith("The data goes on")
+    assert "web.npy goes on with unseen samples" in run.events("data_changed")[0]
     assert run.column("batch_digest") == new_run().attempt().column("batch_digest")
 
 

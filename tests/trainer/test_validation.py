@@ -160,9 +160,9 @@ def test_weights_that_the_last_update_ruined_give_a_warning_and_no_figure(new_ru
     assert "The validation loss of step 1 is" in run.events("validation")[-1]
 
 
-def test_a_finished_run_says_that_it_cannot_be_validated(new_run, held_out):
-    run = new_run(validates=False).attempt().attempt(f"data.validation={held_out}")
-    assert run.events("validation") == ["No step is left to train, so nothing is validated. Raise train.steps."]
+def test_a_finished_run_says_that_it_cannot_be_validated(new_run, held_out, capsys):
+    new_run(validates=False).attempt().attempt(f"data.validation={held_out}")
+    assert "No step is left, so these settings have no effect (data.validation" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

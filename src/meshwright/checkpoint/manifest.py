@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 import xxhash
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from meshwright.data.sample.stream import DataState
+from meshwright.data.sample.state import DataState
 from meshwright.errors import InputError
 from meshwright.retries import retried
 

@@ -276,6 +276,7 @@ def _advice(key: str, known: Sequence[str]) -> str:
     nearest = (
         [each for each in known if names[each] == name]
         or [f"{section}.{each}" for each in difflib.get_close_matches(name, own, n=1, cutoff=cutoff)]
+        or [f"{section}.{each}" for each in own if name in each.split("_")]
         or [each for each in known if [names[each]] == difflib.get_close_matches(name, names.values(), 1, _NEAR_MISS)]
     )
     if nearest:

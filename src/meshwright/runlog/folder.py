@@ -29,8 +29,8 @@ class RunFolder:
         """The steps that are done, for events that name no step of their own."""
         self.settings = path / "run.toml"
         self.model = path / "model"
-        self.metrics = LogFile(path / "metrics.jsonl", self.check_owner)
-        self.events = LogFile(path / "events.jsonl", lambda: self.check_owner(or_released=True))
+        self.metrics = LogFile(path / "metrics.jsonl", self._check_token)
+        self.events = LogFile(path / "events.jsonl", lambda: self._check_token(or_released=True))
         self.checkpoints = CheckpointDir(path / "checkpoints")
         self.lock = lock.RunLock(path / lock.NAME)
 
@@ -108,8 +108,13 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"run.dir={self.path} cannot be written: {error.strerror}. Choose another.") from error
 
+    @retried
     def check_owner(self, or_released: bool = False) -> None:
         """Raises FolderLost. A rank may still log why the job ended when its leader has let go of the folder."""
+        self._check_token(or_released)
+
+    def _check_token(self, or_released: bool = False) -> None:
+        """The logs retry in their own way."""
         if self.token:
             self.lock.check(self.token, or_released)
 

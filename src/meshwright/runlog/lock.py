@@ -4,7 +4,6 @@ flock keeps a second job out, and the kernel drops it with its process. Where th
 time of modification is a lease. Either way the token decides, so a job whose folder was removed or taken over stops.
 """
 
-import errno
 import fcntl
 import os
 import socket
@@ -16,21 +15,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshwright.errors import FolderLost, InputError
-from meshwright.storage import FRESH_EVERY_S, kept_fresh
+from meshwright.storage import FRESH_EVERY_S, NO_FLOCK, kept_fresh
 
 NAME = ".meshwright.lock"
 LEASE_S = 8 * FRESH_EVERY_S
 # A job that was killed a moment ago may not be quite gone.
 _FLOCK_WAIT_S, _POLL_S = 2.0, 0.05
-_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 def flock(descriptor: int, operation: int) -> bool:
-    """Returns whether the file system has such locks. Lustre and NFS may be mounted without."""
+    """Returns whether the file system has such locks."""
     try:
         fcntl.flock(descriptor, operation)
     except OSError as error:
-        if error.errno not in _NO_FLOCK:
+        if error.errno not in NO_FLOCK:
             raise
         return False
     return True

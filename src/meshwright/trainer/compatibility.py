@@ -12,7 +12,8 @@ from meshwright.config.data_sources import sources_of
 from meshwright.config.overrides import flatten
 from meshwright.config.settings import DataSettings, RunConfig
 from meshwright.config.values import step_range
-from meshwright.data.sample.stream import DataState, Stream, infer_places
+from meshwright.data.sample.state import DataState
+from meshwright.data.sample.stream import Stream, infer_places
 from meshwright.errors import InputError
 from meshwright.models.config_keys import INERT_KEYS
 from meshwright.trainer.job import Job

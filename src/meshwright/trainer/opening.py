@@ -181,7 +181,7 @@ def _fate(samples: Samples) -> str:
     if not samples.place.legs:
         return f"{name} is new, and is read from its beginning."
     if samples.place_after(1).epoch > epoch:
-        return f"{name} has too few unseen samples of this length left, and begins epoch {epoch + 2}."
+        return f"{name} has too few unseen samples left, and begins epoch {epoch + 2}."
     return f"{name} goes on with unseen samples."
 
 

@@ -8,7 +8,8 @@ from meshwright.config.data_sources import sources_of
 from meshwright.config.settings import RunConfig
 from meshwright.data.sample.mixture import Mixture
 from meshwright.data.sample.samples import digest
-from meshwright.data.sample.stream import DataState, Stream
+from meshwright.data.sample.state import DataState
+from meshwright.data.sample.stream import Stream
 from meshwright.data.tokenizer import Tokenizer, load_tokenizer
 from meshwright.errors import InputError
 from meshwright.runlog.events import Event, latest

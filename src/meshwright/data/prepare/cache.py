@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import xxhash
-from filelock import FileLock
+from filelock import FileLock, SoftFileLock
 
 from meshwright.errors import InputError
+from meshwright.storage import NO_FLOCK
 
 
 def cache_root(cache_dir: Path | None) -> Path:
@@ -34,5 +35,11 @@ def cache_key(files: Sequence[Path], recipe: str) -> str:
 def locked(entry: Path) -> Iterator[None]:
     """Wait until no other process works on the cache's `entry`. A killed holder's lock is released by the system."""
     entry.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(entry.with_suffix(".lock")):
+    try:
+        held = FileLock(entry.with_suffix(".lock")).acquire()
+    except OSError as error:
+        if error.errno not in NO_FLOCK:
+            raise
+        held = SoftFileLock(entry.with_suffix(".soft-lock")).acquire()
+    with held:
         yield

@@ -14,7 +14,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from meshwright.data.corpus import Corpus
-from meshwright.data.sample.samples import Place, Samples
+from meshwright.data.sample.samples import Samples
+from meshwright.data.sample.state import Place
 from meshwright.errors import InputError
 
 

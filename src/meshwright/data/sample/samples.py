@@ -7,7 +7,7 @@ its constants and arithmetic must not change.
 import bisect
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import xxhash
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from meshwright.data.corpus import Corpus
 from meshwright.data.read.token_files import ShardReader
+from meshwright.data.sample.state import Leg, Place
 from meshwright.errors import DataChanged
 
 # A network of few bits mixes slowly, so it gets more rounds and more bits than a cipher's textbook minimum.
@@ -58,24 +59,6 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
-
-
-@dataclass(frozen=True)
-class Leg:
-    """The part of an epoch that was read with one length and one seed."""
-
-    seq_len: int
-    seed: int
-    cursor: int
-    """Of its order, it has drawn those before this index that share no token with a sample of an earlier leg."""
-
-
-@dataclass(frozen=True)
-class Place:
-    """How far a source has been read."""
-
-    epoch: int = 0
-    legs: tuple[Leg, ...] = ()
 
 
 def _are_unseen(ids: NDArray[np.int64], seq_len: int, tokens: int, place: Place) -> NDArray[np.bool_]:

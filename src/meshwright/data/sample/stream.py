@@ -1,42 +1,15 @@
-"""A run's batches: the positions of the mixture that each step trains on, and the record of how far they have come."""
+"""A run's batches: the positions of the mixture that each step trains on."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Self
-
-from pydantic import BaseModel, ConfigDict, Field
+from typing import Self
 
 from meshwright.config.data_sources import Source
 from meshwright.config.values import step_range
 from meshwright.data.sample.mixture import Interleaving, Mixture
-from meshwright.data.sample.samples import Leg, Place
-
-_Natural = Annotated[int, Field(ge=0, lt=2**63)]
-
-
-class DataState(BaseModel):
-    """The data of a run after some step, as checkpoints and `start` events record it."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    position: _Natural
-    """The samples that have been drawn or passed over since the sources or their weights last changed."""
-    fingerprint: str
-    tokens: _Natural
-    tokenizer: Annotated[str, Field(pattern=r"^\w{1,64}$")] | None
-    """Its fingerprint."""
-    seq_len: Annotated[_Natural, Field(ge=1)]
-    proportions: Annotated[str, Field(pattern=r"^[1-9]\d*(:[1-9]\d*)*$")] = "1"
-    """Of a mixture's sources."""
-    document_mask: bool = False
-    end_id: _Natural | None = None
-    """Only with the mask, for without it the end token is like any other."""
-    places: dict[str, Place] | None = None
-    """Of each source, by its fingerprint. Versions 1 and 2 of the checkpoint have none."""
-    skipped: _Natural = 0
-    """The batches that were passed over."""
+from meshwright.data.sample.state import DataState, Leg, Place
 
 
 @dataclass(frozen=True)

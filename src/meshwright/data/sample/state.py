@@ -1,0 +1,49 @@
+"""The record of how far a run has read its data."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+_Natural = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+@dataclass(frozen=True)
+class Leg:
+    """The part of an epoch that was read with one length and one seed."""
+
+    seq_len: int
+    seed: int
+    cursor: int
+    """Of its order, it has drawn those before this index that share no token with a sample of an earlier leg."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """How far a source has been read."""
+
+    epoch: int = 0
+    legs: tuple[Leg, ...] = ()
+
+
+class DataState(BaseModel):
+    """The data of a run after some step, as checkpoints and `start` events record it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    position: _Natural
+    """The samples that have been drawn or passed over since the sources or their weights last changed."""
+    fingerprint: str
+    tokens: _Natural
+    tokenizer: Annotated[str, Field(pattern=r"^\w{1,64}$")] | None
+    """Its fingerprint."""
+    seq_len: Annotated[_Natural, Field(ge=1)]
+    proportions: Annotated[str, Field(pattern=r"^[1-9]\d*(:[1-9]\d*)*$")] = "1"
+    """Of a mixture's sources."""
+    document_mask: bool = False
+    end_id: _Natural | None = None
+    """Only with the mask, for without it the end token is like any other."""
+    places: dict[str, Place] | None = None
+    """Of each source, by its fingerprint. Versions 1 and 2 of the checkpoint have none."""
+    skipped: _Natural = 0
+    """The batches that were passed over."""
