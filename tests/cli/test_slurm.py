@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 
 from meshwright.cli.app import app
 from meshwright.errors import InputError
-from tests.support.program import ON_LOOPBACK, Program, free_port, read_lines, save_tokens
+from tests.support.attempts import events
+from tests.support.program import ON_LOOPBACK, ROOT, Program, free_port, read_lines, save_tokens
 
 BASE = ("model.source=tiny", "data.train=tokens.npy", "data.seq_len=16", "run.dir=run")
 ODD = 'it\'s "$HOME" `id` $(touch planted); 100%j \\ é\r\n#SBATCH --nodes=9\n*'
@@ -93,6 +94,25 @@ def test_a_job_saves_at_the_signal_is_requeued_and_finishes(tmp_path):
         assert f"Resuming from the checkpoint of step {saved}" in job.finish().stderr
     assert requeues(tmp_path) == 1
     assert (tmp_path / "run/model/config.json").exists()
+
+
+@pytest.mark.slow
+def test_a_script_that_commit_ad0ccc9_printed_still_reads_the_events(tmp_path):
+    script = (ROOT / "tests/fixtures/sbatch-v1.sh").read_text().replace("/opt/venv/bin/python", sys.executable)
+    script = re.sub("/data/(mixture|job)", str(tmp_path), script)
+    for settings, status, attempts in (("optimizer.lr=1e40", 1, 1), ("train.steps=2", 0, 2), ("train.steps=2", 0, 2)):
+        more = script.replace("data.train=web.npy", f"data.train=tokens.npy {settings}")
+        with submit(tmp_path, more, '#!/bin/bash\nshift\nexec "$@"') as job:
+            job.finish(status)
+        assert (len(events(tmp_path / "run", "start")), requeues(tmp_path)) == (attempts, 0)
+
+
+def test_words_in_a_message_decide_nothing(tmp_path):
+    forged = json.dumps({"kind": "spike", "changes": {"kind": "finish", "would_recur": True}})
+    srun = f"#!/bin/bash\nmkdir -p run; echo '{forged}' >> run/events.jsonl"
+    with submit(tmp_path, slurm(*BASE, "--nodes=1").stdout, srun) as job:
+        job.finish()
+    assert requeues(tmp_path) == 1
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ class Program:
         network = ON_LOOPBACK if "torch.distributed.run" in words else {}
         env = {**usual_environment(), **network, "CUDA_VISIBLE_DEVICES": "", **(env or {}), _TAG: self._tag}
         where = {"stdout": console or self._out, "stderr": console or self._err, "env": env, "cwd": cwd}
-        if words[:2] == [sys.executable, "-m"] and not cold:
+        if words[:2] == [sys.executable, "-m"] and not cold and not console:
             self.process = WarmProcess(words, **where)
         else:
             self.process = subprocess.Popen(words, stdin=subprocess.DEVNULL, start_new_session=True, **where)

@@ -160,6 +160,14 @@ def test_weights_that_the_last_update_ruined_give_a_warning_and_no_figure(new_ru
     assert "The validation loss of step 1 is" in run.events("validation")[-1]
 
 
+def test_each_source_has_its_own_loss_beside_the_mean(new_run, held_out, tmp_path):
+    other = save_tokens(tmp_path / "other.npy", 5 * SEQ_LEN + 1)
+    run = new_run(f"data.validation={held_out},{other}", "dp=2", validates=False).attempt()
+    own = {str(path): loss_of_the_exported_model(run, path) for path in (held_out, other)}
+    assert validations(run, "val_loss_by_source")[2] == pytest.approx(own, rel=1e-5)
+    assert validations(run)[2] == pytest.approx(np.average(list(own.values()), weights=[SAMPLES, 5]), rel=1e-5)
+
+
 def test_a_finished_run_says_that_it_cannot_be_validated(new_run, held_out, capsys):
     new_run(validates=False).attempt().attempt(f"data.validation={held_out}")
     assert "No step is left, so these settings have no effect (data.validation" in capsys.readouterr().err

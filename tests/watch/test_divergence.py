@@ -15,7 +15,7 @@ from tests.support.program import read_lines, save_tokens
 from tests.support.tiers import first_tier
 
 LIBRARY = sysconfig.get_path("stdlib")
-SLOW_CLIMB = "optimizer.lr=1 optimizer.warmup_steps=400 optimizer.schedule=constant train.steps=300"
+SLOW_CLIMB = "model.source=tiny optimizer.lr=1.5 optimizer.warmup_steps=300 train.global_batch=16 data.seq_len=64"
 
 
 @pytest.fixture
@@ -43,13 +43,13 @@ def test_a_learning_rate_of_3_is_named(new_run):
 
 @pytest.mark.slow
 def test_a_slow_climb_is_named_across_restarts_and_a_checkpoint_before_it_is_spared(new_run):
-    run = new_run(f"{SLOW_CLIMB} checkpoint.every=10 checkpoint.keep=1")
-    for step in range(17, 300, 17):
+    run = new_run(f"{SLOW_CLIMB} train.steps=260 checkpoint.every=10 checkpoint.keep=1")
+    for step in range(17, 260, 17):
         run.attempt(stop_at=step)
     losses = run.attempt().column("loss")
-    assert losses[-1] > 2 * min(losses)
+    assert max(losses) > 10 > 3.3 > min(losses)
     assert onset(losses) < named(run)[0] <= onset(losses) + 30
-    assert min(losses[step - 1] for step in run.saved_steps()) < 1.2 * min(losses)
+    assert run.saved_steps()[0] <= onset(losses)
     assert len(run.saved_steps()) <= 1 + MOST_SPARED
 
 

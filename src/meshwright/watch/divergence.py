@@ -9,7 +9,8 @@ from typing import NamedTuple
 from meshwright.watch.finding import Finding
 
 _LEVEL_STEPS, _LAST_STEPS, _NOISE_STEPS = 10, 3, 64
-_DEVIATIONS = 4
+# In 3,000 level steps, the highest median of ten lies about 2.6 standard deviations of one step above the lowest.
+_DEVIATIONS = 3.25
 # A rise must exceed the noise and both of these. A new warm-up lifts a pretrained model's loss by less.
 _LEAST_RISE, _LEAST_SHARE = 0.4, 0.12
 # The first loss is one step's, and a divergence from it makes its own noise, so that counts only within these bounds.

@@ -22,6 +22,7 @@ from meshwright.errors import DataChanged
 _ROUNDS = 12
 _MIN_BITS = 4
 _BLOCK = 4096
+_UNREAD = Place()
 RAREST_UNSEEN = 64
 """When fewer than one sample in so many is wholly unseen, an epoch is over: the search would hold training up."""
 
@@ -91,7 +92,7 @@ class Samples:
     samples that share no token with any drawn so far.
     """
 
-    def __init__(self, corpus: Corpus, seq_len: int, seed: int, place: Place = Place()) -> None:
+    def __init__(self, corpus: Corpus, seq_len: int, seed: int, place: Place = _UNREAD) -> None:
         corpus.check_length(seq_len, global_batch=1)
         self.corpus, self.seq_len, self.seed, self.place = corpus, seq_len, seed, place
         self.per_epoch = corpus.sample_count(seq_len)
