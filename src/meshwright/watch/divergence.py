@@ -32,7 +32,7 @@ class DivergenceWatcher:
         self._first, self._best = (0, math.inf), _Best(math.inf, 0, 0.0)
         self._last_good_step, self._has_diverged = 0, False
         self.rising_since: int | None = None
-        """While the loss is halfway to a divergence or beyond: the first step of the rise."""
+        """The first step of a rise that has come halfway to a divergence, until the loss is back."""
 
     def see(self, step: int, loss: float, is_last: bool = False) -> Finding | None:
         if not self._losses:
@@ -56,8 +56,9 @@ class DivergenceWatcher:
         over_best = (level - best.level) / best.margin if best.margin else 0.0
         rise = max(over_first, over_best)
         if rise <= 0.25:
-            self._last_good_step = max(first_step, step - _LEVEL_STEPS)
-        self.rising_since = self._last_good_step if rise > 0.5 else None
+            self._last_good_step, self.rising_since = max(first_step, step - _LEVEL_STEPS), None
+        elif rise > 0.5:
+            self.rising_since = self._last_good_step
         if rise > 1 and not self._has_diverged:
             self._has_diverged = True
             was = f"{first:.4g} at step {first_step}" if first < best.level else f"{best.level:.4g} at step {best.step}"
