@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shlex
 import sys
@@ -9,6 +10,7 @@ from typer.testing import CliRunner
 
 from meshwright.cli.app import app
 from tests.models.published_configs import PUBLISHED
+from tests.support.attempts import events
 from tests.support.program import read_lines, run
 
 ROOT = Path(__file__).parents[1]
@@ -37,3 +39,21 @@ def test_the_python_example_trains_resumes_and_exports(tmp_path):
         next(folder.glob("*.safetensors")).read_bytes() for folder in (tmp_path / "run/model", tmp_path / "step-5")
     ]
     assert weights[0] != weights[1]
+
+
+@pytest.mark.slow
+def test_the_recipes_run_as_they_are_written(tmp_path):
+    blocks = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs/operating.md").read_text().partition("## Recipes")[2])
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    assert "warning: No step" not in run("bash", "-ec", "".join(blocks), cwd=tmp_path, env={"PATH": path}).stderr
+    main, skipped, annealed, long = (
+        {line["step"]: line for line in read_lines(tmp_path / "runs" / name / "metrics.jsonl")}
+        for name in ("main", "skipped", "annealed", "long")
+    )
+    assert [skipped[step]["loss"] for step in (21, 22)] == [main[step]["loss"] for step in (21, 22)]
+    assert skipped[23]["batch_digest"] == main[26]["batch_digest"]
+    assert [annealed[step]["lr"] for step in (31, 40, 50)] == pytest.approx([2.85e-3, 1.5e-3, 0])
+    assert len(annealed[50]["val_loss_by_source"]) == 2
+    assert events(tmp_path / "runs/annealed", "data_changed")[0].count("goes on with unseen samples") == 2
+    assert (list(long), long[41]["loss"] < main[1]["loss"] - 1) == (list(range(41, 51)), True)
+    assert json.loads((tmp_path / "runs/long/model/config.json").read_text())["rope_theta"] == 500_000
