@@ -36,7 +36,7 @@ def onset(losses):
 
 
 def test_a_learning_rate_of_3_is_named(new_run):
-    run = new_run("optimizer.lr=3 train.steps=40").attempt()
+    run = new_run("model.source=tiny optimizer.lr=3 train.steps=40").attempt()
     assert max(run.column("loss")) > 20
     assert named(run)[0] <= 30
 
