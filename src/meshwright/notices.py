@@ -1,5 +1,6 @@
 """The console: messages for the user, and the guard that keeps a closed or paused one from holding up training."""
 
+import functools
 import io
 import os
 import sys
@@ -38,6 +39,9 @@ class _Relay(io.TextIOBase):
     def encoding(self) -> str:  # type: ignore[override]
         return self._stream.encoding
 
+    def writable(self) -> bool:
+        return True
+
     def fileno(self) -> int:
         return self._stream.fileno()
 
@@ -75,13 +79,16 @@ class _Relay(io.TextIOBase):
                     data = data[os.write(self.fileno(), data) :]
 
 
+_relay_of = functools.cache(_Relay)
+
+
 def guard_console() -> None:
     """From now on. A stream that the program has put in the console's place, as a notebook does, stays as it is."""
     for name in ("stdout", "stderr"):
         if (stream := getattr(sys, name)) and stream is getattr(sys, f"__{name}__"):
             with suppress(OSError):
                 stream.flush()
-            setattr(sys, name, _Relay(stream))
+            setattr(sys, name, _relay_of(stream))
 
 
 def drain_console() -> None:

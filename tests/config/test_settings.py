@@ -92,6 +92,15 @@ def test_an_unknown_key_suggests_the_nearest(key, meant):
         RunConfig.load(None, f"{key}=1")
 
 
+def test_steps_to_skip_and_a_branchs_step():
+    assert RunConfig.load(None, "data.skip_steps=[350 - 360, 712]").data.skip_steps == ("350-360", "712")
+    for wrong in ("[[350,360]]", "360-350", "0", "350..360"):
+        with pytest.raises(InputError, match="as in 350-360"):
+            RunConfig.load(None, f"data.skip_steps={wrong}")
+    branch = RunConfig(run={"branch_from": "a", "branch_step": 5})
+    assert [branch.replace(run={"branch_from": parent}).run.branch_step for parent in "ab"] == [5, None]
+
+
 @pytest.mark.parametrize("key", ["train.tokens", "optimizer.momentum", "data.shuffle", "wandb.project"])
 def test_a_far_miss_gets_a_list_and_no_guess(key):
     with pytest.raises(InputError, match=r"is not a setting\. The (keys of \w+|sections) are"):

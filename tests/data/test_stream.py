@@ -31,7 +31,7 @@ def resumed(stream, step, mixture, global_batch=1, skip_steps=()):
         position=position,
         tokenizer=None,
         places=old.places_at(position),
-        skipped=stream.batch_number(step) - step,
+        skipped=stream.skipped_by(step),
     )
     state = DataState.model_validate_json(state.model_dump_json())
     return Stream(mixture, global_batch, skip_steps).resumed(step, state, state.places)

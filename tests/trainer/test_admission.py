@@ -13,11 +13,13 @@ from safetensors.torch import load_file, save_file
 
 import meshwright
 from meshwright import InputError, RunConfig, RunError, retries
+from meshwright.launch.training import train_on
 from meshwright.runlog.folder import RunFolder
 from meshwright.runlog.log_file import LogFile
+from meshwright.runlog.status import read_status
 from meshwright.trainer import exporting
 from tests.support import mishaps
-from tests.support.attempts import Run, numbers
+from tests.support.attempts import PoolLauncher, Run, numbers
 from tests.support.mishaps import Before, failing
 from tests.support.program import ROOT, read_lines, save_tokens
 from tests.support.tiers import first_tier
@@ -51,6 +53,39 @@ def test_a_finished_run_is_left_alone_and_refuses_a_setting_that_it_could_not_us
     run.attempt("checkpoint.keep=7")
     assert "no effect (checkpoint.keep: 3 -> 7)" in capsys.readouterr().err
     assert snapshot(run.path) == before
+
+
+@pytest.mark.parametrize(("old", "new"), [("lr = 0.0003", "lr = 0.01"), ("steps = 6", "steps = 9")])
+def test_an_edit_of_a_finished_runs_own_settings_file_is_not_ignored(new_run, old, new):
+    run = new_run("checkpoint.every=never").attempt()
+    (file := run.path / "run.toml").write_text(file.read_text().replace(old, new))
+    config = RunConfig.load(file)
+    with pytest.raises(InputError, match=f"{old.replace(' =', ':')} -> "):
+        train_on(PoolLauncher(run.pool, config), config)
+
+
+@pytest.mark.parametrize("every", ["2", "never"])
+def test_a_model_that_was_taken_away_is_made_again(new_run, tmp_path, every):
+    run = new_run(f"checkpoint.every={every}").attempt()
+    whole = numbers(run.path)
+    (run.path / "model/model.safetensors").rename(tmp_path / "served.safetensors")
+    assert numbers(run.attempt().path) == whole
+
+
+def test_a_finished_run_goes_on_from_an_earlier_checkpoint_only_with_other_settings(new_run):
+    run = new_run().attempt()
+    shutil.rmtree(run.path / "checkpoints/step-00000006")
+    assert len(run.attempt().events("start")) == 1
+    assert numbers(run.attempt("data.skip_steps=5").path) == numbers(
+        new_run("data.skip_steps=5", name="b").attempt().path
+    )
+    assert "checkpoint_missing" in [warning["kind"] for warning in read_status(RunFolder(run.path)).warnings]
+
+
+def test_a_new_mode_or_a_hard_link_is_no_change_of_the_data(new_run, tmp_path):
+    tokens = tmp_path / "tokens.npy"
+    run = new_run().attempt(stop_at=3, plant=Before(1, os.chmod, tokens, 0o444))
+    assert run.attempt(plant=Before(4, os.link, tokens, tmp_path / "backup")).events("failure") == []
 
 
 @pytest.mark.parametrize("is_link", [False, True])

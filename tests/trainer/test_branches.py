@@ -15,7 +15,7 @@ from meshwright import InputError
 from meshwright.runlog.folder import RunFolder
 from meshwright.trainer.replay import replay_batch
 from meshwright.trainer.step import Trainer
-from tests.checkpoint.saved import contents, reseal
+from tests.checkpoint.saved import contents, flip, reseal
 from tests.support.attempts import Run, numbers
 from tests.support.oracle import load_model, summed_loss
 from tests.support.program import ROOT, read_lines
@@ -85,7 +85,8 @@ def test_what_cannot_be_a_branch_is_refused_and_leaves_no_folder(new_run, model_
         "run.branch_step=5": "no checkpoint of step 5. It has: 12, 8, 4",
         "run.branch_from=nowhere": "is not a run's folder",
         "train.steps=6": "already past train.steps=6",
-        "data.skip_steps=8-9": "has already trained on that batch",
+        "data.skip_steps=8-9": "has already trained on the batch of that number",
+        "train.steps=8": "would have no step to train",
         f"model.source={model_folder('llama', vocab_size=900)}": "holds another model",
     }
     for change, message in refused.items():
@@ -98,11 +99,22 @@ def test_what_cannot_be_a_branch_is_refused_and_leaves_no_folder(new_run, model_
         branch.attempt(stop_at=9).attempt("run.branch_step=4")
 
 
+def test_a_branch_from_a_damaged_checkpoint_can_take_another(new_run):
+    parent, branch = new_run("parent").attempt(), new_run("branch", "run.branch_from=parent")
+    flip(parent.path / "checkpoints/step-00000008/rank-00000.safetensors", -9)
+    with pytest.raises(InputError, match="damaged"):
+        branch.attempt("run.branch_step=8")
+    assert branch.attempt("run.branch_step=4").column("loss") == parent.column("loss")[4:]
+
+
 def test_skipped_batches_are_passed_over_and_the_later_ones_move_up(new_run):
     digests = new_run("parent", "train.steps=15").attempt().column("batch_digest")
     run = new_run("run", "data.skip_steps=3,7-8").attempt(stop_at=2).attempt(die_at=7).attempt()
     assert run.column("batch_digest") == digests[:2] + digests[3:6] + digests[8:]
     assert replay_batch(RunFolder(run.path), 6).batch_number == 9
+    assert run.events("skip")[1].startswith("Step 6 passes over the batches numbered 7-8")
+    run.attempt("data.skip_steps=", "train.steps=13").attempt("data.skip_steps=3,7-8,17", "train.steps=14")
+    assert replay_batch(RunFolder(run.path), 14).batch_number == 18
 
 
 @pytest.mark.parametrize("how", ["run.branch_from=parent", "data.allow_change=true"])

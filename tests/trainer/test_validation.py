@@ -1,8 +1,10 @@
 """Validation equals transformers' loss on every layout, and training cannot tell that it ran."""
 
 import math
+import os
 import time
 from contextlib import contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -166,6 +168,15 @@ def test_each_source_has_its_own_loss_beside_the_mean(new_run, held_out, tmp_pat
     own = {str(path): loss_of_the_exported_model(run, path) for path in (held_out, other)}
     assert validations(run, "val_loss_by_source")[2] == pytest.approx(own, rel=1e-5)
     assert validations(run)[2] == pytest.approx(np.average(list(own.values()), weights=[SAMPLES, 5]), rel=1e-5)
+
+
+def test_a_source_keeps_its_name_and_one_without_a_sample_is_named(new_run, held_out, tmp_path):
+    typed, other = os.path.relpath(held_out), save_tokens(tmp_path / "other.npy", 99)
+    run = new_run("train.validation_samples=2", validates=False)
+    run.attempt(f"data.validation={typed}:9,{other}:1")
+    run.attempt(f"data.validation={Path(typed).absolute()}:9,{other}:1", "train.steps=3")
+    assert [list(validations(run, "val_loss_by_source")[step]) for step in (2, 3)] == [[typed]] * 2
+    assert f"No sample of {other} is validated" in run.events("validation")[1]
 
 
 def test_a_finished_run_says_that_it_cannot_be_validated(new_run, held_out, capsys):

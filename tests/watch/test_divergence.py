@@ -53,6 +53,16 @@ def test_a_slow_climb_is_named_across_restarts_and_a_checkpoint_before_it_is_spa
     assert len(run.saved_steps()) <= 1 + MOST_SPARED
 
 
+@pytest.mark.parametrize("change", ["run.dir=branch", "train.global_batch=4", "data.seq_len=16"])
+def test_a_blow_up_right_after_a_branch_or_a_change_is_named_and_can_be_undone(new_run, pool, change):
+    run = new_run("optimizer.lr=3e-3 optimizer.schedule=constant checkpoint.every=2 checkpoint.keep=1 train.steps=64")
+    run.attempt(stop_at=40)
+    if change == "run.dir=branch":
+        run, change = Run(pool, run.path.with_name("branch"), *run.settings), f"run.branch_from={run.path}"
+    run.attempt(change, "optimizer.lr=1", "data.allow_change=true")
+    assert (40 < named(run)[0] <= 55, run.saved_steps()[0]) == (True, 40)
+
+
 RECIPES = [
     "optimizer.lr=3e-3",
     "optimizer.lr=1e-2 optimizer.warmup_steps=100 optimizer.schedule=wsd",

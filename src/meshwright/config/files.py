@@ -91,3 +91,8 @@ def locate_folder(source: str, patterns: Sequence[str]) -> Path:
             f"{source} is not a local folder, and the Hugging Face hub did not serve it ({reason}). "
             "Check the name, log in with `hf auth login` if the model is gated, or give a folder."
         ) from error
+
+
+def absolute(path: str) -> str:
+    """As run.toml has it."""
+    return str(Path(path).expanduser().absolute())

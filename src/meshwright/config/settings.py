@@ -233,6 +233,8 @@ class RunConfig(Section):
     def replace(self, **sections: Mapping[str, Any]) -> Self:
         """A copy with some keys changed: `config.replace(layout={"tp": 2})`."""
         current = self.model_dump()
+        if sections.get("run", {}).get("branch_from", self.run.branch_from) != self.run.branch_from:
+            current["run"]["branch_step"] = None
         return type(self)(**current | {name: {**current.get(name, {}), **keys} for name, keys in sections.items()})
 
     def to_toml(self) -> str:

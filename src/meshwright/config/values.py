@@ -45,7 +45,7 @@ def _whole_number(value: Any) -> Any:
 
 def _items(value: Any) -> Any:
     if isinstance(value, str):
-        inside = value.strip("[]() ").removesuffix(",")
+        inside = re.sub(r"(?s)^[\[(](.*)[\])]$", r"\1", value.strip()).strip().removesuffix(",")
         return [item.strip(" '\"") for item in inside.split(",")] if inside else []
     return [value] if isinstance(value, int) else value
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from meshwright.config.files import absolute
 from meshwright.data.prepare.cache import cache_root, locked
 from meshwright.data.prepare.prepared import JOURNAL, damaged, is_prepared, read_prepared
 from meshwright.data.prepare.preparing import Preparation
@@ -39,8 +40,7 @@ class Corpus:
 
     @property
     def path(self) -> str:
-        """`source` as run.toml has it."""
-        return str(Path(self.source).expanduser().absolute())
+        return absolute(self.source)
 
     @property
     def tokens(self) -> int:

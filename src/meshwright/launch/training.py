@@ -18,7 +18,7 @@ from meshwright.retries import retried, storage_trouble_goes_to
 from meshwright.runlog.dashboards.sink import check_sinks
 from meshwright.runlog.events import last_word
 from meshwright.runlog.folder import TRIAL_FOLDER, RunFolder
-from meshwright.trainer.admission import has_work_left
+from meshwright.trainer.admission import admit
 from meshwright.trainer.callback import RankContext
 from meshwright.trainer.compatibility import check_checkpoint
 from meshwright.trainer.job import Job, resolve_job, run_dir_of
@@ -81,6 +81,7 @@ class _Owner:
             ranks.run(partial(run_loop, job, folder.token))
 
     def _hold(self, only_if_used: bool = False) -> str | None:
+        """Takes the lock unless this job has it already, and returns its token."""
         if not self.folder.token and (self.folder.check_usable() or not only_if_used):
             self._claim.enter_context(self.folder.claimed())
         self.folder.check_owner()
@@ -89,11 +90,16 @@ class _Owner:
     def _admit(self, job: Job, saved: Saved | None) -> bool:
         if parent := saved if saved and saved.folder.path != self.folder.path else None:
             check_checkpoint(job, parent.manifest, parent.path)
+            if parent.step == job.config.train.steps:
+                raise InputError(
+                    f"A branch from step {parent.step} would have no step to train. "
+                    "Give an earlier run.branch_step, or raise train.steps."
+                )
         self._hold()
         if parent:
             begin_branch(job.config, self.folder, parent)
             saved = Saved(self.folder.checkpoints.folder(parent.step), parent.manifest)
-        return retried(has_work_left)(job, self.folder, saved)
+        return retried(admit)(job, self.folder, saved)
 
     def newest_checkpoint(self) -> int:
         with suppress(OSError, MeshwrightError):
@@ -104,7 +110,7 @@ class _Owner:
         """The console gets it in any case, so a folder that cannot take it is no further error."""
         folder = self.folder
         with suppress(OSError, MeshwrightError), ExitStack() as stack:
-            if failure.kind == "folder lost" or (failure.kind == "bad input" and not self._was_to_go_on()):
+            if failure.kind == "folder lost" or (failure.kind == "bad input" and not self._awaits_this_attempt()):
                 return
             if not folder.token:
                 stack.enter_context(folder.claimed())
@@ -114,7 +120,7 @@ class _Owner:
             details = {"ended_attempt": True, "would_recur": failure.would_recur, "gave_up": failure.gave_up}
             folder.log_event(failure.event_kind, "error", failure.message, failure.step, show=False, **details)
 
-    def _was_to_go_on(self) -> bool:
+    def _awaits_this_attempt(self) -> bool:
         """Then a refusal is what ends the run. Otherwise it is a mistaken command, which changes nothing."""
         last = last_word(self.folder.read_events()) if self.folder.token else None
         is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"

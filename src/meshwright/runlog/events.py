@@ -64,9 +64,15 @@ def kept(events: Sequence[Event]) -> list[Event]:
     """Without those of steps that a later attempt has undone."""
     remaining, restarted_at = [], math.inf
     for event in reversed(events):
-        remaining += [event] * (event.step <= restarted_at)
+        # What befell a checkpoint is not undone.
+        remaining += [event] * (event.step <= restarted_at or event.kind.startswith("checkpoint_"))
         restarted_at = min(restarted_at, event.step) if event.kind == "start" else restarted_at
     return remaining[::-1]
+
+
+def curve_begins_after(events: Sequence[Event]) -> int:
+    """The step of the last change across which losses do not compare."""
+    return change.step if (change := latest(events, "data_changed", "model_changed")) else 0
 
 
 def open_divergence(events: Sequence[Event]) -> Event | None:

@@ -1,5 +1,6 @@
 """A run's folder: what lies where, and the right to write it."""
 
+import itertools
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +13,7 @@ from meshwright.errors import InputError
 from meshwright.notices import tell
 from meshwright.retries import retried
 from meshwright.runlog import lock
-from meshwright.runlog.events import Event, read_events
+from meshwright.runlog.events import Event, latest, read_events
 from meshwright.runlog.log_file import LogFile
 from meshwright.storage import STAGING
 from meshwright.watch.finding import Severity
@@ -30,6 +31,8 @@ class RunFolder:
         self.settings = path / "run.toml"
         self.model = path / "model"
         self.metrics = LogFile(path / "metrics.jsonl", self._check_token)
+        self.inherited = LogFile(path / "parent-metrics.jsonl")
+        """Of a branch: its parent's last lines before it began."""
         self.events = LogFile(path / "events.jsonl", lambda: self._check_token(or_released=True))
         self.checkpoints = CheckpointDir(path / "checkpoints")
         self.lock = lock.RunLock(path / lock.NAME)
@@ -49,7 +52,7 @@ class RunFolder:
 
     def has_model(self) -> bool:
         """A replacement that was cut short leaves its staging folder."""
-        return self.model.exists() and not (self.model / STAGING).exists()
+        return any(self.model.glob("model*.safetensors")) and not (self.model / STAGING).exists()
 
     def carried(self, fingerprint: str) -> Path:
         return self.path / "carried" / fingerprint
@@ -74,7 +77,9 @@ class RunFolder:
 
     @retried
     def stored_settings(self) -> dict[str, Any]:
-        """Those of the last attempt that had steps to train."""
+        """Those of the last attempt. The user may have edited run.toml since, but an earlier release has no other."""
+        if (start := latest(self.read_events(), "start")) and "settings" in start.details:
+            return dict(start.details["settings"])
         return read_toml(self.settings) if self.settings.exists() else {}
 
     @retried
@@ -121,6 +126,10 @@ class RunFolder:
     @retried
     def read_events(self) -> list[Event]:
         return list(read_events(self.events.records()))
+
+    def lineage(self) -> Iterator[dict[str, Any]]:
+        """The metrics, after those that it has of its ancestors."""
+        return itertools.chain(self.inherited.records(), self.metrics.records())
 
     @retried
     def last_step(self) -> int:

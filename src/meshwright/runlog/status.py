@@ -19,7 +19,9 @@ _QUIET_S, _QUIET_STEPS = 60.0, 10
 # Loading, compiling and writing the model.
 _QUIET_OUTSIDE_STEPS_S = 30 * 60.0
 # What settles a warning, if anything does. All but these are about one attempt, and the next one settles them.
-_SETTLED_BY = {"divergence": "recovery", "spike": None, "checkpoint_damaged": None, "checkpoint_failed": "checkpoint"}
+_SETTLED_BY = {"divergence": "recovery", "spike": None, "checkpoint_failed": "checkpoint"} | dict.fromkeys(
+    ("checkpoint_damaged", "checkpoint_missing")
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ def read_status(folder: RunFolder) -> Status:
     events, lines = folder.read_events(), folder.metrics.tail()
     step = max((line["step"] for line in lines), default=start.step if (start := latest(events, "start")) else 0)
     steps = folder.stored_settings().get("train", {}).get("steps")
+    steps = steps if isinstance(steps, int) else None
     state, reason = _state(folder, events, lines, silent_s, has_steps_left=step != steps)
     recent_s = [line["step_time_s"] for line in lines[-RECENT_STEPS:]]
     saved_at = {event.step: event.time for event in events if event.kind in ("checkpoint", "branch")}

@@ -23,11 +23,18 @@ from meshwright.trainer.compatibility import (
 from meshwright.trainer.job import Job
 from meshwright.trainer.past import Saved
 
-# With no step to train, these may differ: the first two are resolved for each machine.
-_IDLE = ("train.compile", "train.one_pass_update", "train.cuda_graphs", "train.deterministic")
+# They choose kernels, and a finished run may be looked at from another kind of machine.
+_OF_THE_MACHINE = ("train.compile", "train.one_pass_update", "train.cuda_graphs", "train.deterministic")
 _IDENTITY = ("model.source", "model.factory", "data.train")
-_PATHS = (*_IDENTITY, "model.init", "data.tokenizer")
-_DATA_FORM = ("data.seq_len", "data.text_field", "data.document_mask", "data.end_id")
+_INPUTS = (
+    *_IDENTITY,
+    "model.init",
+    "data.tokenizer",
+    "data.seq_len",
+    "data.text_field",
+    "data.document_mask",
+    "data.end_id",
+)
 
 
 def inputs_of(job: Job) -> dict[str, Any]:
@@ -41,10 +48,13 @@ def _digest(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-def has_work_left(job: Job, folder: RunFolder, saved: Saved | None) -> bool:
-    """Refuses a job that would misread or overwrite what is in the folder. It reads no shards, and writes nothing."""
+def admit(job: Job, folder: RunFolder, saved: Saved | None) -> bool:
+    """Refuses a job that would misread or overwrite what is in the folder, and returns whether it has work to do.
+
+    It reads no shards, and writes nothing.
+    """
     events, steps, logged = folder.read_events(), job.config.train.steps, folder.last_step()
-    finished_at = finish.step if (finish := latest(events, "finish")) and folder.model.exists() else 0
+    finished_at = finish.step if (finish := latest(events, "finish")) and folder.has_model() else 0
     if finished_at > steps:
         raise InputError(
             f"{folder.model} is from step {finished_at}, and would be replaced by an earlier one. "
@@ -56,29 +66,33 @@ def has_work_left(job: Job, folder: RunFolder, saved: Saved | None) -> bool:
     elif folder.checkpoints.steps():
         # The ranks say what is wrong with each.
         return True
+    stored = folder.stored_settings()
+    differing = {key: change for key, change in settings_differences(job, stored).items() if key != "run.dir"}
     if saved and saved.step == steps:
         changes = data_differences(job, saved.manifest.state) | model_differences(job, saved.manifest, saved.path)
-        _refuse_idle_changes(job, folder, changes | training_differences(job, saved.settings))
-        asked = set(sinks_asked_for(job.config.run))
-        has_new_sink = any(folder.stored_settings().get("run", {}).get(name) in (None, False) for name in asked)
-        return (
-            has_new_sink
-            or finished_at < steps
-            or logged > steps
-            or not folder.has_model()
-            or _nothing_to_do(job, folder)
-        )
-    if folder.has_model() and finished_at >= max(logged, 1) and (finished_at == steps or not saved):
-        changes = settings_differences(job, folder.stored_settings())
-        changes = {key: change for key, change in changes.items() if key in (*_PATHS, *_DATA_FORM)}
-        changes |= training_differences(job, folder.stored_settings())
-        _refuse_idle_changes(job, folder, changes or _changed_inputs(job, events), can_extend=bool(saved))
-        return _nothing_to_do(job, folder)
-    if not saved:
-        _check_may_begin_again(job, folder, events, logged)
-    if logged:
-        _check_restart(job, events)
-    return True
+        changes |= training_differences(job, saved.settings)
+        _refuse_idle(folder, changes, "no step is left to use them. Raise train.steps, or")
+        has_new_sink = any(f"run.{name}" in differing for name in sinks_asked_for(job.config.run))
+        if has_new_sink or finished_at < steps or logged > steps:
+            return True
+    elif finished_at >= max(logged, 1):
+        # The last steps were not saved.
+        changes = {key: change for key, change in differing.items() if key in _INPUTS}
+        changes |= training_differences(job, stored | {"train": stored.get("train", {}) | {"steps": finished_at}})
+        changes = changes or _changed_inputs(job, events)
+        if saved and _matter(changes):
+            return True
+        _refuse_idle(folder, changes, "no checkpoint to go on from. To use them,")
+    else:
+        if not saved:
+            _check_may_begin_again(job, folder, events, differing if logged else {})
+        if logged:
+            _check_restart(job, events)
+        return True
+    tell(f"The run in {folder.path} has finished, so nothing is done.")
+    if differing:
+        tell(f"warning: No step is left, so these settings have no effect ({describe(differing)}).")
+    return False
 
 
 def _check_is_own(saved: Saved, folder: RunFolder, events: Sequence[Event], logged: int) -> None:
@@ -98,34 +112,25 @@ def _check_is_own(saved: Saved, folder: RunFolder, events: Sequence[Event], logg
         )
 
 
-def _refuse_idle_changes(job: Job, folder: RunFolder, changes: Changes, can_extend: bool = True) -> None:
-    if changes := {key: change for key, change in changes.items() if key not in _IDLE}:
-        reason = (
-            "no step is left to use them. Raise train.steps, or"
-            if can_extend
-            else "no checkpoint to go on from. To use them,"
-        )
+def _matter(changes: Changes) -> Changes:
+    return {key: change for key, change in changes.items() if key not in _OF_THE_MACHINE}
+
+
+def _refuse_idle(folder: RunFolder, changes: Changes, reason: str) -> None:
+    if changes := _matter(changes):
         raise InputError(
             f"run.dir={folder.path} holds a finished run with other settings ({describe(changes)}), and {reason} "
             "choose another run.dir."
         )
 
 
-def _nothing_to_do(job: Job, folder: RunFolder) -> bool:
-    tell(f"The run in {folder.path} has finished, so nothing is done.")
-    if changes := settings_differences(job, folder.stored_settings()):
-        tell(f"warning: No step is left, so these settings have no effect ({describe(changes)}).")
-    return False
-
-
-def _check_may_begin_again(job: Job, folder: RunFolder, events: Sequence[Event], logged: int) -> None:
-    if latest(events, "finish", "checkpoint", "branch") or (folder.model.exists() and logged != job.config.train.steps):
+def _check_may_begin_again(job: Job, folder: RunFolder, events: Sequence[Event], differing: Changes) -> None:
+    if latest(events, "checkpoint", "branch") or (folder.has_model() and folder.last_step() != job.config.train.steps):
         raise InputError(
             f"The run in {folder.path} has come some way, and {folder.checkpoints.path} now has none to go on from. "
             "Put the checkpoints back, or choose another run.dir to begin again."
         )
-    changes = settings_differences(job, folder.stored_settings()) if logged else {}
-    if changes := {key: change for key, change in changes.items() if key in _IDENTITY}:
+    if changes := {key: change for key, change in differing.items() if key in _IDENTITY}:
         raise InputError(f"run.dir={folder.path} holds another run ({describe(changes)}). Choose another run.dir.")
 
 

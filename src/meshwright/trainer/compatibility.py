@@ -63,7 +63,7 @@ def data_state(job: Job, stream: Stream, step: int) -> DataState:
         document_mask=job.config.data.document_mask,
         end_id=job.mask_at,
         places=stream.samples.places_at(position),
-        skipped=stream.batch_number(step) - step,
+        skipped=stream.skipped_by(step),
     )
 
 
@@ -155,12 +155,13 @@ def _check_origin(job: Job, state: RunState, folder: Path) -> None:
 
 
 def _check_skips(job: Job, state: RunState, folder: Path) -> None:
-    done = state.step + state.data.skipped
-    earlier = list(map(step_range, state.settings["data"].get("skip_steps", ())))
+    earlier = [range(first, last + 1) for first, last in state.data.skipped]
+    done = state.step + sum(map(len, earlier))
     for skip in map(step_range, job.config.data.skip_steps):
         for number in range(skip.start, min(skip.stop, done + 1)):
             if not any(number in each for each in earlier):
                 raise InputError(
-                    f"data.skip_steps has {number}, and {folder} has already trained on that batch. To undo it, "
+                    f"data.skip_steps has {number}, and {folder} has already trained on the batch of that number, "
+                    "which `meshwright batch` gives for each step. To undo it, "
                     "branch from an earlier checkpoint, with run.branch_from, run.branch_step and a new run.dir."
                 )

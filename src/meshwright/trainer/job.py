@@ -9,7 +9,7 @@ from typing import Any
 from meshwright.cluster.hardware import Cluster
 from meshwright.cluster.presets import CLUSTERS
 from meshwright.config.data_sources import with_paths
-from meshwright.config.files import is_hub_name
+from meshwright.config.files import absolute, is_hub_name
 from meshwright.config.settings import Precision, RunConfig
 from meshwright.data.corpus import Corpus
 from meshwright.data.sample.mixture import Mixture
@@ -29,7 +29,7 @@ from meshwright.spec.model import ModelSpec
 from meshwright.trainer.compiling import Compiling, Decide, decide_compiling
 from meshwright.trainer.job_data import open_job_data
 from meshwright.trainer.job_model import JobWeights, describe_for_export, open_job_model, open_job_weights
-from meshwright.trainer.past import Saved, absolute
+from meshwright.trainer.past import Saved
 from meshwright.trainer.validation_plan import check_validation_settings, plan_validation
 
 _HOPELESS = 1.1
@@ -94,7 +94,7 @@ def run_dir_of(config: RunConfig) -> Path:
     if config.run.branch_from and not config.run.dir:
         raise InputError("run.branch_from needs a run.dir, a new folder for the branch.")
     name = Path(config.model.name).name.removesuffix(".json").replace(":", "-")
-    return Path(config.run.dir or f"runs/{name}").expanduser().absolute()
+    return Path(absolute(config.run.dir or f"runs/{name}"))
 
 
 def resolve_job(
@@ -108,6 +108,8 @@ def resolve_job(
     """The cheap checks come first, so that a wrong layout is refused before a download or a tokenization."""
     model, source = open_job_model(config.model, saved)
     config = config.replace(model=model.model_dump(), run={"dir": run_dir_of(config)})
+    if saved and not config.data.seq_len:
+        config = config.replace(data={"seq_len": saved.manifest.state.data.seq_len})
     check_data_is_named(config)
     precision = choose_precision(config.train.precision, cluster.device.type)
     folder = RunFolder(run_dir_of(config))

@@ -1,5 +1,6 @@
 """Before an attempt's first step, rank 0 puts the run's folder in order, and says what is trained and what changed."""
 
+import bisect
 import json
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -7,6 +8,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from meshwright.cluster.nominal import NOMINAL
+from meshwright.config.overrides import flatten
+from meshwright.config.settings import RunConfig
 from meshwright.config.values import step_range
 from meshwright.data.corpus import Corpus
 from meshwright.data.read.formats import note_on_repeats, origin_of
@@ -38,17 +41,15 @@ def open_attempt(job: Job, folder: RunFolder, start: Start) -> None:
         folder.log_event("checkpoint_missing", "warning", message, last.step)
     folder.checkpoints.clear_scratch()
     folder.metrics.cut(start.step)
-    _keep_records(job, folder, start)
-    announce_return(job, folder, events, max(0, steps_logged - start.step))
+    _keep_records(job, folder)
+    announce_return(job, folder, events, max(0, min(steps_logged, job.config.train.steps) - start.step))
     announce_job(job, folder, start)
     announce_changes(job, folder, start)
 
 
 @retried
-def _keep_records(job: Job, folder: RunFolder, start: Start) -> None:
-    # With no step left to train, the settings that made the model stay on record.
-    if start.step < job.config.train.steps or not folder.settings.exists():
-        replace_file(folder.settings, job.config.to_toml().encode())
+def _keep_records(job: Job, folder: RunFolder) -> None:
+    replace_file(folder.settings, job.config.to_toml().encode())
     _keep_for_export(job, folder)
     _keep_plan(job, folder)
 
@@ -108,7 +109,7 @@ def announce_job(job: Job, folder: RunFolder, start: Start) -> None:
         f"{config.train.precision}) for {config.train.steps:,} steps, {tokens:,} tokens.",
         **inputs_of(job),
         data=data_state(job, start.stream, start.step).model_dump(mode="json"),
-        settings=config.model_dump(mode="json", include={"data": True, "train": {"steps", "global_batch", "seed"}}),
+        settings=config.model_dump(mode="json"),
     )
     way = {
         "hand-tuned": "hand-tuned blocks",
@@ -173,13 +174,16 @@ def announce_changes(job: Job, folder: RunFolder, start: Start) -> None:
         message = f"Settings differ from the checkpoint's ({describe(changes)})."
         if "train.steps" in changes and job.config.optimizer.schedule != "constant":
             message += f" The learning rate follows the {job.config.optimizer.schedule} schedule for the new length."
-        folder.log_event("settings_changed", severity, message, changes=changes)
+        # What has gone back to its default was more likely left out than meant.
+        defaults = flatten(RunConfig().model_dump(mode="json"))
+        is_doubtful = any(new == defaults[key] for key, (_, new) in changes.items())
+        folder.log_event("settings_changed", "warning" if is_doubtful else severity, message, changes=changes)
 
 
 def _fate(samples: Samples) -> str:
     name, epoch = samples.corpus.source, samples.place.epoch
     if not samples.place.legs:
-        return f"{name} is new, and is read from its beginning."
+        return f"{name} is new or has other tokens, and is read from its beginning."
     if samples.place_after(1).epoch > epoch:
         return f"{name} has too few unseen samples left, and begins epoch {epoch + 2}."
     return f"{name} goes on with unseen samples."
@@ -225,7 +229,9 @@ def _skips(job: Job, start: Start) -> Iterator[Finding]:
         if step_range(text).start > last:
             yield Finding("skip", "warning", f"data.skip_steps has {text}, and the run ends before it.")
         elif step_range(text).stop - 1 > first:
-            yield Finding("skip", "info", f"The batches of step(s) {text} are passed over, and the later ones move up.")
+            ahead = range(start.step + 1, job.config.train.steps + 1)
+            step = ahead[bisect.bisect_left(ahead, step_range(text).start, key=start.stream.batch_number)]
+            yield Finding("skip", "info", f"Step {step} passes over the batches numbered {text}. Later ones move up.")
 
 
 def _doubts(job: Job, corpus: Corpus) -> Iterator[Finding]:

@@ -1,6 +1,8 @@
 """The checkpoint that a job goes on from, in its own folder or its parent's, and what that stands in for."""
 
+import json
 import shutil
+from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -8,12 +10,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from meshwright.checkpoint.manifest import DamagedCheckpoint, Manifest, read_manifest
-from meshwright.config.files import is_hub_name
+from meshwright.config.files import absolute, is_hub_name
 from meshwright.config.settings import RunConfig
 from meshwright.errors import InputError, StorageFault
 from meshwright.models.presets import PRESETS
+from meshwright.runlog.events import curve_begins_after, kept, latest
 from meshwright.runlog.folder import RunFolder
 from meshwright.storage import replace_file
+
+_INHERITED_LINES = 2000
 
 
 @dataclass(frozen=True)
@@ -44,10 +49,6 @@ class Saved:
         return is_same and name not in (*PRESETS, "bytes") and (is_hub_name(name) or not is_complete)
 
 
-def absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
-
-
 def newest_readable(folder: RunFolder) -> Path | None:
     """Its manifest is. The ranks find out about the shards."""
     fault = None
@@ -65,14 +66,15 @@ def newest_readable(folder: RunFolder) -> Path | None:
 def find_past(config: RunConfig, folder: RunFolder, pins: ExitStack) -> tuple[str | None, dict[str, Any]]:
     """The checkpoint's path, and the resolved settings of a branch. A parent's is pinned until `pins` closes."""
     run, keys = config.run, ("branch_from", "branch_step")
-    if run.branch_from and not (folder.checkpoints.steps() or folder.last_step() or folder.model.exists()):
-        parent = RunFolder(Path(absolute(run.branch_from)))
-        step = _pin_parent(parent, run.branch_step, pins)
-        return str(parent.checkpoints.folder(step)), {"branch_from": str(parent.path), "branch_step": step}
     branch = {key: folder.stored_settings().get("run", {}).get(key) for key in keys}
+    if run.branch_from and not (folder.checkpoints.steps() or folder.last_step() or folder.model.exists()):
+        return _choose_parent(run.branch_from, run.branch_step, pins)
     if run.branch_from and not (
         _is_same_run(run.branch_from, branch["branch_from"]) and run.branch_step in (None, branch["branch_step"])
     ):
+        if branch["branch_from"] and not latest(folder.read_events(), "branch"):
+            # The ranks could not load what it took, so the branch has not begun.
+            return _choose_parent(run.branch_from, run.branch_step, pins)
         origin = "from the beginning" if not branch["branch_from"] else "from step {1} of {0}".format(*branch.values())
         raise InputError(
             f"run.dir={folder.path} already holds a run, {origin}. Give the branch a new run.dir, or leave "
@@ -88,19 +90,24 @@ def _is_same_run(given: str, recorded: str | None) -> bool:
     return path.resolve() == earlier.resolve() or (path.name == earlier.name and not earlier.exists())
 
 
-def _pin_parent(parent: RunFolder, step: int | None, pins: ExitStack) -> int:
+def _choose_parent(path: str, step: int | None, pins: ExitStack) -> tuple[str, dict[str, Any]]:
+    parent = RunFolder(Path(absolute(path)))
     while True:
         chosen = parent.steps_to_try(step)[0]
         pins.enter_context(parent.checkpoints.pinned(chosen))
         # The parent may be training, and have pruned it just now.
-        if parent.checkpoints.folder(chosen).exists():
-            return chosen
+        if chosen in parent.checkpoints.steps():
+            return str(parent.checkpoints.folder(chosen)), {"branch_from": str(parent.path), "branch_step": chosen}
 
 
 def begin_branch(config: RunConfig, folder: RunFolder, saved: Saved) -> None:
     """From here on the branch needs nothing of its parent. The checkpoint comes last, and so marks the rest as done."""
+    folder.checkpoints.prune(keep=0)
     replace_file(folder.settings, config.to_toml().encode())
-    for kept in ("tokenizers", "carried"):
+    since = curve_begins_after([event for event in kept(saved.folder.read_events()) if event.step < saved.step])
+    lines = deque((line for line in saved.folder.lineage() if since < line["step"] <= saved.step), _INHERITED_LINES)
+    replace_file(folder.inherited.path, "".join(f"{json.dumps(line)}\n" for line in lines).encode())
+    for name in ("tokenizers", "carried"):
         with suppress(FileNotFoundError):
-            shutil.copytree(saved.folder.path / kept, folder.path / kept, dirs_exist_ok=True)
+            shutil.copytree(saved.folder.path / name, folder.path / name, dirs_exist_ok=True)
     folder.checkpoints.adopt(saved.path)

@@ -68,7 +68,8 @@ def replay_batch(folder: RunFolder, step: int) -> Replayed:
     found = f"{digest(rows, 0):016x}"
     if (state and state.fingerprint != mixture.fingerprint) or (is_done and line["batch_digest"] != found):
         names = ", ".join(source.corpus.source for source in mixture.sources)
-        raise InputError(f"{names} no longer holds the tokens that it had for step {step}. Put the data back.")
+        doubt = "" if state else " Or its settings have changed since: the release that trained it kept no record."
+        raise InputError(f"{names} no longer holds the tokens that it had for step {step}. Put the data back.{doubt}")
     samples = {}
     for index, own in mixture.locate(positions).items():
         source = mixture.sources[index]

@@ -3,16 +3,20 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
+from meshwright.config.files import absolute
+from meshwright.data.corpus import Corpus
 from meshwright.data.sample.mixture import Mixture
 from meshwright.data.sample.samples import Samples
 from meshwright.ops.device import to_device
 from meshwright.parallel.block import MicroBatch
 from meshwright.parallel.vocabulary import IGNORED
+from meshwright.retries import retried
+from meshwright.runlog.folder import RunFolder
 from meshwright.trainer.batch import cut_micro_batches
 from meshwright.trainer.callback import Attempt, LoopCallback
 from meshwright.trainer.validation_plan import plan_validation
@@ -24,13 +28,28 @@ GRACE_S = 10.0
 _LARGEST_LOSS = 700
 
 
+@retried
+def _names_in(folder: RunFolder) -> set[str]:
+    return {name for line in folder.lineage() for name in line.get("val_loss_by_source", ())}
+
+
+def _name_of(corpus: Corpus, earlier: Collection[str]) -> str:
+    """Its path as it was first typed. run.toml has made it absolute since, and its curve is to go on."""
+    return min((name for name in earlier if absolute(name) == corpus.path), default=corpus.source)
+
+
 class Validator(LoopCallback):
     def __init__(self, run: Attempt, samples: Mixture) -> None:
-        self._job, self._samples, self._mesh, self._trainer = run.job, samples, run.mesh, run.trainer
+        self._job, self._mesh, self._trainer = run.job, run.mesh, run.trainer
         self._watchdog, self._folder = run.context.watchdog, run.folder
         self.plan = plan_validation(run.job.config, samples.per_epoch)
+        self._counts = dict(zip(samples.sources, samples.counts(self.plan.samples), strict=True))
+        earlier = _names_in(self._folder) if self._mesh.rank == 0 else set()
+        self._names = {source: _name_of(source.corpus, earlier) for source in samples.sources}
         if run.step < self.plan.last_step:
             self._tell("info", str(self.plan))
+            for name in (self._names[source] for source, count in self._counts.items() if not count):
+                self._tell("warning", f"No sample of {name} is validated. Raise train.validation_samples.")
         elif self._mesh.rank == 0 and not any("val_loss" in line for line in self._folder.metrics.records()):
             self._tell("warning", "No step is left to train, so nothing is validated. Raise train.steps.")
 
@@ -41,8 +60,7 @@ class Validator(LoopCallback):
 
     def measure(self, step: int, wants_stop: Callable[[], bool]) -> dict[str, Any]:
         """What to add to the step's metrics. It goes a global batch at a time, so it needs no more memory than that."""
-        began, batch = time.perf_counter(), self._job.config.train.global_batch
-        counts = dict(zip(self._samples.sources, self._samples.counts(self.plan.samples), strict=True))
+        began, batch, counts = time.perf_counter(), self._job.config.train.global_batch, self._counts
         rounds = [
             (source, range(count)[at : at + batch]) for source, count in counts.items() for at in range(0, count, batch)
         ]
@@ -63,7 +81,7 @@ class Validator(LoopCallback):
         if not loss < _LARGEST_LOSS:
             self._tell("warning", f"The validation loss of step {step} is {loss:.4g}. Lower optimizer.lr.")
             return spent
-        by_source = {source.corpus.source: total / counts[source] for source, total in sums.items()}
+        by_source = {self._names[source]: total / counts[source] for source, total in sums.items()}
         return {"val_loss": loss, "val_perplexity": math.exp(loss), "val_loss_by_source": by_source} | spent
 
     def _round(self, source: Samples, positions: range, is_late: bool) -> list[float]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from meshwright.checkpoint.manifest import RunState
 from meshwright.retries import retried
-from meshwright.runlog.events import Event, kept
+from meshwright.runlog.events import curve_begins_after, kept, open_divergence
 from meshwright.trainer.callback import Attempt, LoopCallback
 from meshwright.trainer.compatibility import training_differences
 from meshwright.trainer.resume import Start
@@ -29,8 +29,6 @@ from meshwright.watch.verdict import give_verdict
 # The first step compiles, and a step's timings reach rank 0 with the next step's reports.
 _UNTIMED_STEPS = 1
 STEPS_TO_VERDICT = _UNTIMED_STEPS + WINDOW + 1
-
-
 MOST_SPARED = 3
 
 
@@ -38,11 +36,6 @@ class _Trouble(NamedTuple):
     began: int
     noticed: float
     is_divergence: bool
-
-
-def _begins_a_new_curve(event: Event) -> bool:
-    """Losses before and after it do not compare."""
-    return event.kind in ("data_changed", "model_changed") or "train.global_batch" in event.details.get("changes", ())
 
 
 class Watchers(LoopCallback):
@@ -143,23 +136,25 @@ class Watchers(LoopCallback):
             for event in events
             if event.kind in ("spike", "divergence")
         ]
-        changes = training_differences(self._job, start.saved.settings)
-        if start.data_changes or start.model_changes or "train.global_batch" in changes:
+        if start.data_changes or start.model_changes:
             return [], {}
-        since = max((event.step for event in events if _begins_a_new_curve(event)), default=0)
+        # Another batch size leaves the loss as it is, and changes its noise and the gradient's norm.
+        changes, since = training_differences(self._job, start.saved.settings), curve_begins_after(events)
+        resized = [event.step for event in events if "train.global_batch" in event.details.get("changes", ())]
+        steady_since = start.step if "train.global_batch" in changes else max([since, *resized])
         # With other settings, the redone steps are not meant to come out the same.
-        repeats = (
-            since < start.step and not changes and not training_differences(self._job, self._folder.stored_settings())
-        )
+        repeats = steady_since < start.step and not changes
+        repeats = repeats and not training_differences(self._job, self._folder.stored_settings())
         history: deque[Mapping[str, Any]] = deque(maxlen=curves.WINDOW)
         undone: dict[int, Mapping[str, Any]] = {}
         self._divergence = DivergenceWatcher()
-        for line in self._folder.metrics.records():
+        for line in self._folder.lineage():
             if since < line["step"] <= start.step:
-                history.append(line)
+                history.extend([line] * (line["step"] > steady_since))
                 self._divergence.see(line["step"], line["loss"])
             elif repeats and start.step < line["step"] < start.step + curves.WINDOW:
                 undone[line["step"]] = line
+        self._divergence.has_diverged = open_divergence(events) is not None
         return list(history), undone
 
     def _check_what_was_restored(self, saved: RunState, last_line: Mapping[str, Any] | None) -> None:

@@ -31,15 +31,21 @@ class Stamp(NamedTuple):
     size: int
     modified_ns: int
     changed_ns: int
+    inode: int
+    attributes: tuple[int, ...]
 
     @classmethod
     def of(cls, status: os.stat_result) -> "Stamp":
-        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        attributes = status.st_mode, status.st_uid, status.st_gid, status.st_nlink
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, attributes)
 
     @retried
     def check(self, path: Path) -> None:
         try:
-            if Stamp.of(path.stat()) != self:
+            now = Stamp.of(path.stat())
+            # chmod, chown and a backup's hard link also move the time of change.
+            is_explained = now.inode == self.inode and now.attributes != self.attributes
+            if now[:2] != self[:2] or (now.changed_ns != self.changed_ns and not is_explained):
                 raise DataChanged(f"{path} changed while in use.")
         except FileNotFoundError:
             raise DataChanged(f"{path} was removed while in use.") from None

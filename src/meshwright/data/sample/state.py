@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 
 _Natural = Annotated[int, Field(ge=0, lt=2**63)]
+Spans = tuple[tuple[_Natural, _Natural], ...]
 
 
 @dataclass(frozen=True)
@@ -45,5 +46,5 @@ class DataState(BaseModel):
     """Only with the mask, for without it the end token is like any other."""
     places: dict[str, Place] | None = None
     """Of each source, by its fingerprint. Versions 1 and 2 of the checkpoint have none."""
-    skipped: _Natural = 0
-    """The batches that were passed over."""
+    skipped: Spans = ()
+    """The first and the last number of each run of batches that was passed over."""

@@ -9,7 +9,11 @@ from typing import Self
 from meshwright.config.data_sources import Source
 from meshwright.config.values import step_range
 from meshwright.data.sample.mixture import Interleaving, Mixture
-from meshwright.data.sample.state import DataState, Leg, Place
+from meshwright.data.sample.state import DataState, Leg, Place, Spans
+
+
+def _count(spans: Spans) -> int:
+    return sum(last - first + 1 for first, last in spans)
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Stream:
     skip_steps: Sequence[str] = ()
     step: int = 0
     position: int = 0
-    skipped: int = 0
+    skipped: Spans = ()
 
     def resumed(self, step: int, state: DataState, places: dict[str, Place]) -> Self:
         is_same_mixture = (state.fingerprint, state.proportions) == (self.samples.fingerprint, self.samples.proportions)
@@ -31,15 +35,19 @@ class Stream:
 
     def batch_number(self, step: int) -> int:
         """The step that would train on that step's batch if none were ever passed over. data.skip_steps counts so."""
-        number, counted_to = step + self.skipped, self.step + self.skipped
+        return step + _count(self.skipped_by(step))
+
+    def skipped_by(self, step: int) -> Spans:
+        skipped, counted_to = self.skipped, self.step + _count(self.skipped)
+        number = step + _count(skipped)
         for skip in self._skips:
             ahead = range(max(skip.start, counted_to + 1), skip.stop)
             if ahead and ahead.start <= number:
-                number, counted_to = number + len(ahead), ahead[-1]
-        return number
+                skipped, number, counted_to = (*skipped, (ahead[0], ahead[-1])), number + len(ahead), ahead[-1]
+        return skipped
 
     def position_after(self, step: int) -> int:
-        return self.position + (self.batch_number(step) - self.step - self.skipped) * self.global_batch
+        return self.position + (self.batch_number(step) - self.step - _count(self.skipped)) * self.global_batch
 
     def positions(self, step: int) -> range:
         return range((end := self.position_after(step)) - self.global_batch, end)

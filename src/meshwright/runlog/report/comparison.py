@@ -1,7 +1,10 @@
 """Several runs side by side: their figures, and the settings in which they differ."""
 
+import tomllib
 from collections.abc import Mapping, Sequence
 
+from meshwright.config.overrides import flatten
+from meshwright.config.settings import RunConfig
 from meshwright.runlog.report.goodput import measure_goodput
 from meshwright.runlog.report.records import Run
 from meshwright.runlog.report.verdict import Verdict, judge_run
@@ -23,7 +26,9 @@ def compare(runs: Sequence[Run], names: Sequence[str]) -> tuple[Verdict, list[tu
         }
         for run, verdict in zip(runs, verdicts, strict=True)
     ]
-    settings = _rows([{key: value for key, value in run.settings.items() if key != "run.dir"} for run in runs])
+    # A run of an earlier release lacks the later settings, and had their defaults.
+    defaults = flatten(tomllib.loads(RunConfig().to_toml()))
+    settings = _rows([defaults | run.settings | {"run.dir": ""} for run in runs])
     differing = {key: cells for key, cells in settings.items() if any(cell != cells[0] for cell in cells)}
     findings = [
         finding._replace(message=f"{name}: {finding.message}")
