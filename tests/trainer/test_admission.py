@@ -150,7 +150,7 @@ def test_text_that_changes_is_noticed_although_its_tokens_are_in_the_cache(new_r
         new_run(f"data.train={text}").attempt(plant=Before(2, text.write_text, "The end."))
 
 
-@pytest.mark.parametrize("name", ["tokens.npy", "manifest.json", "run.toml", "events.jsonl", ".meshwright.lock"])
+@pytest.mark.parametrize("name", ["tokens.npy", "manifest.json", "metrics.jsonl", "events.jsonl", ".meshwright.lock"])
 def test_a_passing_storage_error_while_opening_is_retried_and_logged(new_run, name):
     run = new_run().attempt(stop_at=2)
     with failing(io, "open", 1, only=name), patch("builtins.open", lambda *args, **keys: io.open(*args, **keys)):  # noqa: UP020

@@ -44,8 +44,9 @@ class DivergenceWatcher:
             if level < self._best.level:
                 self._best = _Best(level, step, max(_LEAST_RISE, _LEAST_SHARE * level, _DEVIATIONS * self._noise()))
             turn = self._judge(step, level, min(recent))
-        elif loss > self._first[1] + _FAR_ABOVE_FIRST[0]:
-            self.rising_since = self._first[0]
+        # The median follows only five steps later, and a save may prune before then.
+        if loss > min(self._first[1], self._best.level + self._best.margin) + _FAR_ABOVE_FIRST[0]:
+            self.rising_since = self._last_good_step
         if is_last and len(recent) > 1 and not self.has_diverged:
             lowest = min(recent[1:][-_LAST_STEPS:])
             return self._judge(step, lowest, lowest) or turn
