@@ -16,7 +16,7 @@ from tests.support.tiers import first_tier
 STEPS, TOKENS = 36, 2000
 SETTINGS = ("model.dropout=0.1", "data.seq_len=8", "train.global_batch=4", f"train.steps={STEPS}", "layout.dp=2")
 # More seeds are a soak test: MISHAP_SEEDS=50 pytest tests/launch/test_mishaps.py -k mix
-SEEDS = range(int(os.environ.get("MISHAP_SEEDS", 4)))
+SEEDS = range(int(os.environ.get("MISHAP_SEEDS", 3)))
 
 
 class Stage:

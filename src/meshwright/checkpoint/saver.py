@@ -109,9 +109,8 @@ class Saver:
             when_ready()
             report = self._write(path).model_dump()
         except (OSError, StorageFault) as error:
-            report = f"rank {self._rank} could not write {path}: {getattr(error, 'strerror', None) or error}".rstrip(
-                "."
-            )
+            reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+            report = f"rank {self._rank} could not write {path}: {reason}"
         except FloatingPointError as error:
             report = f"on rank {self._rank}, {error}"
         finally:

@@ -19,9 +19,13 @@ _QUIET_S, _QUIET_STEPS = 60.0, 10
 # Loading, compiling and writing the model.
 _QUIET_OUTSIDE_STEPS_S = 30 * 60.0
 # What settles a warning, if anything does. All but these are about one attempt, and the next one settles them.
-_SETTLED_BY = {"divergence": "recovery", "spike": None, "checkpoint_failed": "checkpoint"} | dict.fromkeys(
-    ("checkpoint_damaged", "checkpoint_missing")
-)
+_SETTLED_BY = {
+    "divergence": "recovery",
+    "spike": None,
+    "checkpoint_damaged": None,
+    "checkpoint_missing": None,
+    "checkpoint_failed": "checkpoint",
+}
 
 
 @dataclass(frozen=True)

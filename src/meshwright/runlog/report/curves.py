@@ -71,11 +71,9 @@ def draw_curves(run: Run) -> str:
 
 def run_colours(count: int) -> list[str]:
     usual = [_LINE, _RESTART, _SAVE, _VALIDATION, "#b8402f", _MUTED]
-    return (
-        usual[:count]
-        if count <= len(usual)
-        else [to_hex(matplotlib.colormaps["turbo"](n / count)) for n in range(count)]
-    )
+    if count <= len(usual):
+        return usual[:count]
+    return [to_hex(matplotlib.colormaps["turbo"](n / count)) for n in range(count)]
 
 
 def draw_comparison(runs: Sequence[Run]) -> str:
@@ -127,9 +125,8 @@ def _plot(axes: Axes, run: Run, metric: str) -> None:
 
 def _marks(run: Run, kinds: tuple[str, ...]) -> list[float]:
     """No more than can be told apart."""
-    return list(
-        {event.step * 200 // max(run.step, 1): event.step for event in run.events if event.kind in kinds}.values()
-    )
+    steps = (event.step for event in run.events if event.kind in kinds)
+    return list({step * 200 // max(run.step, 1): step for step in steps}.values())
 
 
 def _dress(axes: Axes, metric: str) -> None:
