@@ -8,7 +8,7 @@ from meshwright import InputError
 from meshwright.models.export import Contents, write_weights
 from meshwright.models.pretrained import open_pretrained
 from meshwright.spec.layout import Layout
-from tests.support.cases import Case, assert_near_oracle, observe, random_steps
+from tests.support.cases import Case, assert_within_rounding, observe, random_steps
 from tests.support.zoo import TYPES, NotShrunk, save_small_model
 
 pytestmark = pytest.mark.slow
@@ -27,7 +27,7 @@ def outcome(pool, model_type, folder):
         weights = open_pretrained(folder, case.spec)
     except InputError as error:
         return f"{'refused' if f'model_type={model_type}' in str(error) else 'WRONG'}: {error}"
-    assert_near_oracle(observe(pool, case), case.expected())
+    assert_within_rounding(observe(pool, case), case)
 
     (out := folder / "export").mkdir()
     groups = weights.arrangement.trained

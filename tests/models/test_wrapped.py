@@ -8,7 +8,15 @@ from meshwright import InputError, RunConfig, plan
 from meshwright.planner.traffic import step_traffic
 from meshwright.spec.layout import Layout, check_layout
 from meshwright.spec.workload import Workload
-from tests.support.cases import END, Case, assert_near_oracle, document_steps, observe, random_steps
+from tests.support.cases import (
+    END,
+    Case,
+    assert_near_oracle,
+    assert_within_rounding,
+    document_steps,
+    observe,
+    random_steps,
+)
 from tests.support.tiers import first_tier
 from tests.support.zoo import save_small_model
 
@@ -36,7 +44,7 @@ def small(tmp_path_factory):
 def assert_exact(pool, case):
     """And that the planner counts each rank's bytes as its ledger does."""
     observed = observe(pool, case)
-    assert_near_oracle(observed, case.expected())
+    assert_within_rounding(observed, case)
     workload = Workload(case.spec, *reversed(case.steps[0][0][0].shape), "fp32")
     for rank, ledger in enumerate(observed.ledgers):
         counted = {}

@@ -48,7 +48,8 @@ def test_a_killed_run_continues_both_curves_with_each_step_once(settings, tmp_pa
 
     lines, curves = read_lines(run_dir / "metrics.jsonl"), tensorboard_curves(run_dir)
     assert "3 step(s) will be redone" in events(run_dir, "restart")[0]
-    assert curves.keys() == lines[-1].keys() - {"step", "batch_digest"}
+    by_source = {f"val_loss/{path}" for path in lines[-1].pop("val_loss_by_source")}
+    assert curves.keys() == lines[-1].keys() - {"step", "batch_digest"} | by_source
     for name in ("loss", "grad_norm", "lr", "val_loss", "val_perplexity"):
         expected = [(line["step"], line[name]) for line in lines if name in line]
         assert wandb_curve(run_dir, name) == expected

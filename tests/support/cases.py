@@ -1,5 +1,6 @@
 """Running a few steps on a layout, and putting what all ranks hold side by side with the oracle."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from meshwright.spec.params import whole_box
 from meshwright.spec.partition import even_share
 from meshwright.trainer.batch import Batch, cut_micro_batches
 from meshwright.trainer.step import Trainer
-from tests.support.oracle import train_reference
+from tests.support.oracle import load_model, train_reference
 
 # With the usual eps, Adam turns the rounding of a gradient near zero into a step of full size.
 OPTIMIZER = {"lr": 3e-3, "betas": (0.9, 0.95), "eps": 1e-3, "weight_decay": 0.1}
@@ -175,9 +176,29 @@ def assert_near_oracle(observed, expected, tolerance=1e-5):
     assert observed.grad_norms == pytest.approx(expected.grad_norms, rel=tolerance)
     for ours, theirs in ((observed.tensors["grad"], expected.grads), (observed.tensors["weight"], expected.weights)):
         assert ours.keys() <= theirs.keys()
-        least = torch.cat([tensor.flatten() for tensor in theirs.values()]).norm() / len(theirs)
         assert not any(expected.grads[name].any() for name in theirs.keys() - ours.keys())
-        errors = {
-            name: float((ours[name] - theirs[name]).norm() / theirs[name].norm().clamp(min=least)) for name in ours
-        }
-        assert {name: error for name, error in errors.items() if not error <= tolerance} == {}
+        assert {name: error for name, error in _errors(ours, theirs).items() if not error <= tolerance} == {}
+
+
+def assert_within_rounding(observed, case):
+    """To 1e-5, unless the oracle itself moves further when its weights change in their last bit.
+
+    On some processors a toy has a ReLU's input within rounding of zero, or an update that magnifies rounding.
+    """
+    expected = case.expected()
+    with suppress(AssertionError):
+        return assert_near_oracle(observed, expected)
+    moves = []
+    for seed in range(3):
+        module, random = load_model(case.source), torch.Generator().manual_seed(seed)
+        for parameter in module.parameters():
+            parameter.data *= 1 + 2**-23 * torch.randint(-1, 2, parameter.shape, generator=random)
+        nudged = case.expected(module)
+        moves += [abs(ours / theirs - 1) for ours, theirs in zip(nudged.grad_norms, expected.grad_norms, strict=True)]
+        moves += _errors(nudged.grads, expected.grads).values()
+    return assert_near_oracle(observed, expected, min(max(1e-5, 1.1 * max(moves)), 1e-3))
+
+
+def _errors(ours, theirs):
+    least = torch.cat([tensor.flatten() for tensor in theirs.values()]).norm() / len(theirs)
+    return {name: float((ours[name] - theirs[name]).norm() / theirs[name].norm().clamp(min=least)) for name in ours}
