@@ -105,6 +105,12 @@ def test_a_branch_from_a_damaged_checkpoint_can_take_another(new_run):
     with pytest.raises(InputError, match="damaged"):
         branch.attempt("run.branch_step=8")
     assert branch.attempt("run.branch_step=4").column("loss") == parent.column("loss")[4:]
+    for name in ("events.jsonl", "metrics.jsonl"):
+        (branch.path / name).unlink()
+    shutil.rmtree(branch.path / "model")
+    with pytest.raises(InputError, match="already holds a run"):
+        branch.attempt("run.branch_step=8")
+    assert branch.saved_steps() == [4, 8, 12]
 
 
 def test_skipped_batches_are_passed_over_and_the_later_ones_move_up(new_run):

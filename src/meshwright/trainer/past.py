@@ -14,7 +14,7 @@ from meshwright.config.files import absolute, is_hub_name
 from meshwright.config.settings import RunConfig
 from meshwright.errors import InputError, StorageFault
 from meshwright.models.presets import PRESETS
-from meshwright.runlog.events import curve_begins_after, kept, latest
+from meshwright.runlog.events import curve_begins_after, kept
 from meshwright.runlog.folder import RunFolder
 from meshwright.storage import replace_file
 
@@ -67,14 +67,11 @@ def find_past(config: RunConfig, folder: RunFolder, pins: ExitStack) -> tuple[st
     """The checkpoint's path, and the resolved settings of a branch. A parent's is pinned until `pins` closes."""
     run, keys = config.run, ("branch_from", "branch_step")
     branch = {key: folder.stored_settings().get("run", {}).get(key) for key in keys}
-    if run.branch_from and not (folder.checkpoints.steps() or folder.last_step() or folder.model.exists()):
+    is_same = _is_same_run(run.branch_from or "", branch["branch_from"])
+    is_same = is_same and run.branch_step in (None, branch["branch_step"])
+    if run.branch_from and not (is_same and folder.checkpoints.steps()) and not _has_work_of_its_own(folder):
         return _choose_parent(run.branch_from, run.branch_step, pins)
-    if run.branch_from and not (
-        _is_same_run(run.branch_from, branch["branch_from"]) and run.branch_step in (None, branch["branch_step"])
-    ):
-        if branch["branch_from"] and not latest(folder.read_events(), "branch"):
-            # The ranks could not load what it took, so the branch has not begun.
-            return _choose_parent(run.branch_from, run.branch_step, pins)
+    if run.branch_from and not is_same:
         origin = "from the beginning" if not branch["branch_from"] else "from step {1} of {0}".format(*branch.values())
         raise InputError(
             f"run.dir={folder.path} already holds a run, {origin}. Give the branch a new run.dir, or leave "
@@ -82,6 +79,12 @@ def find_past(config: RunConfig, folder: RunFolder, pins: ExitStack) -> tuple[st
         )
     path = newest_readable(folder)
     return str(path) if path else None, branch
+
+
+def _has_work_of_its_own(folder: RunFolder) -> bool:
+    """A branch that has only taken its parent's checkpoint, perhaps a damaged one, may still take another."""
+    taken = folder.stored_settings().get("run", {}).get("branch_step")
+    return bool({*folder.checkpoints.steps()} - {taken} or folder.last_step() or folder.model.exists())
 
 
 def _is_same_run(given: str, recorded: str | None) -> bool:
@@ -102,6 +105,8 @@ def _choose_parent(path: str, step: int | None, pins: ExitStack) -> tuple[str, d
 
 def begin_branch(config: RunConfig, folder: RunFolder, saved: Saved) -> None:
     """From here on the branch needs nothing of its parent. The checkpoint comes last, and so marks the rest as done."""
+    if _has_work_of_its_own(folder):
+        raise InputError(f"Another job has used run.dir={folder.path} while this one was starting. Choose another.")
     folder.checkpoints.prune(keep=0)
     replace_file(folder.settings, config.to_toml().encode())
     since = curve_begins_after([event for event in kept(saved.folder.read_events()) if event.step < saved.step])
