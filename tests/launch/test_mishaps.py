@@ -11,7 +11,6 @@ from meshwright.runlog.folder import RunFolder
 from tests.support.attempts import Run, events, numbers
 from tests.support.mishaps import CONSOLES, MISHAPS, NO_FLOCK, bad_console, striking
 from tests.support.program import MESHWRIGHT, Program, free_port, run, save_tokens, torchrun
-from tests.support.tiers import first_tier
 
 STEPS, TOKENS = 36, 2000
 SETTINGS = ("model.dropout=0.1", "data.seq_len=8", "train.global_batch=4", f"train.steps={STEPS}", "layout.dp=2")
@@ -92,7 +91,8 @@ def test_a_job_that_has_lost_its_folder_is_not_restarted(stage, launcher, mishap
     assert stage.run.exists() == (mishap == "takeover")
 
 
-@pytest.mark.parametrize("kind", first_tier(CONSOLES, every=4))
+@pytest.mark.parametrize("kind", CONSOLES)
+@pytest.mark.slow
 def test_a_bad_console_changes_no_status_and_a_hang_up_saves(stage, kind, uninterrupted):
     env, files = striking(stage.path, [(7, 0, "hang-up")]), bad_console(kind)
     stage.train("local", env, console=files[0])
