@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 import xxhash
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from meshwright.data.sample.state import DataState
+from meshwright.data.sample.state import DataState, Natural
 from meshwright.errors import InputError
 from meshwright.retries import retried
 
@@ -27,7 +27,6 @@ _NEEDED_SETTINGS: dict[str, dict[str, type]] = {
     "layout": {"tp": int, "cp": int, "pp": int, "dp": int},
 }
 
-_Natural = Annotated[int, Field(ge=0, lt=2**63)]
 _Positive = Annotated[int, Field(ge=1, lt=2**63)]
 
 
@@ -42,7 +41,7 @@ class _Record(BaseModel):
 class RandomState(_Record):
     """Sample order and dropout are functions of this seed and of the position and the step, so there is no more."""
 
-    seed: _Natural
+    seed: Natural
 
 
 class RunState(_Record):
@@ -90,13 +89,13 @@ class FileRecord(_Record):
 class BucketRecord(_Record):
     """Slices of parameters, row by row and end to end, cut into equal parts."""
 
-    slices: list[tuple[str, _Natural, _Positive, _Natural, _Positive]]
+    slices: list[tuple[str, Natural, _Positive, Natural, _Positive]]
     """Name, first row, end row, first column, end column."""
     part_size: _Positive
 
 
 class GroupRecord(_Record):
-    files: list[_Natural]
+    files: list[Natural]
     """Part i of each of the buckets lies in the manifest's file `files[i]`."""
     buckets: list[BucketRecord]
 

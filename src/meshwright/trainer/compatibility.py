@@ -20,6 +20,7 @@ from meshwright.trainer.job import Job
 
 Changes = dict[str, tuple[Any, Any]]
 """By dotted key, the old value and the new."""
+DEFAULTS = flatten(RunConfig().model_dump(mode="json"))
 _MOST_SHOWN = 5
 
 
@@ -38,7 +39,7 @@ def settings_differences(job: Job, stored: Mapping[str, Any]) -> Changes:
     """What was stored before a setting existed had its default, or what the run has since resolved it to."""
     new = job.config.model_dump(mode="json")
     resolved = {f"train.{key}": value for key, value in job.compiling.settings.items()}
-    return differences(flatten(RunConfig().model_dump(mode="json")) | resolved | flatten(stored), flatten(new))
+    return differences(DEFAULTS | resolved | flatten(stored), flatten(new))
 
 
 def training_differences(job: Job, stored: Mapping[str, Any]) -> Changes:

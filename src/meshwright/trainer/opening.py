@@ -8,8 +8,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from meshwright.cluster.nominal import NOMINAL
-from meshwright.config.overrides import flatten
-from meshwright.config.settings import RunConfig
 from meshwright.config.values import step_range
 from meshwright.data.corpus import Corpus
 from meshwright.data.read.formats import note_on_repeats, origin_of
@@ -22,7 +20,7 @@ from meshwright.runlog.events import Event, last_word, latest
 from meshwright.runlog.folder import RunFolder
 from meshwright.storage import replace_file, sync
 from meshwright.trainer.admission import inputs_of
-from meshwright.trainer.compatibility import data_state, describe, settings_differences, training_differences
+from meshwright.trainer.compatibility import DEFAULTS, data_state, describe, settings_differences, training_differences
 from meshwright.trainer.job import Job
 from meshwright.trainer.resume import Start
 from meshwright.watch.finding import Finding, Severity
@@ -175,8 +173,7 @@ def announce_changes(job: Job, folder: RunFolder, start: Start) -> None:
         if "train.steps" in changes and job.config.optimizer.schedule != "constant":
             message += f" The learning rate follows the {job.config.optimizer.schedule} schedule for the new length."
         # What has gone back to its default was more likely left out than meant.
-        defaults = flatten(RunConfig().model_dump(mode="json"))
-        is_doubtful = any(new == defaults[key] for key, (_, new) in changes.items())
+        is_doubtful = any(new == DEFAULTS[key] for key, (_, new) in changes.items())
         folder.log_event("settings_changed", "warning" if is_doubtful else severity, message, changes=changes)
 
 

@@ -65,8 +65,8 @@ def newest_readable(folder: RunFolder) -> Path | None:
 
 def find_past(config: RunConfig, folder: RunFolder, pins: ExitStack) -> tuple[str | None, dict[str, Any]]:
     """The checkpoint's path, and the resolved settings of a branch. A parent's is pinned until `pins` closes."""
-    run, keys = config.run, ("branch_from", "branch_step")
-    branch = {key: folder.stored_settings().get("run", {}).get(key) for key in keys}
+    run, recorded = config.run, folder.stored_settings().get("run", {})
+    branch = {key: recorded.get(key) for key in ("branch_from", "branch_step")}
     is_same = _is_same_run(run.branch_from or "", branch["branch_from"])
     is_same = is_same and run.branch_step in (None, branch["branch_step"])
     if run.branch_from and not (is_same and folder.checkpoints.steps()) and not _has_work_of_its_own(folder):

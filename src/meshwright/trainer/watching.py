@@ -150,7 +150,8 @@ class Watchers(LoopCallback):
         self._divergence = DivergenceWatcher()
         for line in self._folder.lineage():
             if since < line["step"] <= start.step:
-                history.extend([line] * (line["step"] > steady_since))
+                if line["step"] > steady_since:
+                    history.append(line)
                 self._divergence.see(line["step"], line["loss"])
             elif repeats and start.step < line["step"] < start.step + curves.WINDOW:
                 undone[line["step"]] = line

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-_Natural = Annotated[int, Field(ge=0, lt=2**63)]
-Spans = tuple[tuple[_Natural, _Natural], ...]
+Natural = Annotated[int, Field(ge=0, lt=2**63)]
+Spans = tuple[tuple[Natural, Natural], ...]
 
 
 @dataclass(frozen=True)
@@ -32,17 +32,17 @@ class DataState(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    position: _Natural
+    position: Natural
     """The samples that have been drawn or passed over since the sources or their weights last changed."""
     fingerprint: str
-    tokens: _Natural
+    tokens: Natural
     tokenizer: Annotated[str, Field(pattern=r"^\w{1,64}$")] | None
     """Its fingerprint."""
-    seq_len: Annotated[_Natural, Field(ge=1)]
+    seq_len: Annotated[Natural, Field(ge=1)]
     proportions: Annotated[str, Field(pattern=r"^[1-9]\d*(:[1-9]\d*)*$")] = "1"
     """Of a mixture's sources."""
     document_mask: bool = False
-    end_id: _Natural | None = None
+    end_id: Natural | None = None
     """Only with the mask, for without it the end token is like any other."""
     places: dict[str, Place] | None = None
     """Of each source, by its fingerprint. Versions 1 and 2 of the checkpoint have none."""
