@@ -27,9 +27,9 @@ from meshwright.config.files import locate_folder
 from meshwright.data.corpus import Corpus
 from meshwright.data.prepare.scan import Occurrence, Scan
 from meshwright.data.prepare.writer import SHARD_TOKENS
-from meshwright.data.read.token_files import Shard
+from meshwright.data.read.shards import Shard
 from meshwright.data.sample.mixture import Mixture
-from meshwright.data.tokenizer import TOKENIZER_FILES
+from meshwright.data.tokenize.folder import TOKENIZER_FILES
 
 FORMATS = ("jsonl", "jsonl.gz", "jsonl.zst", "json", "parquet")
 BATCH_DOCUMENTS = 1000

@@ -8,10 +8,20 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 _MOST_QUEUED_WRITES = 4096
 _WRITE_WAIT_S, _LAST_WAIT_S = 0.05, 2.0
+
+
+class Note(NamedTuple):
+    """Something that the user should know of an input. A run logs it as an event."""
+
+    message: str
+    is_warning: bool = False
+
+    def __str__(self) -> str:
+        return "warning: " * self.is_warning + self.message
 
 
 def tell(message: str) -> None:

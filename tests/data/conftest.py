@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from meshwright.data.corpus import open_corpus
-from meshwright.data.tokenizer import load_tokenizer
+from meshwright.data.tokenize.loading import load_tokenizer
 
 LLAMA3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"

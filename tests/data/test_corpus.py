@@ -12,7 +12,7 @@ import tokenizers
 
 from meshwright.data.corpus import open_corpus
 from meshwright.data.prepare import encode, preparing, progress, scan, writer
-from meshwright.data.tokenizer import load_tokenizer
+from meshwright.data.tokenize.loading import load_tokenizer
 from meshwright.errors import InputError
 
 
@@ -42,7 +42,7 @@ def npy_bytes(array):
 def test_each_file_is_one_document(texts, open_data, stream):
     corpus = open_data(texts)
     assert stream(texts) == [97, 98, 256, 256, 99, 256]
-    assert (corpus.tokens, corpus.scan.highest.id, corpus.tokenizer_fingerprint) == (6, 256, "bytes")
+    assert (corpus.tokens, corpus.scan.highest.id, corpus.manifest.tokenizer_fingerprint) == (6, 256, "bytes")
     assert pickle.loads(pickle.dumps(corpus)) == corpus
 
 
@@ -69,15 +69,15 @@ def test_the_width_follows_the_vocabulary_with_its_added_tokens(tmp_path, open_d
 def test_names_an_id_outside_the_vocabulary(open_array, monkeypatch, bad, dtype):
     monkeypatch.setattr(scan, "CHUNK_TOKENS", 4)
     with pytest.raises(InputError, match=rf"id {bad} at position 9 of .*ids\.npy is outside .* 100 "):
-        open_array([99] * 9 + [bad, 0, 0, 0, bad], dtype).check_fits(100, seq_len=2, global_batch=2)
+        open_array([99] * 9 + [bad, 0, 0, 0, bad], dtype).fitted(100, seq_len=2, global_batch=2)
 
 
 def test_the_remedies_for_too_little_data_work(open_array):
     corpus = open_array(range(33))
     with pytest.raises(InputError, match=r"41 tokens, or train\.global_batch=4 or less, or data\.seq_len=6 or less"):
-        corpus.check_fits(33, seq_len=8, global_batch=5)
-    corpus.check_fits(33, seq_len=8, global_batch=4)
-    corpus.check_fits(33, seq_len=6, global_batch=5)
+        corpus.fitted(33, seq_len=8, global_batch=5)
+    corpus.fitted(33, seq_len=8, global_batch=4)
+    corpus.fitted(33, seq_len=6, global_batch=5)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ import sys, time
 from pathlib import Path
 from meshwright.data import corpus
 from meshwright.data.sample import samples
-from meshwright.data import tokenizer
+from meshwright.data.tokenize import base as tokenizer
 
 class Slow(tokenizer.ByteTokenizer):
     def encode(self, pieces):
@@ -201,7 +201,7 @@ def test_a_prepared_folder_is_a_source(tmp_path, texts, open_data):
     original = open_data(texts)
     folder = shutil.copytree(original.shards[0].path.parent, tmp_path / "copy [1]")
     copy = open_corpus(str(folder), pytest.fail, tmp_path / "cache")
-    assert (copy.fingerprint, copy.tokenizer_fingerprint) == (original.fingerprint, "bytes")
+    assert (copy.fingerprint, copy.manifest.tokenizer_fingerprint) == (original.fingerprint, "bytes")
 
 
 @pytest.mark.parametrize(

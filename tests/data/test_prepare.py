@@ -12,7 +12,7 @@ import tokenizers
 from meshwright.data.prepare import encode, preparing, writer
 from meshwright.data.prepare.destination import prepare_folder
 from meshwright.data.read import pieces
-from meshwright.data.tokenizer import ByteTokenizer
+from meshwright.data.tokenize.base import ByteTokenizer
 from meshwright.errors import InputError
 from tests.support.program import MESHWRIGHT, Program, run
 

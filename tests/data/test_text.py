@@ -3,7 +3,7 @@ import codecs
 import pytest
 
 from meshwright.data.read import compression, pieces
-from meshwright.data.tokenizer import load_tokenizer
+from meshwright.data.tokenize.loading import load_tokenizer
 from meshwright.errors import InputError
 
 

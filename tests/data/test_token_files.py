@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from meshwright.data.read import token_files
+from meshwright.data.read import megatron
 from meshwright.data.sample.samples import Samples
 from meshwright.errors import InputError
 from tests.fixtures.megatron.build import DOCUMENTS, WIDE
@@ -34,7 +34,7 @@ def pair(tmp_path):
     ],
 )
 def test_reads_what_megatrons_builder_wrote(stream, monkeypatch, name, ids):
-    monkeypatch.setattr(token_files, "CHUNK_SEQUENCES", 2)
+    monkeypatch.setattr(megatron, "CHUNK_SEQUENCES", 2)
     assert stream(FIXTURE / name) == ids
 
 
@@ -49,7 +49,7 @@ def test_a_folder_of_shards_is_one_stream_in_name_order(tmp_path, open_data):
     assert corpus.fingerprint == open_data(tmp_path / "whole.npy").fingerprint
     assert Samples(corpus, 6, seed=0).read(range(1)).tolist() == [[1, 2, 3, *WIDE_IDS]]
     with pytest.raises(InputError, match=r"id 128255 at position 0 of .*c\.BIN"):
-        corpus.check_fits(128_255, seq_len=2, global_batch=1)
+        corpus.fitted(128_255, seq_len=2, global_batch=1)
     (folder / "README").touch()
     with pytest.raises(InputError, match=r"both token ids .*README.*'\*\*/\*\.npy'"):
         open_data(folder)

@@ -4,7 +4,8 @@ import pytest
 import tokenizers
 
 from meshwright.data.read.pieces import Piece
-from meshwright.data.tokenizer import has_tokenizer, load_tokenizer
+from meshwright.data.tokenize.folder import has_tokenizer
+from meshwright.data.tokenize.loading import load_tokenizer
 from meshwright.errors import InputError
 
 

@@ -6,8 +6,9 @@ from safetensors.torch import load_file
 
 from meshwright.config.settings import ModelSettings
 from meshwright.models import export
-from meshwright.models.pretrained import INDEX_FILE, SINGLE_FILE, open_pretrained
+from meshwright.models.pretrained import open_pretrained
 from meshwright.models.source import open_model_source
+from meshwright.models.weight_files import INDEX_FILE, SINGLE_FILE
 from tests.support.oracle import load_model
 
 

@@ -10,8 +10,9 @@ from safetensors.torch import load_file, save_file
 from meshwright.config.settings import ModelSettings
 from meshwright.errors import InputError
 from meshwright.models.llama.spec import EMBEDDING, FINAL_NORM, OUTPUT
-from meshwright.models.pretrained import INDEX_FILE, SINGLE_FILE, has_weights, open_pretrained
+from meshwright.models.pretrained import open_pretrained
 from meshwright.models.source import open_model_source
+from meshwright.models.weight_files import INDEX_FILE, SINGLE_FILE
 from meshwright.spec.params import whole_box
 from tests.support.oracle import load_model
 

@@ -7,7 +7,7 @@ import torch
 
 from meshwright.data.corpus import open_corpus
 from meshwright.data.sample.samples import Samples
-from meshwright.data.tokenizer import load_tokenizer
+from meshwright.data.tokenize.loading import load_tokenizer
 
 # Nothing divides evenly: 3 KV groups, an MLP width and a vocabulary that are prime, and an odd number of layers.
 _SIZES = {

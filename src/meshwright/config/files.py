@@ -61,6 +61,10 @@ def is_hub_name(source: str) -> bool:
     return bool(_HUB_NAME.fullmatch(source)) and not Path(source).exists()
 
 
+def is_hub_data(source: str) -> bool:
+    return source.startswith("hf:/")
+
+
 def locate_folder(source: str, patterns: Sequence[str]) -> Path:
     """`source` as a local folder. For a hub name, the files that match `patterns` are downloaded first."""
     if not is_hub_name(source):
@@ -68,7 +72,12 @@ def locate_folder(source: str, patterns: Sequence[str]) -> Path:
         if not folder.is_dir():
             raise InputError(f"{source} is neither a folder nor a hub name such as HuggingFaceTB/SmolLM2-135M.")
         return folder
+    failure = f"{source} is not a local folder, and the Hugging Face hub did not serve it"
+    return download_from_hub(source, failure, allow_patterns=list(patterns))
 
+
+def download_from_hub(name: str, failure: str, **choice: Any) -> Path:
+    """The repository's folder in the hub's cache. `choice` goes to `snapshot_download`."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -84,15 +93,14 @@ def locate_folder(source: str, patterns: Sequence[str]) -> Path:
                 super().refresh(*args, **keys)
 
     try:
-        return Path(snapshot_download(source, allow_patterns=list(patterns), tqdm_class=LateBar))
+        return Path(snapshot_download(name, tqdm_class=LateBar, **choice))
     except Exception as error:  # The hub client raises the errors of whichever HTTP library it is built on.
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise InputError(
-            f"{source} is not a local folder, and the Hugging Face hub did not serve it ({reason}). "
-            "Check the name, log in with `hf auth login` if the model is gated, or give a folder."
+            f"{failure} ({reason}). Check the name, log in with `hf auth login` if it is gated, or give a folder."
         ) from error
 
 
 def absolute(path: str) -> str:
     """As run.toml has it."""
-    return str(Path(path).expanduser().absolute())
+    return path if is_hub_data(path) else str(Path(path).expanduser().absolute())

@@ -1,6 +1,9 @@
 """Between nested tables of settings and dotted keys, such as those of `key=value` words."""
 
+import json
+import tomllib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from meshwright.errors import InputError
@@ -22,7 +25,27 @@ def apply_override(tables: dict[str, Any], override: str) -> None:
         if not isinstance(tables, dict):
             raise InputError(f"{key} cannot be set, because {parent} has a value and so is not a section.")
     quoted = len(value) >= 2 and value[0] + value[-1] in _QUOTES
-    tables[name] = value[1:-1] if quoted else value
+    is_untyped = key.startswith("model.config") and not quoted
+    tables[name] = _literal(value) if is_untyped else value[1:-1] if quoted else value
+
+
+def _literal(text: str) -> Any:
+    """For a key of config.json, whose type nothing here knows: JSON, TOML, Python's three words, or else text."""
+    text = {"True": "true", "False": "false", "None": "null"}.get(text, text)
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with suppress(ValueError, RecursionError):
+        return tomllib.loads(f"value = {text}")["value"]
+    return text
+
+
+def merged(tables: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A table in both is merged in turn."""
+    result = dict(tables)
+    for key, new in changes.items():
+        are_tables = isinstance(tables.get(key), Mapping) and isinstance(new, Mapping)
+        result[key] = merged(tables[key], new) if are_tables else new
+    return result
 
 
 def warn_of_replaced_data(overrides: Sequence[str]) -> None:

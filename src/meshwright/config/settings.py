@@ -16,6 +16,7 @@ from meshwright.config.values import (
     AnyCase,
     Cadence,
     Commas,
+    ConfigOverrides,
     Count,
     Duration,
     Folder,
@@ -49,11 +50,12 @@ class ModelSettings(Section):
     init: Annotated[Literal["pretrained", "random"], AnyCase] | None = None
     dropout: Fraction = 0.0
     ignore_keys: Annotated[tuple[str, ...], Commas] = ()
+    config: ConfigOverrides | None = None
 
     @model_validator(mode="after")
     def _refuse_what_a_factory_would_ignore(self) -> Self:
-        if self.factory and (self.implementation != "auto" or self.ignore_keys):
-            raise ValueError("implementation and ignore_keys are about a config.json, and a factory's module has none")
+        if self.factory and (self.implementation != "auto" or self.ignore_keys or self.config):
+            raise ValueError("implementation, ignore_keys and config are about a config.json, and a factory has none")
         return self
 
     @property
@@ -69,6 +71,7 @@ class DataSettings(Section):
     seq_len: Count | None = None
     document_mask: bool = False
     end_id: Whole | None = None
+    token_dtype: Annotated[Literal["uint8", "uint16", "uint32", "int32", "int64", "uint64"], AnyCase] | None = None
     cache_dir: Folder | None = None
     allow_change: bool = False
     skip_steps: Annotated[tuple[Steps, ...], Commas] = ()
@@ -284,5 +287,6 @@ def _advice(key: str, known: Sequence[str]) -> str:
     if nearest:
         return f"Did you mean {' or '.join(nearest)}?"
     if own:
-        return f"The keys of {section} are {', '.join(own)}."
+        of_config = f" A key of config.json is model.config.{name}." * (section == "model")
+        return f"The keys of {section} are {', '.join(own)}.{of_config}"
     return f"The sections are {', '.join(list(RunConfig.model_fields)[1:])}."

@@ -11,6 +11,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 from meshwright.config.units import parse_duration
 
 _LONGEST_NAME, _LONGEST_PATH = 255, 4000
+NULL = "null"
+"""It stands for JSON's null, which TOML lacks."""
 
 
 def _number(value: Any) -> Any:
@@ -117,6 +119,22 @@ def _switch(value: Any) -> bool | str:
         raise ValueError("it must be auto, true or false") from None
 
 
+def _storable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _storable(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_storable(each) for each in value]
+    if value is not None and not isinstance(value, bool | int | float | str):
+        raise ValueError(f"{value} is no value of JSON. Put it in quotes")
+    return NULL if value is None else _number(value) if isinstance(value, float) else value
+
+
+def _config_keys(value: Any) -> Any:
+    if not isinstance(value, dict):
+        raise ValueError("it takes keys of config.json, as in model.config.rope_theta=5e5. A file is a model.source")
+    return _storable(value)
+
+
 def _lower_case(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -135,5 +153,6 @@ Named = Annotated[str, BeforeValidator(_named)]
 """A function or a class of the user's own."""
 Duration = Annotated[str, BeforeValidator(_duration)]
 """Kept as the user wrote it; `parse_duration` gives the seconds."""
+ConfigOverrides = Annotated[dict[str, Any], BeforeValidator(_config_keys)]
 Switch = Annotated[bool | Literal["auto"], BeforeValidator(_switch)]
 Cadence = Annotated[int | str, BeforeValidator(_cadence)]

@@ -1,20 +1,29 @@
 """From what the user names as data to a description of its token stream."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from meshwright.config.files import absolute
 from meshwright.data.prepare.cache import cache_root, locked
-from meshwright.data.prepare.prepared import JOURNAL, damaged, is_prepared, read_prepared
+from meshwright.data.prepare.prepared import JOURNAL, Manifest, damaged, is_prepared, read_prepared
 from meshwright.data.prepare.preparing import Preparation
-from meshwright.data.prepare.scan import Scan, scan
-from meshwright.data.read.formats import Format, find_files, format_of
-from meshwright.data.read.token_files import Shard, Stamp, megatron_shard, npy_shard
-from meshwright.data.tokenizer import Tokenizer
-from meshwright.errors import InputError
+from meshwright.data.prepare.scan import Occurrence, Scan, scan, scan_whole
+from meshwright.data.read.companions import Selection, select_data
+from meshwright.data.read.formats import find_files, format_of
+from meshwright.data.read.hub import local_source
+from meshwright.data.read.shards import Shard, ShardReader, Stamp
+from meshwright.data.read.token_files import open_shards
+from meshwright.data.tokenize.base import Tokenizer
+from meshwright.errors import DataChanged, InputError
+from meshwright.notices import Note
 from meshwright.retries import retried
 
 
@@ -25,13 +34,19 @@ class Corpus:
     source: str
     shards: tuple[Shard, ...]
     scan: Scan
-    # Both are unknown for ids that were made elsewhere.
-    tokenizer_fingerprint: str | None = None
-    end_id: int | None = None
+    manifest: Manifest | None = None
+    """Ids that were made elsewhere have none."""
     files: tuple[Path, ...] = ()
     """What `source` named, unless that is a prepared folder."""
     text_stamps: tuple[Stamp, ...] = ()
     """Of `files`, if they are text."""
+    notes: tuple[Note, ...] = ()
+    reads_cards: bool = False
+    """Whether `files` include some that are no data, because a run of the first release began so."""
+    vocab_size: int = 2**63
+    """Of the model that it has been fitted to."""
+    alias: str | None = None
+    """The fingerprint of all its tokens, where only a sample was scanned and the run knows it by that."""
 
     @property
     def stamps(self) -> list[tuple[Path, Stamp]]:
@@ -42,14 +57,20 @@ class Corpus:
     def path(self) -> str:
         return absolute(self.source)
 
-    @property
+    @cached_property
     def tokens(self) -> int:
         return sum(shard.tokens for shard in self.shards)
 
     @property
     def fingerprint(self) -> str:
         """The same for the same token values, whatever their path, dtype or sharding."""
-        return self.scan.fingerprint
+        return self.alias or self.scan.fingerprint
+
+    def whole_fingerprint(self, cache_dir: Path | None) -> str:
+        """As the first release had it for a stream of any length. That release has left it in the cache."""
+        return (
+            self.manifest.fingerprint if self.manifest else scan_whole(self.shards, cache_root(cache_dir)).fingerprint
+        )
 
     def sample_count(self, seq_len: int) -> int:
         return (self.tokens - 1) // seq_len
@@ -61,23 +82,43 @@ class Corpus:
             among_first -= shard.tokens
         return False
 
-    def check_fits(self, vocab_size: int, seq_len: int, global_batch: int) -> None:
-        """Refuse ids that the model has no embedding for, and less data than one batch."""
+    def fitted(self, vocab_size: int, seq_len: int, global_batch: int) -> Self:
+        """Refuses ids that the model has no embedding for, and less data than one batch."""
+        fitted = replace(self, vocab_size=vocab_size)
         for found in (self.scan.lowest, self.scan.highest):
-            if 0 <= found.id < vocab_size:
-                continue
-            remedy = (
-                "Remove padding and ignored labels, or save the ids in a wider dtype if they overflowed."
-                if found.id < 0
-                else f"Use the model's own tokenizer, or a model with a vocab_size of at least {found.id + 1}."
-            )
-            path = self.shards[found.shard].path
-            origin = "" if path.name == Path(self.source).name else f" (the tokens of {self.source})"
-            raise InputError(
-                f"Token id {found.id} at position {found.position} of {path}{origin} is outside the model's "
-                f"vocabulary of {vocab_size} (ids 0 to {vocab_size - 1}). {remedy}"
-            )
+            fitted._check_id(found)
         self.check_length(seq_len, global_batch)
+        return fitted
+
+    def check_read(self, rows: NDArray[np.int64], starts: Sequence[int]) -> None:
+        """Of the tokens from each of those positions, before they are trained on."""
+        if not rows.size or self.scan.lowest.id <= rows.min() <= rows.max() <= self.scan.highest.id:
+            return
+        # A network file system can show another host's edit before it shows the file's new time.
+        if not self.scan.is_sampled:
+            raise DataChanged(f"{self.source} changed while in use: it holds token ids that it did not before.")
+        for flat in (rows.argmin(), rows.argmax()):
+            row, at = divmod(int(flat), rows.shape[1])
+            if not 0 <= rows[row, at] < self.vocab_size:
+                found = Occurrence(int(rows[row, at]), *ShardReader(self.shards).locate(starts[row] + at))
+                self._check_id(found, " To go on, overwrite that id in its place, or use data.skip_steps.")
+
+    def _check_id(self, found: Occurrence, advice: str = "") -> None:
+        if 0 <= found.id < self.vocab_size:
+            return
+        shard = self.shards[found.shard]
+        remedy = (
+            "Remove padding and ignored labels, or save the ids in a wider dtype if they overflowed."
+            if found.id < 0
+            else f"Use the model's own tokenizer, or set model.config.vocab_size={found.id + 1} or more."
+        )
+        if shard.is_bare:
+            remedy = f"It has no header, and was read as {np.dtype(shard.dtype)}: check data.token_dtype. Or: {remedy}"
+        origin = "" if shard.path.name == Path(self.source).name else f" (the tokens of {self.source})"
+        raise InputError(
+            f"Token id {found.id} at position {found.position} of {shard.path}{origin} is outside the model's "
+            f"vocabulary of {self.vocab_size} (ids 0 to {self.vocab_size - 1}).{advice or f' {remedy}'}"
+        )
 
     def check_length(self, seq_len: int, global_batch: int) -> None:
         samples = self.sample_count(seq_len)
@@ -96,21 +137,32 @@ class Corpus:
 
 @retried
 def open_corpus(
-    source: str, tokenizer: Callable[[], Tokenizer], cache_dir: Path | None, text_field: str = "text"
+    source: str,
+    tokenizer: Callable[[], Tokenizer],
+    cache_dir: Path | None,
+    text_field: str = "text",
+    token_dtype: str | None = None,
+    reads_cards: bool = False,
 ) -> Corpus:
     """Open a prepared folder, token ids, or text. Only text calls `tokenizer`. Many processes may call this at once."""
-    path, cache = Path(source).expanduser(), cache_root(cache_dir)
+    local, cache = local_source(source), cache_root(cache_dir)
+    path = Path(local).expanduser()
     try:
         if source and is_prepared(path):
             return open_prepared(source, path, cache)
-        files = find_files(source)
+        found = find_files(local)
         _check_cache_is_apart(path, cache)
-        for folder in {file.parent for file in files}:
+        for folder in {file.parent for file in found}:
             if (folder / JOURNAL).exists() and not is_prepared(folder):
                 raise InputError(f"{folder} is not fully prepared. Run the same `meshwright prepare` again.")
+        selection = select_data(found)
     except OSError as error:
         raise InputError(f"Cannot read {source}: {error.strerror}.") from error
-    ids, texts = ([file for file in files if format_of(file).holds_ids == wanted] for wanted in (True, False))
+    reads_cards, notes = reads_cards and bool(selection.passed_over), tuple(selection.notes(source))
+    if reads_cards:
+        message = f"{source}: this run began by training on {selection.passed_over[0].name} too, and goes on so."
+        selection, notes = Selection(found, []), (Note(message, True),)
+    ids, texts = ([file for file in selection.data if format_of(file).holds_ids == wanted] for wanted in (True, False))
     if ids and texts:
         raise InputError(
             f"{source} holds both token ids ({ids[0]}) and other files ({texts[0]}). Choose with a glob such as "
@@ -119,9 +171,15 @@ def open_corpus(
     if texts:
         preparation = Preparation(texts, tokenizer(), text_field)
         stamps = tuple(Stamp.of(file.stat()) for file in texts)
-        return replace(_open_text(source, preparation, cache), files=tuple(texts), text_stamps=stamps)
+        corpus = replace(_open_text(source, preparation, cache), files=tuple(texts), text_stamps=stamps)
+    else:
+        corpus = _open_ids(source, ids, token_dtype, cache)
+    return replace(corpus, notes=notes, reads_cards=reads_cards)
+
+
+def _open_ids(source: str, files: Sequence[Path], token_dtype: str | None, cache: Path) -> Corpus:
     # Both files of a pair give the same shard.
-    shards = tuple(dict.fromkeys(npy_shard(f) if format_of(f) is Format.NPY else megatron_shard(f) for f in ids))
+    shards = tuple(dict.fromkeys(open_shards(files, token_dtype)))
     if not any(shard.tokens for shard in shards):
         raise InputError(f"{source} holds no tokens. One batch needs train.global_batch * data.seq_len + 1 of them.")
     return Corpus(source, shards, scan(shards, cache), files=tuple(shard.path for shard in shards))
@@ -130,9 +188,13 @@ def open_corpus(
 @retried
 def open_prepared(source: str, folder: Path, cache: Path) -> Corpus:
     manifest, shards = read_prepared(folder)
-    if not shards or (found := scan(shards, cache)).fingerprint != manifest.fingerprint:
-        raise damaged(folder, "its tokens do not match the fingerprint in its manifest")
-    return Corpus(source, shards, found, manifest.tokenizer_fingerprint, manifest.end_id)
+    if not shards:
+        raise damaged(folder)
+    found = scan(shards, cache)
+    # The first release kept no fingerprint of a sample.
+    if found.fingerprint != ((manifest.sample or found.fingerprint) if found.is_sampled else manifest.fingerprint):
+        raise damaged(folder)
+    return Corpus(source, shards, found, manifest)
 
 
 def _open_text(source: str, preparation: Preparation, cache: Path) -> Corpus:

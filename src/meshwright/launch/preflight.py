@@ -12,7 +12,7 @@ from meshwright.config.data_sources import names_files, sources_of
 from meshwright.config.settings import RunConfig
 from meshwright.config.units import MEMORY
 from meshwright.data.read.formats import format_of
-from meshwright.data.tokenizer import load_tokenizer
+from meshwright.data.tokenize.loading import load_tokenizer
 from meshwright.errors import InputError
 from meshwright.notices import tell
 from meshwright.planner.request import usual_precision

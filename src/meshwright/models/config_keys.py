@@ -19,16 +19,20 @@ INERT_KEYS = frozenset(
     tokenizer_class
     """.split()  # noqa: SIM905
 )
-# Features that do nothing while they are off. An unknown key gets no such credit: it could be use_rope=false.
-_OFF_SWITCHES = (
-    "add_cross_attention",
-    "is_encoder_decoder",
-    "pruned_heads",
-    "rope_interleaved",
-    "tie_encoder_decoder",
-    "use_mrope",
-    "use_sliding_window",
-)
+# What other families, or a model's own code, compute otherwise for. Each is listed with the values that do nothing.
+_OFF = (False, {}, [])
+_FEATURES: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(
+        """
+        quantization_config compression_config quantization add_cross_attention is_encoder_decoder pruned_heads
+        tie_encoder_decoder rope_interleaved use_mrope use_sliding_window use_qk_norm qk_layernorm clip_qkv alibi
+        use_alibi attn_logit_softcapping final_logit_softcapping
+        """.split(),  # noqa: SIM905
+        _OFF,
+    ),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), (0, 1)),
+    **dict.fromkeys(("use_rope", "embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"), (1,)),
+}
 _LARGEST_SIZE = 2**31 - 1
 
 
@@ -37,13 +41,14 @@ class NotHandTuned(Exception):
 
 
 class ConfigKeys:
-    """A JSON object whose keys are taken one by one, so that whatever nobody took can be refused."""
+    """A JSON object whose keys are taken one by one, so that whatever nobody took can be named."""
 
     def __init__(self, values: Mapping[str, Any], origin: str) -> None:
         self.left = dict(values)
         self.origin = origin
         self.beyond: list[str] = []
-        """What the hand-tuned blocks cannot express. Reading goes on, for transformers would pass over unknown keys."""
+        """What the hand-tuned blocks cannot express. Reading goes on, to refuse what transformers would not obey."""
+        self.passed_over: list[str] = []
 
     def take(self, key: str, default: Any = None) -> Any:
         value = self.left.pop(key, None)
@@ -106,12 +111,14 @@ class ConfigKeys:
     def untaken(self) -> list[str]:
         return [key for key, value in self.left.items() if value is not None]
 
-    def refuse_the_rest(self) -> None:
-        if unknown := [key for key in self.untaken() if self.left[key] or key not in _OFF_SWITCHES]:
+    def pass_over_the_rest(self) -> None:
+        """transformers does not read these for this model either. But one that asks for a known feature is refused."""
+        if asked := [key for key in self.untaken() if key in _FEATURES and self.left[key] not in _FEATURES[key]]:
             raise InputError(
-                f"{self.origin}: {', '.join(unknown)} is not implemented. If it has no effect on the model's "
-                f"arithmetic, set model.ignore_keys={','.join(unknown)}."
+                f"{self.origin}: {', '.join(asked)} is not implemented. If it has no effect on the model's "
+                f"arithmetic, set model.ignore_keys={','.join(asked)}."
             )
+        self.passed_over += self.untaken()
 
     def _wrong(self, key: str, value: Any, wanted: str) -> InputError:
         found = "is missing" if value is None else f"is {value!r}"

@@ -12,8 +12,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from meshwright.errors import RunError
-from meshwright.models.pretrained import INDEX_FILE, SINGLE_FILE, PretrainedWeights
+from meshwright.models.config_spelling import in_both_spellings
+from meshwright.models.pretrained import PretrainedWeights
 from meshwright.models.source import PROCESSOR_FILES, ModelSource
+from meshwright.models.weight_files import INDEX_FILE, SINGLE_FILE, close_pickles
 from meshwright.models.wrapped.anatomy import Origin
 from meshwright.models.wrapped.spec import Wrapped
 from meshwright.parallel.bucket import Reader
@@ -123,6 +125,7 @@ def write_carried(
     tensors = {}
     if pretrained:
         tensors = {name: pretrained.whole(name) for group in groups for name in group.tensors}
+        close_pickles()
     else:
         from meshwright.models.wrapped.files import converter_for
         from meshwright.models.wrapped.skeleton import ConstructedWeights
@@ -158,9 +161,8 @@ def write_description(
         shutil.copytree(tokenizer, folder, dirs_exist_ok=True)
     if generation_config:
         _write_json(folder / "generation_config.json", generation_config)
-    spellings = [key for key in ("dtype", "torch_dtype") if key in config] or ["torch_dtype"]
     if config:
-        _write_json(folder / "config.json", {**config, **dict.fromkeys(spellings, str(dtype).removeprefix("torch."))})
+        _write_json(folder / "config.json", in_both_spellings(config, str(dtype).removeprefix("torch.")))
 
 
 def _write_json(path: Path, value: Mapping[str, Any]) -> None:

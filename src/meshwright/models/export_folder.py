@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from meshwright.models.pretrained import INDEX_FILE, SINGLE_FILE
+from meshwright.models.weight_files import INDEX_FILE, SINGLE_FILE
 from meshwright.storage import STAGING, sync
 
 # Nothing loads without these, so they go first and come last.

@@ -24,6 +24,11 @@ FAMILIES: dict[str, Callable[[ConfigKeys], ModelSpec]] = {
 
 def parse_config(config: Mapping[str, Any], origin: str, ignore_keys: Collection[str] = ()) -> ModelSpec:
     """`origin` names the file in errors. Raises NotHandTuned for a config that is left to transformers."""
+    return read_config(config, origin, ignore_keys)[0]
+
+
+def read_config(config: Mapping[str, Any], origin: str, ignore_keys: Collection[str]) -> tuple[ModelSpec, list[str]]:
+    """The model, and the keys that were passed over."""
     family = config.get("model_type")
     if not isinstance(family, str):
         found = "is missing" if family is None else f"is {family!r}"
@@ -34,7 +39,7 @@ def parse_config(config: Mapping[str, Any], origin: str, ignore_keys: Collection
     model = FAMILIES[family](keys)
     for key in ("model_type", *INERT_KEYS, *ignore_keys):
         keys.take(key)
-    keys.refuse_the_rest()
+    keys.pass_over_the_rest()
     if keys.beyond:
         raise NotHandTuned(keys.beyond[0])
-    return model
+    return model, keys.passed_over

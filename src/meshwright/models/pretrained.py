@@ -1,17 +1,19 @@
-"""The safetensors weights of a Hugging Face folder: checked against the config, then read slice by slice."""
+"""The weights of a Hugging Face folder: checked against the config, then read slice by slice."""
 
-from collections.abc import Collection, Mapping
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 import xxhash
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from meshwright.config.files import read_json_object
 from meshwright.errors import InputError
+from meshwright.models.weight_files import StoredTensor, close_pickles, list_tensors, tensors_in
 from meshwright.models.wrapped.spec import Wrapped
+from meshwright.notices import Note
 from meshwright.retries import retried
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.params import Arrangement, Box, Shapes, Stored, whole_box
@@ -19,18 +21,15 @@ from meshwright.spec.params import Arrangement, Box, Shapes, Stored, whole_box
 if TYPE_CHECKING:
     from meshwright.models.wrapped.files import Converter
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
-WEIGHT_FILES = ("model*.safetensors", INDEX_FILE)
-_OTHER_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack")
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
-_COMPARE_ELEMENTS = 2**22
+_BAND_ELEMENTS = 2**22
+# torch.compile, FSDP and activation checkpointing may each wrap the model, or each of its layers.
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
 class PretrainedWeights:
-    def __init__(self, files: Mapping[str, Path], arrangement: Arrangement, model: ModelSpec) -> None:
-        """`files` are by the name of a tensor."""
-        self.files, self.arrangement, self._model = files, arrangement, model
+    def __init__(self, tensors: Mapping[str, StoredTensor], arrangement: Arrangement, model: ModelSpec) -> None:
+        """`tensors` are by their names without any prefix."""
+        self.tensors, self.arrangement, self._model = tensors, arrangement, model
         self._groups = {name: group for group in arrangement.trained for name in group.params}
         self._converted: dict[str, Tensor] = {}
 
@@ -47,32 +46,43 @@ class PretrainedWeights:
         )
 
     def read(self, tensor: str, box: Box) -> Tensor:
-        """By its name in the files. They are opened for each read, so that the pages of earlier reads leave."""
-        with safe_open(self.files[tensor], framework="pt") as file:
-            stored = file.get_slice(tensor)
-            rows, columns = (slice(span.start, span.stop) for span in box)
-            if (dims := len(stored.get_shape())) == 2:
-                return stored[rows, columns]  # type: ignore[no-any-return]
-            values: Tensor = stored[rows] if dims else file.get_tensor(tensor)
-            return values.reshape(len(box.rows), -1)[:, columns]
+        """A row beyond a stored vocabulary is the mean of its rows, so a new token begins as an average one."""
+        stored = self.tensors[tensor]
+        old = whole_box(stored.shape).rows
+        if box.rows.stop <= len(old):
+            return stored.read(box)
+        bands = whole_box(stored.shape).bands(_BAND_ELEMENTS)
+        mean = torch.stack([stored.read(band).double().sum(0) for band in bands]).sum(0) / len(old)
+        values = mean[box.columns.start : box.columns.stop].float().repeat(len(box.rows), 1)
+        if kept := old[box.rows.start :]:
+            values[: len(kept)] = stored.read(box._replace(rows=kept))
+        return values
 
     def whole(self, tensor: str) -> Tensor:
-        with safe_open(self.files[tensor], framework="pt") as file:
-            return file.get_tensor(tensor)  # type: ignore[no-any-return]
+        return self.tensors[tensor].whole()
 
     def fingerprint(self) -> str:
         """Of the first, the middle and the last row of each trained tensor. Any training changes some of them."""
-        digest, stored = (
-            xxhash.xxh3_64(),
-            {n: s for group in self.arrangement.trained for n, s in group.tensors.items()},
-        )
-        for name, shape in sorted(stored.items()):
-            whole = whole_box(shape)
+        digest = xxhash.xxh3_64()
+        for name in sorted(name for group in self.arrangement.trained for name in group.tensors):
+            whole = whole_box(self.tensors[name].shape)
             for row in sorted({0, len(whole.rows) // 2, len(whole.rows) - 1}):
                 digest.update(
                     self.read(name, whole._replace(rows=range(row, row + 1))).float().contiguous().numpy().data
                 )
+        close_pickles()
         return digest.hexdigest()
+
+    def notes(self) -> Iterator[Note]:
+        if renamed := next((name for name, tensor in self.tensors.items() if tensor.key != name), None):
+            yield Note(f"The weights' names have a prefix: {self.tensors[renamed].key} is read as {renamed}.")
+        shapes = {name: shape for group in self.arrangement.trained for name, shape in group.tensors.items()}
+        if grown := [name for name in shapes if self.tensors[name].shape != shapes[name]]:
+            yield Note(
+                f"The vocabulary grows from {self.tensors[grown[0]].shape[0]:,} to {self._model.vocab:,} tokens. The "
+                f"new rows of {' and '.join(grown)} start as the mean of the old ones.",
+                True,
+            )
 
     def buffers(self) -> dict[str, Tensor]:
         """The carried tensors that the text model reads, by their names in the module."""
@@ -84,6 +94,7 @@ class PretrainedWeights:
                     if group.converted
                     else {group.params[0]: self.whole(next(iter(group.tensors)))}
                 )
+        close_pickles()
         return buffers
 
     def _convert(self, group: Stored) -> dict[str, Tensor]:
@@ -98,81 +109,95 @@ def converter_of(model: ModelSpec) -> "Converter":
     return converter_for(model.origin)
 
 
-def has_weights(folder: Path) -> bool:
-    """In any format, so that weights which cannot be read are refused instead of replaced by random ones."""
-    return (folder / INDEX_FILE).exists() or any(path.suffix in _OTHER_WEIGHT_SUFFIXES for path in folder.iterdir())
-
-
 @retried
 def open_pretrained(folder: Path, model: ModelSpec) -> PretrainedWeights:
     """The folder must hold exactly the tensors that the model has a place for."""
-    files: dict[str, Path] = {}
-    headers = {}
-    for path in _weight_files(folder):
-        for name, header in _read_header(path).items():
-            if name in files:
-                raise InputError(f"{name} is in both {files[name]} and {path}. Keep one of them.")
-            files[name], headers[name] = path, header
-    arrangement = model.arrange({name: shape for name, (shape, _) in headers.items()})
+    try:
+        return _open(folder, model)
+    finally:
+        close_pickles()
+
+
+def _open(folder: Path, model: ModelSpec) -> PretrainedWeights:
+    tensors, arrangement = _without_prefix(list_tensors(folder), model)
     trained, carried = (
         {name: shape for group in side for name, shape in group.tensors.items()} for side in arrangement
     )
-    for name, (shape, dtype) in headers.items():
-        if name in trained and dtype not in _FLOAT_TYPES:
+    may_grow = _vocabulary_tensors(tensors, arrangement, model)
+    for name, tensor in tensors.items():
+        if name in trained and not tensor.is_float:
             raise InputError(
-                f"{files[name]}: {name} is stored as {dtype}. Quantized weights are not implemented: use the model's "
-                "fp32, bf16 or fp16 files."
+                f"{tensor.path}: {name} is stored as {tensor.dtype}. Quantized weights are not implemented: use the "
+                "model's fp32, bf16 or fp16 files."
             )
-        if shape != (expected := trained.get(name, carried.get(name, shape))):
+        if tensor.shape != (expected := trained.get(name, carried.get(name, tensor.shape))) and name not in may_grow:
             raise InputError(
-                f"{files[name]}: {name} has shape {list(shape)}, and {model.described_by} says {list(expected)}."
+                f"{tensor.path}: {name} has shape {list(tensor.shape)}, and {model.described_by} says {list(expected)}."
             )
-    if missing := [name for name in trained | carried if name not in files]:
-        raise InputError(f"{folder} lacks {_some(missing)}. Complete the files, or set model.init=random.")
     # Early Llama files store the rotary frequencies, which follow from the config.
-    files = {name: path for name, path in files.items() if name in carried or not name.endswith("rotary_emb.inv_freq")}
-    if extra := [name for name in files if name not in trained and name not in carried]:
+    tensors = {
+        name: each for name, each in tensors.items() if name in carried or not name.endswith("rotary_emb.inv_freq")
+    }
+    extra = [name for name in tensors if name not in trained and name not in carried]
+    if missing := [name for name in trained | carried if name not in tensors]:
+        instead = f", and holds {_some(extra)}" if extra else ""
+        raise InputError(f"{folder} lacks {_some(missing)}{instead}. Complete the files, or set model.init=random.")
+    if extra:
         raise InputError(
             f"{folder} holds {_some(extra)}, for which {model.described_by} has no place. Correct one of the two."
         )
-    weights = PretrainedWeights(files, arrangement, model)
+    weights = PretrainedWeights(tensors, arrangement, model)
     for group in arrangement.trained:
         first, *others = group.tensors
         for other in () if group.converted else others:
-            bands = whole_box(trained[first]).bands(_COMPARE_ELEMENTS)
+            bands = whole_box(trained[first]).bands(_BAND_ELEMENTS)
             if not all(torch.equal(weights.read(other, band), weights.read(first, band)) for band in bands):
-                remedy = "Set tie_word_embeddings to false" if model.described_by == "config.json" else "Untie them"
+                remedy = (
+                    "Set model.config.tie_word_embeddings=false"
+                    if model.described_by == "config.json"
+                    else "Untie them"
+                )
                 raise InputError(f"{folder}: {other} differs from {first}, and the two are tied. {remedy}.")
     return weights
 
 
+def _without_prefix(stored: dict[str, StoredTensor], model: ModelSpec) -> tuple[dict[str, StoredTensor], Arrangement]:
+    """Wrappers such as DDP put a name before all others. The shortest prefix goes that leaves no tensor missing."""
+    unwrapped = {_WRAPPERS.sub("", name): tensor for name, tensor in stored.items()}
+    stored = unwrapped if len(unwrapped) == len(stored) else stored
+    shared, tried = os.path.commonprefix(list(stored)), []  # noqa: RUF071
+    for length in (0, *(dot.end() for dot in re.finditer(r"\.", shared))):
+        tensors = {name[length:]: tensor for name, tensor in stored.items()}
+        arrangement = model.arrange({name: tensor.shape for name, tensor in tensors.items()})
+        missing = sum(name not in tensors for group in arrangement.trained for name in group.tensors)
+        tried.append((missing, tensors, arrangement))
+        if not missing:
+            break
+    return min(tried, key=lambda each: each[0])[1:]
+
+
+def _vocabulary_tensors(tensors: Mapping[str, StoredTensor], arrangement: Arrangement, model: ModelSpec) -> list[str]:
+    """Those with a row for each token, if they all have the same smaller number of rows and are otherwise right."""
+    inner = {param.name for block in range(1, model.layers + 1) for param in model.params(block)}
+    expected = {
+        name: shape
+        for group in arrangement.trained
+        for name, shape in group.tensors.items()
+        if not group.converted
+        and name in tensors
+        and shape[:1] == (model.vocab,)
+        and shape != tensors[name].shape
+        and not set(group.params) & inner
+    }
+    rows = {tensors[name].shape[:1] for name in expected}
+    are_alike = len(rows) == 1 and all(tensors[name].shape[1:] == shape[1:] for name, shape in expected.items())
+    return list(expected) if are_alike and (0,) < rows.pop() < (model.vocab,) else []
+
+
 def open_carried(path: Path | None, trained: Shapes, model: ModelSpec) -> PretrainedWeights:
     """What a run keeps of its source once a checkpoint has the weights: their arrangement, and the carried tensors."""
-    carried = {name: shape for name, (shape, _) in _read_header(path).items()} if path else {}
-    return PretrainedWeights(dict.fromkeys(carried, path or Path()), model.arrange({**trained, **carried}), model)
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / SINGLE_FILE).exists():
-        return [folder / SINGLE_FILE]
-    if not (folder / INDEX_FILE).exists():
-        raise InputError(
-            f"{folder} has no {SINGLE_FILE} or {INDEX_FILE}. Meshwright reads safetensors and never unpickles a "
-            "file: convert the weights, or set model.init=random."
-        )
-    names = read_json_object(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(names, dict) or not all(isinstance(n, str) and Path(n).name == n for n in names.values()):
-        raise InputError(f"{folder / INDEX_FILE}: weight_map must map each tensor to the name of a file beside it.")
-    return [folder / name for name in sorted(set(names.values()))]
-
-
-def _read_header(path: Path) -> dict[str, tuple[tuple[int, ...], str]]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return {name: (tuple(stored.get_shape()), stored.get_dtype()) for name, stored in slices.items()}
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{path} is missing, cut short or not safetensors ({error}). Fetch it again.") from error
+    carried = {tensor.key: tensor for tensor in tensors_in(path)} if path else {}
+    return PretrainedWeights(carried, model.arrange({**trained, **{n: t.shape for n, t in carried.items()}}), model)
 
 
 def _some(names: Collection[str]) -> str:

@@ -10,13 +10,16 @@ from typing import Any
 import xxhash
 
 from meshwright.config.files import is_hub_name, locate_folder, read_json_object
+from meshwright.config.overrides import flatten
 from meshwright.config.settings import ModelSettings
 from meshwright.errors import InputError
-from meshwright.models.config_keys import NotHandTuned
-from meshwright.models.families import parse_config
+from meshwright.models.config_keys import INERT_KEYS, NotHandTuned
+from meshwright.models.config_spelling import overridden
+from meshwright.models.families import read_config
 from meshwright.models.presets import PRESETS
 from meshwright.models.wrapped.anatomy import Origin
 from meshwright.models.wrapped.spec import Wrapped
+from meshwright.notices import Note
 from meshwright.retries import retried
 from meshwright.spec.model import ModelSpec
 
@@ -33,6 +36,7 @@ class ModelSource:
     implementation: str = "hand-tuned"
     reason: str = "They cover this config."
     """For that implementation."""
+    notes: tuple[Note, ...] = ()
 
     @property
     def is_wrapped(self) -> bool:
@@ -65,18 +69,38 @@ def open_model_source(
         config, name, folder = _find_config(source, download) if kept is None else (kept, source, None)
     except OSError as error:
         raise InputError(f"Cannot open model.source={source}: {error}") from error
+    config = overridden(config, settings.config or {})
+    name += " with model.config" * bool(settings.config)
     try:
         if settings.implementation == "transformers" and isinstance(config.get("model_type"), str):
             raise NotHandTuned(f"{name}: model.implementation=transformers is set")
-        return ModelSource(parse_config(config, name, settings.ignore_keys), config, folder)
+        model, unread = read_config(config, name, settings.ignore_keys)
+        return ModelSource(model, config, folder, notes=_notes_on(unread, config, name, settings))
     except NotHandTuned as reason:
         if settings.implementation == "hand-tuned":
             raise InputError(
                 f"{reason}. Leave model.implementation out, and transformers' own code trains it."
             ) from None
-        spec = _open_wrapped(transformers_origin(config, name, settings.ignore_keys, str(reason)))
+        origin = transformers_origin(config, name, settings.ignore_keys, str(reason))
+        from meshwright.models.wrapped.from_transformers import unread_keys
+
+        unread = [key for key in unread_keys(origin) if key not in (*INERT_KEYS, *settings.ignore_keys)]
+        notes = _notes_on(unread, config, name, settings)
         own_code = " The code that auto_map names is not run." * ("auto_map" in config)
-        return ModelSource(spec, config, folder, "transformers", f"{reason}.{own_code}")
+        return ModelSource(_open_wrapped(origin), config, folder, "transformers", f"{reason}.{own_code}", notes)
+
+
+def _notes_on(unread: Sequence[str], config: dict[str, Any], name: str, settings: ModelSettings) -> tuple[Note, ...]:
+    for key in flatten(settings.config or {}):
+        if any(f"{key}.".replace("rope_parameters.", "rope_scaling.").startswith(f"{each}.") for each in unread):
+            inner = " The text model's keys are under model.config.text_config." * ("text_config" in config)
+            raise InputError(f"model.config.{key} would have no effect: {config['model_type']} has no such key.{inner}")
+    if not unread:
+        return ()
+    message = f"{name}: passed over {', '.join(unread)}, which transformers does not read for this model either."
+    # Such code may read them.
+    own_code = " The code that auto_map names is not run, and may compute otherwise." * ("auto_map" in config)
+    return (Note(message + own_code, bool(own_code)),)
 
 
 def transformers_origin(config: dict[str, Any], name: str, ignore_keys: Collection[str], needed_for: str) -> Origin:

@@ -34,6 +34,7 @@ _INPUTS = (
     "data.text_field",
     "data.document_mask",
     "data.end_id",
+    "data.token_dtype",
 )
 
 
@@ -41,7 +42,14 @@ def inputs_of(job: Job) -> dict[str, Any]:
     """What a `start` event records: fingerprints of the command, and of each input by its name."""
     model = [job.exported_config, job.weights.origin, job.source.design, job.source.spec.shapes]
     inputs = {corpus.path: corpus.fingerprint for corpus in job.corpora} | {job.config.model.name: _digest(model)}
-    return {"command": _digest([job.config.model_dump(mode="json"), job.allow_change]), "inputs": inputs}
+    command = _digest([job.config.model_dump(mode="json"), job.allow_change])
+    return {"command": command, "inputs": inputs, "sampled_files": sampled_files(job)}
+
+
+def sampled_files(job: Job) -> dict[str, str]:
+    """For each corpus of which only a sample is checked, a digest of its files' sizes and times."""
+    sampled = (corpus for corpus in job.corpora if corpus.scan.is_sampled)
+    return {corpus.fingerprint: _digest([shard.stamp[:2] for shard in corpus.shards]) for corpus in sampled}
 
 
 def _digest(value: object) -> str:
@@ -77,7 +85,9 @@ def admit(job: Job, folder: RunFolder, saved: Saved | None) -> bool:
             return True
     elif finished_at >= max(logged, 1):
         # The last steps were not saved.
-        changes = {key: change for key, change in differing.items() if key in _INPUTS}
+        changes = {
+            key: change for key, change in differing.items() if key in _INPUTS or key.startswith("model.config.")
+        }
         changes |= training_differences(job, stored | {"train": stored.get("train", {}) | {"steps": finished_at}})
         changes = changes or _changed_inputs(job, events)
         if saved and _matter(changes):

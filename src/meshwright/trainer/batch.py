@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from meshwright.comm.mesh import Mesh
-from meshwright.data.read.token_files import Stamp
+from meshwright.data.read.shards import Stamp
 from meshwright.data.sample.mixture import Mixture
 from meshwright.data.sample.samples import digest
 from meshwright.data.sample.stream import Stream

@@ -65,6 +65,8 @@ def data_state(job: Job, stream: Stream, step: int) -> DataState:
         end_id=job.mask_at,
         places=stream.samples.places_at(position),
         skipped=stream.skipped_by(step),
+        aliases=job.aliases,
+        reads_cards=any(corpus.reads_cards for corpus in job.corpora),
     )
 
 
@@ -79,7 +81,7 @@ def stream_after(job: Job, state: RunState) -> Stream:
 def data_differences(job: Job, state: RunState) -> Changes:
     """The seed belongs here, for it orders the samples."""
     old, new = (
-        data.model_dump(exclude={"position", "places", "skipped"})
+        data.model_dump(exclude={"position", "places", "skipped", "aliases", "reads_cards"})
         for data in (state.data, data_state(job, job.stream, 0))
     )
     return differences(

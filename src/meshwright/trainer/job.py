@@ -14,11 +14,12 @@ from meshwright.config.settings import Precision, RunConfig
 from meshwright.data.corpus import Corpus
 from meshwright.data.sample.mixture import Mixture
 from meshwright.data.sample.stream import Stream
-from meshwright.data.tokenizer import Tokenizer
+from meshwright.data.tokenize.base import Tokenizer
 from meshwright.errors import InputError
 from meshwright.models.presets import PRESETS
 from meshwright.models.pretrained import PretrainedWeights
 from meshwright.models.source import ModelSource
+from meshwright.notices import Note
 from meshwright.ops.device import choose_precision
 from meshwright.planner.request import Request, make_request
 from meshwright.planner.search import Priced, search
@@ -28,8 +29,9 @@ from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
 from meshwright.trainer.compiling import Compiling, Decide, decide_compiling
 from meshwright.trainer.job_data import open_job_data
-from meshwright.trainer.job_model import JobWeights, describe_for_export, open_job_model, open_job_weights
+from meshwright.trainer.job_model import JobWeights, open_job_model, open_job_weights
 from meshwright.trainer.past import Saved
+from meshwright.trainer.special_tokens import describe_for_export
 from meshwright.trainer.validation_plan import check_validation_settings, plan_validation
 
 _HOPELESS = 1.1
@@ -46,6 +48,8 @@ class Job:
     end_id: int | None
     """The token that ends a document. Never None with data.document_mask."""
     tokenizer: Tokenizer | None
+    aliases: dict[str, str]
+    """As `DataState` has them."""
     weights: JobWeights
     request: Request
     prediction: Priced
@@ -54,6 +58,7 @@ class Job:
     """On rank 0: for each rank of the mesh, the number that the launcher gave it."""
     exported_config: dict[str, Any]
     generation_config: dict[str, Any] | None
+    tokenizer_notes: list[Note]
     allow_change: bool
     """It holds for this command alone, so `config` never has it."""
     compiling: Compiling
@@ -119,9 +124,9 @@ def resolve_job(
         config.replace(train=compiling.settings), source.spec, precision, cluster, devices
     )
     seq_len = request.workload.seq_len
-    samples, validation, end_id, tokenizer, tokenizer_name = open_job_data(config, source, seq_len, saved)
-    if validation:
-        plan_validation(config, validation.per_epoch)
+    data = open_job_data(config, source, seq_len, saved)
+    if data.validation:
+        plan_validation(config, data.validation.per_epoch)
     weights = open_job_weights(model, source, saved, decide)
     resolved = config.replace(
         model={"source": _anchored(model.source), "init": weights.init},
@@ -129,17 +134,18 @@ def resolve_job(
             "train": with_paths(config.data.train or (), absolute),
             "validation": config.data.validation and with_paths(config.data.validation, absolute),
             "seq_len": seq_len,
-            "tokenizer": _anchored(tokenizer_name),
+            "tokenizer": _anchored(data.tokenizer_name),
             "allow_change": False,
         },
         train={"precision": precision, **compiling.settings},
         layout=asdict(prediction.layout),
         run={"device": cluster.device.type, "cluster": _anchored(config.run.cluster)},
     )
-    described = describe_for_export(source, tokenizer, resolved.data.tokenizer == resolved.model.source, saved)
+    is_named_alike = resolved.data.tokenizer == resolved.model.source
+    described = describe_for_export(source, data, is_named_alike, weights.init == "pretrained", saved)
     planned = (request, prediction, cautions, launcher_ranks)
-    data = (samples, validation, end_id, tokenizer)
-    return Job(resolved, source, *data, weights, *planned, *described, config.data.allow_change, compiling, bool(saved))
+    read = (data.samples, data.validation, data.end_id, data.tokenizer, data.aliases)
+    return Job(resolved, source, *read, weights, *planned, *described, config.data.allow_change, compiling, bool(saved))
 
 
 def check_data_is_named(config: RunConfig) -> None:

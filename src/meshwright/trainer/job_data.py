@@ -1,18 +1,27 @@
 """A job's data and tokenizer, checked against each other and against the model."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from meshwright.config.data_sources import Source, sources_of
 from meshwright.config.settings import DataSettings, RunConfig
 from meshwright.data.corpus import Corpus, open_corpus
-from meshwright.data.sample.mixture import Mixture
-from meshwright.data.tokenizer import ByteTokenizer, Tokenizer, has_tokenizer, load_tokenizer
+from meshwright.data.prepare.prepared import Manifest
+from meshwright.data.sample.mixture import Mixture, joint_fingerprint
+from meshwright.data.sample.state import DataState
+from meshwright.data.tokenize.base import ByteTokenizer, Tokenizer
+from meshwright.data.tokenize.folder import has_tokenizer
+from meshwright.data.tokenize.loading import UnreadTokenizer, load_tokenizer
 from meshwright.errors import InputError
 from meshwright.models.source import ModelSource
 from meshwright.retries import retried
+from meshwright.runlog.folder import RunFolder
 from meshwright.trainer.past import Saved
 
 # Runs with different seeds are then judged on the same samples.
@@ -25,34 +34,68 @@ class JobData(NamedTuple):
     end_id: int | None
     tokenizer: Tokenizer | None
     tokenizer_name: str | None
+    aliases: dict[str, str]
+    """As `DataState` has them."""
 
 
 def open_job_data(config: RunConfig, model: ModelSource, seq_len: int, saved: Saved | None = None) -> JobData:
-    data = config.data
+    data, state = config.data, saved.manifest.state.data if saved else None
+    if data.end_id is not None and data.end_id >= model.spec.vocab:
+        raise InputError(f"data.end_id={data.end_id} is outside the model's vocabulary of {model.spec.vocab}.")
     has_own = model.folder is not None and has_tokenizer(model.folder)
     name, place = find_tokenizer(data.tokenizer or (config.model.source if has_own else None), saved)
-    load = functools.cache(lambda: retried(load_tokenizer)(place or "bytes"))
-    corpora: list[Corpus] = []
+    known = (saved.folder, state.tokenizer) if saved and state else ()
+    load = functools.cache(lambda: open_tokenizer(place or "bytes", data.end_id, *known))
 
-    def mix(sources: Sequence[Source], seed: int, batch: int) -> Mixture:
-        for corpus in open_corpora(data, sources, load):
-            corpus.check_fits(model.spec.vocab, seq_len, batch if len(sources) == 1 else 1)
-            corpora.append(corpus)
-        return Mixture(corpora[-len(sources) :], weights_of(sources), seq_len, seed)
+    def mix(sources: Sequence[Source], seed: int, batch: int, past: DataState | None) -> Mixture:
+        opened, batch = _open_as_before(data, sources, load, past), batch if len(sources) == 1 else 1
+        fitted = [corpus.fitted(model.spec.vocab, seq_len, batch) for corpus in opened]
+        return Mixture(fitted, weights_of(sources), seq_len, seed)
 
-    samples = mix(sources_of(data.train or ()), config.train.seed, config.train.global_batch)
-    validation = mix(sources_of(data.validation), _VALIDATION_SEED, 1) if data.validation else None
-    tokenized = [corpus for corpus in corpora if corpus.tokenizer_fingerprint]
+    samples = mix(sources_of(data.train or ()), config.train.seed, config.train.global_batch, state)
+    validation = mix(sources_of(data.validation), _VALIDATION_SEED, 1, None) if data.validation else None
+    corpora = [source.corpus for mixture in (samples, validation) if mixture for source in mixture.sources]
+    tokenized = {corpus.source: corpus.manifest for corpus in corpora if corpus.manifest}
     # Token ids that come without a tokenizer, for a model that has none, are not taken to be bytes.
-    tokenizer = load() if name or any(c.tokenizer_fingerprint == load().fingerprint for c in tokenized) else None
+    tokenizer = load() if name or any(each.tokenizer_fingerprint == "bytes" for each in tokenized.values()) else None
     _check_one_tokenizer(tokenized, tokenizer, name or "bytes")
     end_id = _find_end_id(data, tokenized, tokenizer, model)
-    return JobData(samples, validation, end_id, tokenizer, (name or "bytes") if tokenizer else None)
+    aliases = {**((state and state.aliases) or {}), **{c.scan.fingerprint: c.alias for c in corpora if c.alias}}
+    return JobData(samples, validation, end_id, tokenizer, (name or "bytes") if tokenizer else None, aliases)
 
 
-def open_corpora(data: DataSettings, sources: Sequence[Source], load: Callable[[], Tokenizer]) -> Iterator[Corpus]:
+def _open_as_before(
+    data: DataSettings, sources: Sequence[Source], load: Callable[[], Tokenizer], past: DataState | None
+) -> list[Corpus]:
+    """A run that began by training on a card goes on so, as long as its sources stay the same."""
+    if past is None:
+        return open_corpora(data, sources, load, {})
+    if past.reads_cards:
+        with suppress(InputError):
+            corpora = open_corpora(data, sources, load, past.aliases, past.tokens, reads_cards=True)
+            if joint_fingerprint(corpora) == past.fingerprint:
+                return corpora
+    return open_corpora(data, sources, load, past.aliases, past.tokens)
+
+
+def open_corpora(
+    data: DataSettings,
+    sources: Sequence[Source],
+    load: Callable[[], Tokenizer],
+    aliases: Mapping[str, str] | None,
+    most_tokens: float = math.inf,
+    reads_cards: bool = False,
+) -> list[Corpus]:
+    """Without `aliases`, the run knows each of its sources, which have `most_tokens` together, by all its tokens."""
     cache_dir = Path(data.cache_dir) if data.cache_dir else None
-    return (open_corpus(source.path, load, cache_dir, data.text_field) for source in sources)
+
+    def as_known(corpus: Corpus) -> Corpus:
+        if aliases is None and corpus.scan.is_sampled and corpus.tokens <= most_tokens:
+            return replace(corpus, alias=corpus.whole_fingerprint(cache_dir))
+        return replace(corpus, alias=(aliases or {}).get(corpus.scan.fingerprint))
+
+    how = load, cache_dir, data.text_field, data.token_dtype, reads_cards
+    return [as_known(open_corpus(source.path, *how)) for source in sources]
 
 
 def weights_of(sources: Sequence[Source]) -> list[float]:
@@ -69,42 +112,54 @@ def find_tokenizer(name: str | None, saved: Saved | None) -> tuple[str | None, s
     return name, saved.folder.tokenizer_source(fingerprint, name)
 
 
-def _check_one_tokenizer(tokenized: Sequence[Corpus], tokenizer: Tokenizer | None, name: str) -> None:
-    for corpus in tokenized:
-        if tokenizer and corpus.tokenizer_fingerprint != tokenizer.fingerprint:
+@retried
+def open_tokenizer(
+    place: str, end_id: int | None, folder: RunFolder | None = None, known_as: str | None = None
+) -> Tokenizer:
+    """With the content of the one that the run in `folder` knows by that fingerprint, it gets the fingerprint."""
+    tokenizer = load_tokenizer(place, end_id, known_as)
+    if folder and known_as and tokenizer.fingerprint != known_as and folder.tokenizer(known_as).is_dir():
+        kept = load_tokenizer(str(folder.tokenizer(known_as)), end_id, known_as)
+        if (kept.content, kept.end_id) == (tokenizer.content, tokenizer.end_id):
+            tokenizer.fingerprint = known_as
+    return tokenizer
+
+
+def _check_one_tokenizer(tokenized: Mapping[str, Manifest], tokenizer: Tokenizer | None, name: str) -> None:
+    if tokenizer and not isinstance(tokenizer, UnreadTokenizer):
+        for source, manifest in tokenized.items():
+            is_named = manifest.tokenizer_fingerprint in (tokenizer.fingerprint, tokenizer.plain_fingerprint)
+            if not is_named and manifest.tokenizer_content != tokenizer.content:
+                raise InputError(
+                    f"{source} was prepared with another tokenizer than {name}. Set data.tokenizer to that one."
+                )
+        return
+    for (source, one), (other_source, other) in itertools.pairwise(tokenized.items()):
+        has_one_content = one.tokenizer_content and one.tokenizer_content == other.tokenizer_content
+        if one.tokenizer_fingerprint != other.tokenizer_fingerprint and not has_one_content:
             raise InputError(
-                f"{corpus.source} was prepared with another tokenizer than {name}. Set data.tokenizer to that one."
-            )
-        if corpus.tokenizer_fingerprint != tokenized[0].tokenizer_fingerprint:
-            raise InputError(
-                f"{tokenized[0].source} and {corpus.source} were prepared with different tokenizers. "
-                "Prepare both with the same one."
+                f"{source} and {other_source} were prepared with different tokenizers. Prepare both with the same one."
             )
 
 
 def _find_end_id(
-    data: DataSettings, tokenized: Sequence[Corpus], tokenizer: Tokenizer | None, model: ModelSource
+    data: DataSettings, tokenized: Mapping[str, Manifest], tokenizer: Tokenizer | None, model: ModelSource
 ) -> int | None:
-    if data.end_id is not None:
-        if data.end_id >= model.spec.vocab:
-            raise InputError(f"data.end_id={data.end_id} is outside the model's vocabulary of {model.spec.vocab}.")
-        if tokenized and tokenized[0].end_id != data.end_id:
-            raise InputError(
-                f"data.end_id={data.end_id}, but the documents of {tokenized[0].source} end with "
-                f"{tokenized[0].end_id}. Leave data.end_id out: it is for .npy and .bin files made elsewhere."
-            )
-        return data.end_id
-    if tokenized:
-        return tokenized[0].end_id
-    if tokenizer:
-        return tokenizer.end_id
-    if model.spec.vocab == ByteTokenizer.vocab_size:
-        return ByteTokenizer.end_id
-    if data.document_mask:
+    ends = {manifest.end_id: source for source, manifest in tokenized.items()}
+    if len(ends) > 1 or (ends and data.end_id not in (None, *ends)):
+        found = [f"the documents of {source} end with {end_id}" for end_id, source in ends.items()]
+        found += [f"data.end_id={data.end_id}"] * (data.end_id is not None)
+        raise InputError(
+            f"A run has one end token, but {', and '.join(found)}. Set data.end_id to that of the prepared folders, "
+            "or prepare them again with --end-id."
+        )
+    bytes_end = ByteTokenizer.own_end_id if not tokenizer and model.spec.vocab == ByteTokenizer.vocab_size else None
+    known = (data.end_id, *ends, tokenizer.end_id if tokenizer else None, bytes_end)
+    if (end_id := next((each for each in known if each is not None), None)) is None and data.document_mask:
         named = model.config.get("eos_token_id")
         raise InputError(
             "data.document_mask=true needs the token that ends a document, and data.train holds bare ids. "
             "Set data.tokenizer to the tokenizer that made them, or data.end_id to that token's id"
             + ("." if named is None else f" (the model's eos_token_id is {named}).")
         )
-    return None
+    return end_id

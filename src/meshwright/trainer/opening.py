@@ -1,19 +1,14 @@
 """Before an attempt's first step, rank 0 puts the run's folder in order, and says what is trained and what changed."""
 
-import bisect
 import json
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from meshwright.cluster.nominal import NOMINAL
-from meshwright.config.values import step_range
-from meshwright.data.corpus import Corpus
-from meshwright.data.read.formats import note_on_repeats, origin_of
 from meshwright.data.sample.samples import Samples
 from meshwright.models.export import write_carried
-from meshwright.models.pretrained import has_weights
 from meshwright.planner.result import make_plan
 from meshwright.retries import retried
 from meshwright.runlog.events import Event, last_word, latest
@@ -21,6 +16,7 @@ from meshwright.runlog.folder import RunFolder
 from meshwright.storage import replace_file, sync
 from meshwright.trainer.admission import inputs_of
 from meshwright.trainer.compatibility import DEFAULTS, data_state, describe, settings_differences, training_differences
+from meshwright.trainer.data_notes import notes_on_data
 from meshwright.trainer.job import Job
 from meshwright.trainer.resume import Start
 from meshwright.watch.finding import Finding, Severity
@@ -41,7 +37,7 @@ def open_attempt(job: Job, folder: RunFolder, start: Start) -> None:
     folder.metrics.cut(start.step)
     _keep_records(job, folder)
     announce_return(job, folder, events, max(0, min(steps_logged, job.config.train.steps) - start.step))
-    announce_job(job, folder, start)
+    announce_job(job, folder, start, latest(events, "start"))
     announce_changes(job, folder, start)
 
 
@@ -97,7 +93,7 @@ def announce_return(job: Job, folder: RunFolder, events: Sequence[Event], lost: 
         )
 
 
-def announce_job(job: Job, folder: RunFolder, start: Start) -> None:
+def announce_job(job: Job, folder: RunFolder, start: Start, last_start: Event | None) -> None:
     config, model = job.config, job.source.spec
     tokens = config.train.steps * job.request.workload.tokens_per_step
     folder.log_event(
@@ -118,21 +114,19 @@ def announce_job(job: Job, folder: RunFolder, start: Start) -> None:
     folder.log_event("model", "info", message, show=job.source.is_wrapped, implementation=job.source.implementation)
     for is_warning, remark in model.notes(job.layout):
         folder.log_event("model", "warning" if is_warning else "info", remark)
-    for note in notes_on_data(job, start):
-        folder.log_event(*note)
+    for kind, notes in (("model", job.source.notes), ("init", job.weights.notes), ("tokenizer", job.tokenizer_notes)):
+        for note in notes:
+            folder.log_event(*Finding.of(kind, note))
+    for finding in notes_on_data(job, start, last_start):
+        folder.log_event(*finding)
     _announce_layout(job, folder)
     folder.log_event("compile", job.compiling.severity, job.compiling.message, compile=config.train.compile)
     if config.optimizer.warmup_steps > config.train.steps:
         message = f"The run ends at step {config.train.steps}, before the warm-up reaches optimizer.lr."
         folder.log_event("warmup", "warning", message)
-    if not job.pretrained and job.source.folder and has_weights(job.source.folder):
-        folder.log_event("init", "info", f"model.init=random, so the weights of {config.model.source} are not used.")
     if job.seq_len > model.max_positions and not config.model.factory:
         message = f"data.seq_len={job.seq_len} exceeds the model's max_position_embeddings={model.max_positions}."
         folder.log_event("seq_len", "warning", message)
-    if job.tokenizer and job.pretrained and not start.step and config.data.tokenizer != config.model.source:
-        message = f"These pretrained weights get the tokenizer {config.data.tokenizer}, which did not come with them."
-        folder.log_event("tokenizer", "warning", message)
 
 
 def _announce_layout(job: Job, folder: RunFolder) -> None:
@@ -184,68 +178,3 @@ def _fate(samples: Samples) -> str:
     if samples.place_after(1).epoch > epoch:
         return f"{name} has too few unseen samples left, and begins epoch {epoch + 2}."
     return f"{name} goes on with unseen samples."
-
-
-_SEARCHED_TOKENS = 2**24
-
-
-def notes_on_data(job: Job, start: Start) -> Iterator[Finding]:
-    yield from _epochs(job, start)
-    yield from _skips(job, start)
-    for corpus in job.corpora:
-        yield from _doubts(job, corpus)
-    if note := note_on_repeats(file for source in job.samples.sources for file in source.corpus.files):
-        yield Finding("data", "warning", note)
-    if job.validation:
-        yield from _leaks(*([source.corpus for source in mixture.sources] for mixture in (job.samples, job.validation)))
-
-
-def _leaks(trained_on: list[Corpus], held_out: list[Corpus]) -> Iterator[Finding]:
-    fingerprints = {corpus.fingerprint for corpus in trained_on}
-    origins = {origin_of(file) for corpus in trained_on for file in corpus.files}
-    for corpus in held_out:
-        shared = next((file for file in corpus.files if origin_of(file) in origins), None)
-        if leaked := corpus.source if corpus.fingerprint in fingerprints else shared:
-            yield Finding("data", "warning", f"The validation data {leaked} is also trained on.")
-
-
-def _epochs(job: Job, start: Start) -> Iterator[Finding]:
-    mixture = start.stream.samples
-    counts = mixture.counts(start.stream.position_after(job.config.train.steps))
-    for source, weight, count in zip(mixture.sources, mixture.weights, counts, strict=True):
-        share = f"{100 * weight / sum(mixture.weights):.3g}% of the samples, " if len(counts) > 1 else ""
-        epochs = f"{float(f'{count / source.per_epoch:.3g}'):,g} {'more ' * bool(source.place.legs)}epochs"
-        unused = "" if count or source.place.legs else " The run ends before its first turn."
-        message = f"{source.corpus.source}: {share}{epochs} of {source.corpus.tokens:,} tokens.{unused}"
-        yield Finding("data", "warning" if unused else "info", message)
-
-
-def _skips(job: Job, start: Start) -> Iterator[Finding]:
-    first, last = (start.stream.batch_number(step) for step in (start.step, job.config.train.steps))
-    for text in job.config.data.skip_steps:
-        if step_range(text).start > last:
-            yield Finding("skip", "warning", f"data.skip_steps has {text}, and the run ends before it.")
-        elif step_range(text).stop - 1 > first:
-            ahead = range(start.step + 1, job.config.train.steps + 1)
-            step = ahead[bisect.bisect_left(ahead, step_range(text).start, key=start.stream.batch_number)]
-            yield Finding("skip", "info", f"Step {step} passes over the batches numbered {text}. Later ones move up.")
-
-
-def _doubts(job: Job, corpus: Corpus) -> Iterator[Finding]:
-    if corpus.tokenizer_fingerprint and not job.tokenizer:
-        message = f"The trained model will have no tokenizer. Set data.tokenizer to the one that made {corpus.source}."
-        yield Finding("data", "warning", message)
-    if job.tokenizer and corpus.scan.highest.id >= job.tokenizer.vocab_size:
-        message = (
-            f"{corpus.source} has the id {corpus.scan.highest.id}, and the tokenizer {job.config.data.tokenizer} has "
-            f"only {job.tokenizer.vocab_size}. If another tokenizer made the ids, set data.tokenizer."
-        )
-        yield Finding("data", "warning", message)
-    searched = min(corpus.tokens, _SEARCHED_TOKENS)
-    end_id = job.end_id if job.config.data.document_mask and corpus.end_id is None else None
-    if end_id is not None and not corpus.holds(end_id, among_first=searched):
-        message = (
-            f"The end token {end_id} is not among the first {searched:,} tokens of {corpus.source}, so "
-            "data.document_mask finds no documents there. If another token ends them, set data.end_id."
-        )
-        yield Finding("data", "warning", message)

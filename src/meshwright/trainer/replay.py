@@ -10,11 +10,12 @@ from meshwright.data.sample.mixture import Mixture
 from meshwright.data.sample.samples import digest
 from meshwright.data.sample.state import DataState
 from meshwright.data.sample.stream import Stream
-from meshwright.data.tokenizer import Tokenizer, load_tokenizer
+from meshwright.data.tokenize.base import Tokenizer
 from meshwright.errors import InputError
 from meshwright.runlog.events import Event, latest
 from meshwright.runlog.folder import RunFolder
-from meshwright.trainer.job_data import open_corpora, weights_of
+from meshwright.trainer.job_data import open_corpora, open_tokenizer, weights_of
+from meshwright.trainer.past import Saved, newest_readable
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,12 @@ def replay_batch(folder: RunFolder, step: int) -> Replayed:
     if step > config.train.steps:
         raise InputError(f"The run in {folder.path} ends at train.steps={config.train.steps}, before step {step}.")
     tokenizer = _tokenizer(folder, config, state)
-    data, load = config.data, lambda: tokenizer or load_tokenizer("bytes")
+    data, load = config.data, lambda: tokenizer or open_tokenizer("bytes", config.data.end_id)
     sources = sources_of(data.train or ())
-    mixture = Mixture([*open_corpora(data, sources, load)], weights_of(sources), data.seq_len or 0, config.train.seed)
+    corpora = open_corpora(
+        data, sources, load, state.aliases if state else None, reads_cards=not state or state.reads_cards
+    )
+    mixture = Mixture(corpora, weights_of(sources), data.seq_len or 0, config.train.seed)
     stream = Stream(mixture, config.train.global_batch, config.data.skip_steps)
     if state:
         stream = stream.resumed(start.step, state, state.places or {})
@@ -92,5 +96,10 @@ def _attempt_of(folder: RunFolder, step: int) -> Event:
 
 
 def _tokenizer(folder: RunFolder, config: RunConfig, state: DataState | None) -> Tokenizer | None:
-    name = config.data.tokenizer
-    return load_tokenizer(folder.tokenizer_source(state.tokenizer if state else None, name)) if name else None
+    if not (name := config.data.tokenizer):
+        return None
+    if state:
+        known_as = state.tokenizer
+    else:
+        known_as = Saved.read(path).manifest.state.data.tokenizer if (path := newest_readable(folder)) else None
+    return open_tokenizer(folder.tokenizer_source(known_as, name), config.data.end_id, folder, known_as)

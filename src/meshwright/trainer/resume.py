@@ -12,6 +12,7 @@ from meshwright.checkpoint.reader import Checkpoint, open_step
 from meshwright.comm.mesh import Mesh
 from meshwright.data.sample.stream import Stream
 from meshwright.errors import InputError, StorageFault
+from meshwright.models.weight_files import close_pickles
 from meshwright.runlog.folder import RunFolder
 from meshwright.spec.params import Box
 from meshwright.trainer.compatibility import (
@@ -69,6 +70,7 @@ def restore(job: Job, mesh: Mesh, trainer: Trainer, folder: RunFolder, store: di
     if job.resumes:
         raise InputError(f"{folder.checkpoints.path} lost its checkpoints while the job was starting. Put them back.")
     trainer.parameters.load(job.pretrained or job.source.spec.random_weights(job.config.train.seed))
+    close_pickles()
     return Start(job.stream, None, {}, {}, {})
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from meshwright.errors import RunError
+from meshwright.notices import Note
 
 Severity = Literal["info", "warning", "error"]
 _MOST_NAMED = 8
@@ -15,6 +16,10 @@ class Finding(NamedTuple):
     message: str
     step: int | None = None
     """The step that it concerns, if not the last one done."""
+
+    @classmethod
+    def of(cls, kind: str, note: Note) -> "Finding":
+        return cls(kind, "warning" if note.is_warning else "info", note.message)
 
 
 class Corruption(RunError):

@@ -6,23 +6,27 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from meshwright.data.corpus import open_prepared
 from meshwright.data.prepare.cache import cache_root
-from meshwright.data.prepare.prepared import JOURNAL, Manifest, is_prepared, read_prepared
+from meshwright.data.prepare.prepared import JOURNAL, Manifest, damaged, is_prepared, read_prepared
 from meshwright.data.prepare.preparing import Preparation
+from meshwright.data.prepare.scan import scan_whole
+from meshwright.data.read.companions import select_data
 from meshwright.data.read.formats import find_files, format_of, note_on_repeats
-from meshwright.data.tokenizer import load_tokenizer
+from meshwright.data.read.hub import local_source
+from meshwright.data.tokenize.loading import load_tokenizer
 from meshwright.errors import InputError
 from meshwright.notices import tell
 
 _LOCK = ".lock"
 
 
-def prepare_folder(inputs: Sequence[str], tokenizer: str, text_field: str, out: Path) -> Manifest:
+def prepare_folder(
+    inputs: Sequence[str], tokenizer: str, text_field: str, out: Path, end_id: int | None = None
+) -> Manifest:
     try:
         _check_usable(out)
         files = _find_inputs(inputs, out)
-        preparation = Preparation(files, load_tokenizer(tokenizer), text_field)
+        preparation = Preparation(files, load_tokenizer(tokenizer, end_id), text_field)
         out.mkdir(parents=True, exist_ok=True)
         with FileLock(out / _LOCK, blocking=False):
             if is_prepared(out):
@@ -53,7 +57,10 @@ def _check_usable(out: Path) -> None:
 
 
 def _find_inputs(inputs: Sequence[str], out: Path) -> list[Path]:
-    files = [file for source in inputs for file in find_files(source, apart_from=out)]
+    found = [file for source in inputs for file in find_files(local_source(source), apart_from=out)]
+    files, _ = selection = select_data(found, named={Path(source).expanduser() for source in inputs})
+    for remark in selection.notes(inputs[0] + " and the others" * (len(inputs) > 1)):
+        tell(str(remark))
     for file in files:
         if format_of(file).holds_ids:
             raise InputError(
@@ -66,13 +73,15 @@ def _find_inputs(inputs: Sequence[str], out: Path) -> list[Path]:
 
 
 def _check_is_the_same(out: Path, preparation: Preparation) -> Manifest:
-    manifest, _ = read_prepared(out)
+    manifest, shards = read_prepared(out)
     if manifest.inputs != preparation.key:
         raise InputError(
-            f"{out} is already prepared, from other or since changed files, or with another tokenizer or text field. "
-            "Delete it, or choose another --out."
+            f"{out} is already prepared, from other or since changed files, or with another tokenizer, end token or "
+            "text field. Delete it, or choose another --out."
         )
-    open_prepared(str(out), out, cache_root(None))
+    # No GPU waits here, so every token is checked.
+    if not shards or scan_whole(shards, cache_root(None)).fingerprint != manifest.fingerprint:
+        raise damaged(out)
     (out / JOURNAL).unlink(missing_ok=True)
     tell(f"{out} is already prepared from these files.")
     return manifest

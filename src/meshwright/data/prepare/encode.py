@@ -11,7 +11,7 @@ from meshwright.cluster.hardware import core_count
 from meshwright.data.prepare.progress import progress
 from meshwright.data.read.documents import read_pieces
 from meshwright.data.read.pieces import Piece
-from meshwright.data.tokenizer import Ids, Tokenizer
+from meshwright.data.tokenize.base import Ids, Tokenizer
 
 # Raise it when the same files and tokenizer would give other tokens or other pieces.
 RULES_VERSION = 2
@@ -31,11 +31,12 @@ class Encoded(NamedTuple):
     tokens: Ids
     documents: int
     end: Place
+    pieces: list[Piece]
 
 
 def encode_files(files: Sequence[Path], tokenizer: Tokenizer, text_field: str, start: Place) -> Iterator[Encoded]:
     def encode(batch: list[Piece], end: Place) -> Encoded:
-        return Encoded(tokenizer.encode(batch), sum(piece.last for piece in batch), end)
+        return Encoded(tokenizer.encode(batch), sum(piece.last for piece in batch), end, batch)
 
     cores = core_count()
     pending: deque[Future[Encoded]] = deque()

@@ -5,7 +5,8 @@ from pathlib import Path
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from meshwright.config.files import read_json_object
-from meshwright.data.read.token_files import Shard, npy_shard
+from meshwright.data.read.shards import Shard
+from meshwright.data.read.token_files import npy_shard
 from meshwright.errors import InputError
 
 VERSION = 1
@@ -24,6 +25,9 @@ class Manifest(BaseModel, frozen=True):
     end_id: int
     documents: int | None = None
     inputs: str | None = None  # A hash of the files' paths, sizes and times, and of how they were tokenized.
+    sample: str | None = None  # The fingerprint of a stream that is too long to be checked whole.
+    tokenizer_content: str | None = None  # Unlike its fingerprint, the same however its files are spelled.
+    warnings: tuple[str, ...] = ()  # About the tokenizer. Each run on these tokens repeats them.
 
 
 def shard_name(number: int) -> str:
@@ -32,6 +36,10 @@ def shard_name(number: int) -> str:
 
 def is_prepared(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() and any(folder.glob(SHARDS))
+
+
+def read_shards(folder: Path) -> tuple[Shard, ...]:
+    return tuple(npy_shard(path) for path in sorted(folder.glob(SHARDS)))
 
 
 def read_prepared(folder: Path) -> tuple[Manifest, tuple[Shard, ...]]:
@@ -47,7 +55,7 @@ def read_prepared(folder: Path) -> tuple[Manifest, tuple[Shard, ...]]:
     except ValidationError as error:
         problem = error.errors()[0]
         raise damaged(folder, f"{MANIFEST}, {problem['loc'][0]}: {problem['msg']}") from error
-    shards = tuple(npy_shard(path) for path in sorted(folder.glob(SHARDS)))
+    shards = read_shards(folder)
     found = {shard.path.name: shard.tokens for shard in shards}
     for name in sorted(found.keys() | manifest.shards.keys()):
         if found.get(name) != manifest.shards.get(name):
@@ -56,7 +64,7 @@ def read_prepared(folder: Path) -> tuple[Manifest, tuple[Shard, ...]]:
     return manifest, shards
 
 
-def damaged(folder: Path, reason: str) -> InputError:
+def damaged(folder: Path, reason: str = "its tokens do not match the fingerprint in its manifest") -> InputError:
     return InputError(
         f"The prepared folder {folder} is damaged: {reason}. Copy it again, or delete it and prepare it anew."
     )

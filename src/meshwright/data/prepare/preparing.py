@@ -9,14 +9,16 @@ from typing import Literal
 import xxhash
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
+from meshwright.data.prepare import scan
 from meshwright.data.prepare.cache import cache_key
 from meshwright.data.prepare.encode import RULES_VERSION, Place, encode_files
-from meshwright.data.prepare.prepared import JOURNAL, MANIFEST, VERSION, Manifest
+from meshwright.data.prepare.prepared import JOURNAL, MANIFEST, VERSION, Manifest, read_shards
 from meshwright.data.prepare.scan import Fingerprint
 from meshwright.data.prepare.writer import TokenWriter
-from meshwright.data.tokenizer import Tokenizer
+from meshwright.data.read.pieces import Piece
+from meshwright.data.tokenize.base import Tokenizer
 from meshwright.errors import InputError
-from meshwright.notices import tell
+from meshwright.notices import Note, tell
 from meshwright.storage import replace_file
 
 SAVE_EVERY_S = 1.0
@@ -40,8 +42,10 @@ class _Journal(BaseModel):
 
 class Preparation:
     def __init__(self, files: Sequence[Path], tokenizer: Tokenizer, text_field: str) -> None:
+        tokenizer.check_can_encode()
         self._files, self._tokenizer, self._text_field = files, tokenizer, text_field
         recipe = f"{VERSION} {RULES_VERSION} {tokenizer.fingerprint} {text_field!a}"
+        recipe += f" {tokenizer.end_id}" * (tokenizer.end_id != tokenizer.own_end_id)
         # Each key covers all files so far, so the work before a changed file can be kept.
         self._keys = list(itertools.accumulate(files, lambda key, file: cache_key([file], key), initial=recipe))[1:]
         self._purpose = xxhash.xxh3_128_hexdigest(ascii([recipe, files[0].resolve()]).encode())
@@ -61,9 +65,12 @@ class Preparation:
             replace_file(folder / JOURNAL, _Journal(purpose=purpose, marks=marks).model_dump_json().encode())
             return time.monotonic()
 
-        saved_at = save()
+        saved_at, notes = save(), None
         try:
-            for tokens, ended, end in encode_files(self._files, self._tokenizer, self._text_field, marks[-1].place):
+            for tokens, ended, end, pieces in encode_files(
+                self._files, self._tokenizer, self._text_field, marks[-1].place
+            ):
+                notes = self._review(pieces) if notes is None else notes
                 writer.append(tokens)
                 mark = _Mark(
                     place=end,
@@ -81,7 +88,14 @@ class Preparation:
         except KeyboardInterrupt:
             save()
             raise
-        return self._finish(folder, writer, marks[-1].documents)
+        return self._finish(folder, writer, marks[-1].documents, self._review([]) if notes is None else notes)
+
+    def _review(self, pieces: Sequence[Piece]) -> list[Note]:
+        """At the beginning, for the work may take hours."""
+        notes = self._tokenizer.review([piece.text for piece in pieces if not piece.before])
+        for note in notes:
+            tell(str(note))
+        return notes
 
     def _resume(self, folder: Path, writer: TokenWriter) -> _Mark:
         marks = self._read_marks(folder)
@@ -108,12 +122,12 @@ class Preparation:
         marks = [mark for mark in journal.marks if mark.tokens]
         if marks and journal.purpose not in (None, self._purpose):
             raise InputError(
-                f"{folder} holds unfinished work on other files, or with another tokenizer or text field. "
+                f"{folder} holds unfinished work on other files, or with another tokenizer, end token or text field. "
                 "Finish it with the command that began it, delete it, or choose another --out."
             )
         return marks
 
-    def _finish(self, folder: Path, writer: TokenWriter, documents: int) -> Manifest:
+    def _finish(self, folder: Path, writer: TokenWriter, documents: int, notes: Sequence[Note]) -> Manifest:
         if not documents:
             others = " and the other files hold" if len(self._files) > 1 else " holds"
             raise InputError(f"{self._files[0]}{others} no documents.")
@@ -126,6 +140,9 @@ class Preparation:
             end_id=self._tokenizer.end_id,
             documents=documents,
             inputs=self.key,
+            sample=scan.sample(read_shards(folder)).fingerprint if writer.tokens > scan.WHOLE_TOKENS else None,
+            tokenizer_content=self._tokenizer.content,
+            warnings=tuple(note.message for note in notes if note.is_warning),
         )
         writer.sync()
         replace_file(folder / MANIFEST, manifest.model_dump_json(indent=2).encode() + b"\n")

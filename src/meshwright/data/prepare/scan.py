@@ -1,7 +1,8 @@
-"""One pass over a token stream, for its fingerprint and the range of its ids."""
+"""The check of a token stream before a run: its fingerprint and the range of its ids, in bounded time."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -10,9 +11,16 @@ import xxhash
 
 from meshwright.data.prepare.cache import cache_key, locked
 from meshwright.data.prepare.progress import progress
-from meshwright.data.read.token_files import Shard, Tokens, check_sequences
+from meshwright.data.read.megatron import check_sequences
+from meshwright.data.read.shards import Shard, ShardReader, Tokens
 
 CHUNK_TOKENS = 2**22
+WHOLE_TOKENS = 2**26
+"""A longer stream is sampled. Checkpoints keep its fingerprint, so this and the windows must not change."""
+WINDOWS, WINDOW_TOKENS = 4096, 1024
+_SAMPLED = "s"
+_SAMPLED_INDICES = 16
+_READERS = 32
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,10 @@ class Scan:
     lowest: Occurrence
     highest: Occurrence
 
+    @property
+    def is_sampled(self) -> bool:
+        return self.fingerprint.startswith(_SAMPLED)
+
 
 class Fingerprint:
     """A hash of token values alone: their width, byte order and division into chunks leave no trace."""
@@ -45,20 +57,32 @@ class Fingerprint:
 
 
 def scan(shards: Sequence[Shard], cache: Path) -> Scan:
-    """Scan a stream of at least one token. The result for a long one is remembered in `cache`."""
+    """Of a stream of at least one token."""
+    if sum(shard.tokens for shard in shards) <= WHOLE_TOKENS:
+        return scan_whole(shards, cache)
+    # The stamps are at hand, and asking for each file again would take longer than the sample.
+    held = [(str(shard.path), shard.dtype, shard.stamp[:3]) for shard in shards]
+    return _remembered(sample, shards, cache / f"sample-{cache_key([], f'1 {held!a}')}.json")
+
+
+def scan_whole(shards: Sequence[Shard], cache: Path) -> Scan:
     if sum(shard.tokens for shard in shards) <= CHUNK_TOKENS:
         return _scan(shards)
     files = [path for shard in shards for path in (shard.path, shard.index) if path]
-    recipe = f"scan 1 {[shard.stamp.changed_ns for shard in shards]}"
-    entry = cache / f"scan-{cache_key(files, recipe)}.json"
+    recipe = f"scan 1 {[shard.stamp.changed_ns for shard in shards]}{''.join(s.dtype for s in shards if s.is_bare)}"
+    return _remembered(_scan, shards, cache / f"scan-{cache_key(files, recipe)}.json")
+
+
+def _remembered(find: Callable[[Sequence[Shard]], Scan], shards: Sequence[Shard], entry: Path) -> Scan:
+    """Of the ranks that share the cache, one does the work."""
     result = _recall(entry)
     try:
         if result is None:
             with locked(entry):
-                result = _recall(entry) or _scan(shards)
+                result = _recall(entry) or find(shards)
                 entry.write_text(json.dumps(asdict(result)))
     except OSError:  # A cache that cannot be written costs time, and nothing else.
-        return result or _scan(shards)
+        return result or find(shards)
     return result
 
 
@@ -84,3 +108,24 @@ def _scan(shards: Sequence[Shard]) -> Scan:
                 extremes = [min(extremes, key=lambda found: found.id), max(extremes, key=lambda found: found.id)]
                 advance(len(chunk))
     return Scan(str(fingerprint), *extremes)
+
+
+def sample(shards: Sequence[Shard]) -> Scan:
+    """Evenly spaced windows, from the first token to the last. Like the whole, they know nothing of the sharding."""
+    indices = [shard.index for shard in shards if shard.index]
+    for index in indices[:: -(-len(indices) // _SAMPLED_INDICES) or 1]:
+        check_sequences(index, most_chunks=1)
+    reader, rows = ShardReader(shards), np.empty((WINDOWS, WINDOW_TOKENS), np.int64)
+    starts = [number * (reader.tokens - WINDOW_TOKENS) // (WINDOWS - 1) for number in range(WINDOWS)]
+    # On a network file system the time goes into round trips, which threads overlap.
+    step = -(-WINDOWS // _READERS)
+    with ThreadPoolExecutor(_READERS) as pool:
+        list(
+            pool.map(lambda at: reader.read_into(rows[at : at + step], starts[at : at + step]), range(0, WINDOWS, step))
+        )
+    fingerprint = Fingerprint()
+    for values in (np.array([reader.tokens]), rows):
+        fingerprint.update(values)
+    places = (divmod(int(flat), WINDOW_TOKENS) for flat in (rows.argmin(), rows.argmax()))
+    extremes = (Occurrence(int(rows[row, at]), *reader.locate(starts[row] + at)) for row, at in places)
+    return Scan(f"{_SAMPLED}{fingerprint}", *extremes)

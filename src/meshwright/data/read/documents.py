@@ -29,11 +29,11 @@ def read_pieces(path: Path, text_field: str, on_bytes: Callable[[int], None]) ->
         if is_text:
             yield from cut(blocks)
             return
-    if found is Format.PARQUET:
+    if found in (Format.PARQUET, Format.ARROW, Format.CSV):
         # pyarrow takes a while to import, and most commands never need it.
-        from meshwright.data.read.parquet import read_parquet_texts
+        from meshwright.data.read.tables import read_table_texts
 
-        texts = read_parquet_texts(path, text_field, on_bytes)
+        texts = read_table_texts(path, text_field, on_bytes)
     else:
         texts = read_json_texts(path, blocks, text_field)
     text = None

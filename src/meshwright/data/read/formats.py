@@ -16,22 +16,24 @@ class Format(Enum):
     TEXT = "text"
     JSON = "JSON"
     PARQUET = "Parquet"
-    NPY = ".npy"
-    MEGATRON = ".bin/.idx"
+    ARROW = "Arrow"
+    CSV = "CSV"
+    IDS = "token"
 
     @property
     def holds_ids(self) -> bool:
-        return self in (Format.NPY, Format.MEGATRON)
+        return self is Format.IDS
 
 
 _READ = {
     ".json .jsonl .ndjson .jsonlines .ldjson .jl": Format.JSON,
     ".parquet .parq .pq": Format.PARQUET,
-    ".npy": Format.NPY,
-    ".bin .idx": Format.MEGATRON,
+    ".arrow .arrows .feather": Format.ARROW,
+    ".csv .tsv": Format.CSV,
+    ".npy .bin .idx .ds": Format.IDS,
 }
 _REFUSED = {
-    ".csv .tsv .xlsx .xls .arrow .feather": "is a table in another format. Save it as Parquet or JSON Lines",
+    ".xlsx .xls .orc .avro .mds": "is a table in another format. Save it as Parquet, CSV or JSON Lines",
     ".bz2 .xz .lz4 .zip .tar .tgz .7z": "is an archive, or compressed with neither gzip nor zstd. Unpack it",
     ".npz .pt .pkl": "is a binary file. Save its token ids as a 1-D .npy",
     ".pdf .doc .docx .odt .rtf .epub": "is a formatted document. Save it as plain text",
@@ -43,6 +45,11 @@ _REFUSALS = {suffix: reason for suffixes, reason in _REFUSED.items() for suffix 
 def inner_suffix(path: Path) -> str:
     """`.jsonl` for `a.JSONL.gz`."""
     return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
+def known_format(path: Path) -> Format | None:
+    """None for text, and for what is refused."""
+    return _FORMATS.get(inner_suffix(path))
 
 
 def format_of(path: Path) -> Format:
@@ -60,8 +67,10 @@ def find_files(source: str, apart_from: Path | None = None) -> list[Path]:
     if not source.strip():
         raise InputError("The path of the data is empty. Give a file, a folder or a glob.")
     try:
-        # Megatron names a pair by what precedes .bin and .idx.
-        roots = sorted(matching(source)) or sorted(matching(f"{source}.idx"))
+        # Megatron names a pair by what precedes .bin and .idx, and keeps its caches in a folder of that name.
+        index = f"{source}.idx"
+        is_pair = any(matching(f"{source}/cache/*Dataset_indices")) and any(matching(index))
+        roots = sorted(() if is_pair else matching(source)) or sorted(matching(index))
         visited: set[Path] = set()
         found = [file for root in roots for file in _walk(root, visited, apart_from and apart_from.resolve())]
     except OSError as error:

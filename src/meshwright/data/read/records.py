@@ -1,4 +1,4 @@
-"""What the readers of JSON and Parquet share: the limits on a record, and the words for a wrong field."""
+"""What the readers of JSON and of tables share: the limits on a record, and the words for a wrong field."""
 
 from collections.abc import Sequence
 

@@ -1,100 +1,106 @@
-"""Token streams on disk: .npy files, and Megatron's pairs.
+"""Files of token ids. Their type comes from a header, an index or metadata, and otherwise from data.token_dtype."""
 
-Megatron's .bin holds the tokens end to end, and its .idx their type and each sequence's place.
-"""
-
-import bisect
-import itertools
-import os
+import re
 import struct
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from meshwright.errors import DataChanged, InputError
+from meshwright.config.files import read_text
+from meshwright.data.read.megatron import INTEGER_TYPES, beside, megatron_shard
+from meshwright.data.read.shards import Shard, Stamp
+from meshwright.errors import InputError
 from meshwright.retries import retried
 
-Tokens = NDArray[np.integer[Any]]
-
+USUAL_DTYPE = "uint16"
 _HOW_TO_SAVE = "Save one 1-D array of integer token ids with numpy.save."
+_HEAD_BYTES = 4096
+# llm.c's header is 256 int32: a magic number, a version and the count of tokens.
+_LLM_C, _LLM_C_BYTES = struct.Struct("<3i"), 1024
+_LLM_C_TOKENS = {(20240520, 1), (20240801, 7)}
+_LLM_C_MAGICS = {20240326, 20240327, 20240328, 20240520, 20240522, 20240527, 20240801, 20240803}
+# lit-gpt's packed files: a magic word, a version, Megatron's code of the type and the count of tokens.
+_PACKED = struct.Struct("<7sQBQ")
+_NO_IDS = {
+    rb"version https://git-lfs": "is a pointer of Git LFS. Fetch the file with `git lfs pull`",
+    rb"PK\x03\x04|\x80[\x04\x05]\x95|\x80\x02\x8a\x0a": "is an archive or a pickle. Save its ids with numpy.save",
+    rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd": "is compressed, and cannot be read in place. Unpack it",
+}
+_LITDATA_CHUNK = re.compile(r"chunk-\d+-\d+(\.\w+)?\.bin")
+# The high half of an id below a million, read as a token of its own, is at most this.
+_HIGH_HALF = 15
+_FEWEST_JUDGED = 32
 
 
-class Stamp(NamedTuple):
-    """What any edit or replacement of a file changes, even one that puts the time of modification back."""
-
-    size: int
-    modified_ns: int
-    changed_ns: int
-    inode: int
-    attributes: tuple[int, ...]
-
-    @classmethod
-    def of(cls, status: os.stat_result) -> "Stamp":
-        attributes = status.st_mode, status.st_uid, status.st_gid, status.st_nlink
-        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, attributes)
-
-    @retried
-    def check(self, path: Path) -> None:
-        try:
-            now = Stamp.of(path.stat())
-            # chmod, chown and a backup's hard link also move the time of change.
-            is_explained = now.inode == self.inode and now.attributes != self.attributes
-            if now[:2] != self[:2] or (now.changed_ns != self.changed_ns and not is_explained):
-                raise DataChanged(f"{path} changed while in use.")
-        except FileNotFoundError:
-            raise DataChanged(f"{path} was removed while in use.") from None
+def open_shards(files: Sequence[Path], token_dtype: str | None) -> list[Shard]:
+    return [_open_shard(file, token_dtype) for file in files]
 
 
-@dataclass(frozen=True)
-class Shard:
-    path: Path
-    tokens: int
-    dtype: str
-    offset: int  # Of the first token, in bytes. The last token ends the file.
-    stamp: Stamp
-    index: Path | None = None  # The .idx of a Megatron pair.
+@retried
+def _open_shard(path: Path, token_dtype: str | None) -> Shard:
+    suffix = path.suffix.lower()
+    try:
+        if suffix == ".idx" or (suffix == ".bin" and beside(path, ".idx").exists()):
+            return megatron_shard(path)
+        stamp = Stamp.of(path.stat())
+        with path.open("rb", buffering=0) as file:
+            head = file.read(_HEAD_BYTES)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+    if head.startswith(np.lib.format.MAGIC_PREFIX[: len(head)]) and (head or suffix == ".npy"):
+        return npy_shard(path)
+    for magic, problem in _NO_IDS.items():
+        if re.match(magic, head):
+            raise InputError(f"{path} {problem}.")
+    if _LITDATA_CHUNK.fullmatch(path.name):
+        raise InputError(f"{path} is a chunk of litdata, which has offsets among its tokens. {_HOW_TO_SAVE}")
+    if described := _described(path, head):
+        dtypes, offset, count = described
+        for dtype in dtypes:
+            if offset + count * np.dtype(dtype).itemsize == stamp.size:
+                return Shard(path.absolute(), count, dtype, offset, stamp)
+        raise InputError(f"{path} has {stamp.size:,} bytes, which do not fit its {count:,} tokens. Copy it again.")
+    return _bare_shard(path, head, stamp, token_dtype or USUAL_DTYPE)
 
-    @retried
-    def read(self, spans: Sequence[range]) -> list[Tokens]:
-        """Not through a memory map, where a storage error or a truncation would be a SIGBUS that names nothing."""
-        size = np.dtype(self.dtype).itemsize
-        try:
-            with self.path.open("rb", buffering=0) as file:
-                parts = [os.pread(file.fileno(), size * len(span), self.offset + size * span.start) for span in spans]
-        except OSError as error:
-            self.stamp.check(self.path)
-            raise InputError(f"Cannot read {self.path}: {error.strerror}.") from error
-        # Afterwards, so that no token of an edit gets through.
-        self.stamp.check(self.path)
-        if [len(part) for part in parts] != [size * len(span) for span in spans]:
-            raise DataChanged(f"{self.path} changed while in use: it no longer has {self.tokens} tokens.")
-        return [np.frombuffer(part, self.dtype) for part in parts]
+
+def _described(path: Path, head: bytes) -> tuple[list[str], int, int] | None:
+    """The types that the file may have, its first token's offset, and its count of tokens."""
+    magic, version, count = _LLM_C.unpack_from(head.ljust(_LLM_C.size, b"\0"))
+    if (magic, version) in _LLM_C_TOKENS:
+        # Forks write uint32 under the magic number of uint16. Only the size tells.
+        return ["<u2", "<u4"] if version == 1 else ["<u4"], _LLM_C_BYTES, count
+    if magic in _LLM_C_MAGICS:
+        raise InputError(f"{path} is a file of llm.c that holds no token stream. Leave it out with a glob.")
+    word, version, code, count = _PACKED.unpack_from(head.ljust(_PACKED.size, b"\0"))
+    if word == b"LITPKDS":
+        return [INTEGER_TYPES[code]] if version == 1 and code in INTEGER_TYPES else [], _PACKED.size, count
+    if path.suffix.lower() == ".ds" and (metadata := path.with_name(f"{path.name}.metadata")).exists():
+        # datatrove writes "tokenizer|bytes of a token" and the count. Early releases had only uint16.
+        if not (match := re.match(r".*?(?:\|([24]))?\n(\d{1,18})\b", read_text(metadata))):
+            raise InputError(f"{metadata} is not datatrove's. Delete it, and set data.token_dtype.")
+        return [f"<u{match[1] or 2}"], 0, int(match[2])
+    return None
 
 
-class ShardReader:
-    """Random access to the concatenation of shards."""
-
-    def __init__(self, shards: Sequence[Shard]) -> None:
-        self._shards = shards
-        self._starts = [0, *itertools.accumulate(shard.tokens for shard in shards)]
-
-    def read_into(self, rows: NDArray[np.int64], starts: Sequence[int]) -> None:
-        wanted: dict[int, list[tuple[range, NDArray[np.int64]]]] = defaultdict(list)
-        for out, start in zip(rows, starts, strict=True):
-            while len(out):
-                index = bisect.bisect_right(self._starts, start) - 1
-                span = range(start - self._starts[index], self._shards[index].tokens)[: len(out)]
-                wanted[index].append((span, out[: len(span)]))
-                out, start = out[len(span) :], start + len(span)
-        for index, pieces in wanted.items():
-            for (_, out), tokens in zip(pieces, self._shards[index].read([span for span, _ in pieces]), strict=True):
-                out[:] = tokens
+def _bare_shard(path: Path, head: bytes, stamp: Stamp, name: str) -> Shard:
+    """Too wide a type shows as ids outside the vocabulary. Too narrow a one would train, on twice the tokens."""
+    dtype = np.dtype(name).newbyteorder("<")
+    if stamp.size % dtype.itemsize:
+        raise InputError(
+            f"{path} has no header, and its {stamp.size:,} bytes are no whole number of {name}. "
+            "Set data.token_dtype to its type, or copy the file again."
+        )
+    first = np.frombuffer(head, dtype)
+    if len(first) >= _FEWEST_JUDGED and first[1::2].max() <= (_HIGH_HALF if first.max() > 4 * _HIGH_HALF else 0):
+        wider = {1: "uint16", 2: "uint32"}.get(dtype.itemsize, "int64")
+        if first.any() and dtype.itemsize < 8:
+            raise InputError(
+                f"{path} has no header, and read as {name} every second id is 0 or nearly, as the halves of wider ids "
+                f"would be. Set data.token_dtype={wider}. If those are the ids, save them with numpy.save."
+            )
+    return Shard(path.absolute(), stamp.size // dtype.itemsize, dtype.str, 0, stamp, is_bare=True)
 
 
 @retried
@@ -115,71 +121,3 @@ def npy_shard(path: Path) -> Shard:
     if extra_bytes:
         raise InputError(f"{path} has {extra_bytes} more bytes after its array. {_HOW_TO_SAVE}")
     return Shard(path.absolute(), len(array), array.dtype.str, array.offset, stamp)
-
-
-# Magic, version, type of the tokens, sequences, and document boundaries. Then come an int32 length and an int64 byte
-# offset for each sequence, and an int64 for each boundary.
-_HEADER = struct.Struct("<9sQBQQ")
-_MAGIC = b"MMIDIDX\0\0"
-_INTEGER_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-CHUNK_SEQUENCES = 2**20
-
-
-@retried
-def megatron_shard(path: Path) -> Shard:
-    """From either file of a pair."""
-    tokens, index = _beside(path, ".bin"), _beside(path, ".idx")
-    if not index.exists():
-        raise InputError(
-            f"{path} has no {index.name} beside it, so the type of its tokens is unknown. Add Megatron's index, "
-            "or save bare ids as .npy: numpy.save('ids.npy', numpy.memmap(FILE, DTYPE, 'r'))."
-        )
-    try:
-        dtype, sequences = _read_header(index)
-        stamp, listed = Stamp.of(tokens.stat()), 0
-        if sequences:
-            listed = int(_spans(index, dtype, sequences, range(sequences - 1, sequences))[1][0])
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    if stamp.size != listed:
-        raise InputError(f"{tokens} has {stamp.size:,} bytes, and {index.name} lists {listed:,}. Copy the pair again.")
-    return Shard(tokens.absolute(), listed // np.dtype(dtype).itemsize, dtype, 0, stamp, index.absolute())
-
-
-def check_sequences(index: Path) -> None:
-    """The .bin is read as one stream, which is right only if its sequences follow each other without a gap."""
-    (dtype, sequences), end = _read_header(index), 0
-    for first in range(0, sequences, CHUNK_SEQUENCES):
-        starts, ends = _spans(index, dtype, sequences, range(first, min(first + CHUNK_SEQUENCES, sequences)))
-        if (wrong := (starts != np.append(end, ends[:-1])) | (ends < starts)).any():
-            raise InputError(
-                f"{index} is damaged: sequence {first + wrong.argmax()} does not follow the one before it. "
-                "Copy or build the pair again."
-            )
-        end = ends[-1]
-
-
-def _beside(path: Path, suffix: str) -> Path:
-    spellings = [path.with_suffix(case) for case in (suffix, suffix.upper(), suffix.title())]
-    return path if path.suffix.lower() == suffix else next(filter(Path.exists, spellings), spellings[0])
-
-
-def _read_header(index: Path) -> tuple[str, int]:
-    with index.open("rb") as file:
-        magic, version, code, sequences, boundaries = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
-    if (magic, version) != (_MAGIC, 1):
-        raise InputError(f"{index} is not a Megatron index of version 1, as megatron-core's builder writes them.")
-    if code not in _INTEGER_TYPES:
-        raise InputError(f"{index} gives its tokens the type code {code}, which is no integer type. Build it again.")
-    size, expected = index.stat().st_size, _HEADER.size + 12 * sequences + 8 * boundaries
-    if size != expected:
-        state = "is multimodal, and only text is read" if size == expected + sequences else "is cut short or damaged"
-        raise InputError(f"{index} {state}: it has {size:,} bytes, and {sequences:,} sequences need {expected:,}.")
-    return _INTEGER_TYPES[code], sequences
-
-
-def _spans(index: Path, dtype: str, sequences: int, chosen: range) -> tuple[Tokens, Tokens]:
-    """The bytes of the .bin at which the chosen sequences start and end."""
-    lengths = np.fromfile(index, "<i4", len(chosen), offset=_HEADER.size + 4 * chosen.start)
-    starts = np.fromfile(index, "<i8", len(chosen), offset=_HEADER.size + 4 * sequences + 8 * chosen.start)
-    return starts, starts + lengths.astype(np.int64) * np.dtype(dtype).itemsize

@@ -111,8 +111,7 @@ class Mixture:
     @property
     def fingerprint(self) -> str:
         """Of the tokens alone."""
-        parts = [self.sources[index].corpus.fingerprint for index in self._order]
-        return parts[0] if len(parts) == 1 else xxhash.xxh3_128_hexdigest(" ".join(parts).encode())
+        return joint_fingerprint([source.corpus for source in self.sources])
 
     @property
     def proportions(self) -> str:
@@ -151,9 +150,14 @@ class Mixture:
         return rows
 
 
+def joint_fingerprint(corpora: Sequence[Corpus]) -> str:
+    parts = sorted(corpus.fingerprint for corpus in corpora)
+    return parts[0] if len(parts) == 1 else xxhash.xxh3_128_hexdigest(" ".join(parts).encode())
+
+
 def _check_distinct(corpora: Sequence[Corpus]) -> None:
     seen: dict[str, Corpus] = {}
     for corpus in corpora:
-        if twin := seen.get(corpus.fingerprint):
+        if twin := seen.get(corpus.scan.fingerprint):
             raise InputError(f"{twin.source} and {corpus.source} hold the same tokens. Name one, with both weights.")
-        seen[corpus.fingerprint] = corpus
+        seen[corpus.scan.fingerprint] = corpus

@@ -14,9 +14,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from meshwright.data.corpus import Corpus
-from meshwright.data.read.token_files import ShardReader
+from meshwright.data.read.shards import ShardReader
 from meshwright.data.sample.state import Leg, Place
-from meshwright.errors import DataChanged
 
 # A network of few bits mixes slowly, so it gets more rounds and more bits than a cipher's textbook minimum.
 _ROUNDS = 12
@@ -127,10 +126,9 @@ class Samples:
     def read(self, positions: Sequence[int]) -> NDArray[np.int64]:
         """The tokens at each position, as [len(positions), seq_len + 1]."""
         rows = np.empty((len(positions), self.seq_len + 1), dtype=np.int64)
-        self._reader.read_into(rows, [int(sample) * self.seq_len for sample in self.ids(positions)])
-        # A network file system can show another host's edit before it shows the file's new time.
-        if rows.size and (rows.min() < self.corpus.scan.lowest.id or rows.max() > self.corpus.scan.highest.id):
-            raise DataChanged(f"{self.corpus.source} changed while in use: it holds token ids that it did not before.")
+        starts = [int(sample) * self.seq_len for sample in self.ids(positions)]
+        self._reader.read_into(rows, starts)
+        self.corpus.check_read(rows, starts)
         return rows
 
     def _slot(self, position: int) -> tuple[int, int]:

@@ -48,3 +48,8 @@ class DataState(BaseModel):
     """Of each source, by its fingerprint. Versions 1 and 2 of the checkpoint have none."""
     skipped: Spans = ()
     """The first and the last number of each run of batches that was passed over."""
+    aliases: dict[str, str] | None = None
+    """By the fingerprint of its sample, the other one that a long source has had in this run. None means that each
+    has the fingerprint of all its tokens, as in versions 1 and 2."""
+    reads_cards: bool = True
+    """Whether files such as a README.md count as data, as they did in versions 1 and 2."""

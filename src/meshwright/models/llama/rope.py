@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from meshwright.errors import InputError
 from meshwright.models.config_keys import ConfigKeys
@@ -32,12 +32,15 @@ class Rope:
 def read_rope(keys: ConfigKeys, max_positions: int, may_be_partial: bool = False) -> Rope:
     """transformers rotates whole heads in most families, whatever `partial_rotary_factor` says."""
     old, new = keys.table("rope_scaling"), keys.table("rope_parameters")
-    if old and new and old != new:
+    if old and new and _scaling(old) != _scaling(new):
         raise InputError(f"{keys.origin}: rope_scaling and rope_parameters disagree. Keep one of them.")
-    given = ConfigKeys(old or new, f"{keys.origin}, {'rope_scaling' if old else 'rope_parameters'}")
+    table = "rope_scaling" if old else "rope_parameters"
+    given = ConfigKeys(old or new, f"{keys.origin}, {table}")
     for key in ("rope_theta", "partial_rotary_factor"):
         if key in keys.left:
             given.left.setdefault(key, keys.left.pop(key))
+        if old and key in new and given.left.get(key) != new[key]:
+            raise InputError(f"{keys.origin}: rope_scaling and rope_parameters disagree on {key}. Keep one of them.")
     given.left.setdefault("rope_type", given.take("type"))
     if not may_be_partial:
         given.expect("partial_rotary_factor", 1.0)
@@ -55,9 +58,17 @@ def read_rope(keys: ConfigKeys, max_positions: int, may_be_partial: bool = False
         original = given.size("original_max_position_embeddings", max_positions)
         rope = replace(rope, original_positions=keys.size("original_max_position_embeddings", original))
         rope = {"llama3": _llama3, "yarn": _yarn, "longrope": _longrope}[kind](rope, given, max_positions)
-    if unknown := given.untaken():
-        raise InputError(f"{given.origin}: {', '.join(unknown)} is not implemented for this rope_type.")
+    # A factor of no kind, or positions in several dimensions, were meant to change the arithmetic.
+    if meant := [key for key in given.untaken() if key.endswith(("factor", "_attention")) or key.startswith("mrope")]:
+        raise InputError(f"{given.origin}: {', '.join(meant)} is not implemented for this rope_type.")
+    keys.passed_over += (f"{table}.{key}" for key in given.untaken())
     return rope
+
+
+def _scaling(table: dict[str, Any]) -> dict[str, Any]:
+    """Without what either spelling may keep at the config's top."""
+    elsewhere = ("type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+    return {"rope_type": table.get("type")} | {key: value for key, value in table.items() if key not in elsewhere}
 
 
 def _llama3(rope: Rope, given: ConfigKeys, max_positions: int) -> Rope:

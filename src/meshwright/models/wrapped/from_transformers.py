@@ -1,9 +1,11 @@
 """A causal LM of transformers: building it from a config alone, and giving it the engine's attention."""
 
+import inspect
 import json
+import re
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -51,6 +53,25 @@ def read_config(origin: Origin) -> Any:
         except Exception as error:  # Each config class validates in its own way.
             cause = error.__cause__ or error
             raise InputError(f"{origin.name}: transformers refuses this config: {describe_error(cause)}.") from error
+
+
+def unread_keys(origin: Origin) -> list[str]:
+    """The keys, dotted, that no code of this model, or of any config, so much as names."""
+    return list(_unnamed(json.loads(origin.config), read_config(origin)))
+
+
+def _unnamed(keys: dict[str, Any], config: Any) -> Iterator[str]:
+    shared = (transformers.configuration_utils, transformers.modeling_rope_utils, transformers.masking_utils)
+    files = [*Path(inspect.getfile(type(config))).parent.glob("*.py"), *(Path(inspect.getfile(m)) for m in shared)]
+    own = {word for file in files for word in re.findall(r"\w+", file.read_text(encoding="utf-8"))}
+    if "text_config" in keys and "text_config" in config.sub_configs:
+        # The text model's keys are named in the same files, and are not passed on to it.
+        own -= {*config.text_config.to_dict()} - {each.name for each in fields(config)} - {"model_type"}
+    for key, value in keys.items():
+        if key in config.sub_configs and isinstance(value, dict):
+            yield from (f"{key}.{inner}" for inner in _unnamed(value, getattr(config, key)))
+        elif value is not None and key not in own:
+            yield key
 
 
 def _names_code(key: str) -> bool:

@@ -1,0 +1,149 @@
+"""The texts of one column of a Parquet, Arrow or CSV file, as pyarrow reads them."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow
+import pyarrow.csv
+import pyarrow.parquet
+
+from meshwright.config.files import encoding_of
+from meshwright.data.read import records
+from meshwright.data.read.compression import BLOCK_BYTES, BrokenCompression, compression_of, read_blocks
+from meshwright.data.read.formats import Format, format_of, inner_suffix
+from meshwright.errors import InputError
+
+_BATCH_ROWS, _BATCH_BYTES = 64, 2**22
+_WIDEST_CHAR = 4
+CSV_BLOCK_BYTES = 2**24
+# Some writers leave text unmarked, as binary.
+_TEXT_TYPES = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view")
+
+_Batches = Iterator[tuple[pyarrow.RecordBatch, float]]
+"""Each with the share of the file that is done after it."""
+
+
+def read_table_texts(path: Path, field: str, on_bytes: Callable[[int], None]) -> Iterator[str]:
+    found, row, done = format_of(path), 0, 0
+    read = {Format.PARQUET: _parquet_batches, Format.ARROW: _arrow_batches, Format.CSV: _csv_batches}[found]
+    try:
+        size = path.stat().st_size
+        with _unpacked(path) as file:
+            for batch, share in read(file, path, field):
+                yield from _texts(batch.column(field), path, field, row)
+                on_bytes(int(size * share) - done)
+                row, done = row + len(batch), int(size * share)
+    except BrokenCompression as error:
+        raise InputError(f"{path}: {error}.") from error
+    except (OSError, pyarrow.ArrowException, UnicodeDecodeError) as error:
+        reason = " ".join(str(error).split()).rstrip(".")[:300]
+        if "straddl" in reason:
+            reason = f"a quote is never closed, or a row exceeds {CSV_BLOCK_BYTES:,} bytes. Save it as JSON Lines"
+        raise InputError(f"Cannot read {path} as {found.value}: {reason}.") from error
+
+
+@contextmanager
+def _unpacked(path: Path) -> Iterator[Path]:
+    """A table is not read once from its beginning to its end, so it cannot be unpacked as it is read."""
+    # The name proves nothing: pandas' manual calls a file with compressed pages df.parquet.gzip.
+    if not compression_of(_head(path)):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile() as unpacked:
+        unpacked.writelines(read_blocks(path, lambda _: None))
+        unpacked.flush()
+        yield Path(unpacked.name)
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(8)
+
+
+def _open(path: Path) -> pyarrow.NativeFile:
+    """By name, pyarrow would look for a URL and a compression."""
+    return pyarrow.OSFile(os.fsencode(path))
+
+
+def _check_column(schema: pyarrow.Schema, path: Path, field: str) -> None:
+    if schema.names.count(field) != 1:
+        raise InputError(f"{path}: {records.field_problem(field, schema.names)}.")
+    kind = schema.field(field).type
+    if str(kind.value_type if pyarrow.types.is_dictionary(kind) else kind) not in _TEXT_TYPES:
+        raise InputError(f"{path}: the field {field!r} holds {kind}, not text. Name another field, or convert it.")
+
+
+def _texts(column: pyarrow.Array, path: Path, field: str, rows_before: int) -> Iterable[str]:
+    for row, scalar in enumerate(column.cast(pyarrow.large_binary()), rows_before + 1):
+        if (value := scalar.as_py()) is None:
+            raise InputError(f"{path}, row {row}: the field {field!r} is null, not text. Mend or remove the row.")
+        try:
+            text = value.decode()
+        except UnicodeDecodeError as error:
+            raise InputError(f"{path}, row {row}: the text is not valid UTF-8. Mend or remove the row.") from error
+        if len(text) > records.MOST_CHARS:
+            raise InputError(f"{path}, row {row}: {records.too_long()}.")
+        yield text
+
+
+def _arrow_batches(file: Path, path: Path, field: str) -> _Batches:
+    """`datasets` writes Arrow's stream format, and Feather is its file format."""
+    is_stream, handle, done = not _head(file).startswith(b"ARROW1"), _open(file), 0
+    table = pyarrow.ipc.open_stream(handle) if is_stream else pyarrow.ipc.open_file(handle)
+    _check_column(table.schema, path, field)
+    for batch in table if is_stream else map(table.get_batch, range(table.num_record_batches)):
+        # These files have no checksum, and a damaged offset would be followed out of its buffer.
+        batch.column(field).validate(full=True)
+        done += batch.nbytes
+        yield batch, min(1, done / handle.size())
+
+
+def _csv_batches(file: Path, path: Path, field: str) -> _Batches:
+    encoding, size = encoding_of(_head(file)).replace("utf-8-sig", "utf8"), file.stat().st_size
+
+    def open_csv(**conversion: object) -> pyarrow.csv.CSVStreamingReader:
+        return pyarrow.csv.open_csv(
+            _open(file),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=CSV_BLOCK_BYTES, encoding=encoding),
+            pyarrow.csv.ParseOptions(delimiter="\t" if inner_suffix(path) == ".tsv" else ",", newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(column_types={field: pyarrow.large_binary()}, **conversion),
+        )
+
+    schema, done = open_csv().schema, 0
+    if len(schema) == 1 and field != schema.names[0] and field in re.split(r"\W+", schema.names[0]):
+        raise InputError(f"{path} has another separator than its suffix says. Use commas in .csv, and tabs in .tsv.")
+    _check_column(schema, path, field)
+    # The other columns are not converted, so a type that their first rows suggest cannot fail later.
+    for batch in open_csv(include_columns=[field]):
+        done += batch.nbytes
+        yield batch, min(1, done / size)
+
+
+def _parquet_batches(file: Path, path: Path, field: str) -> _Batches:
+    # With a buffer, a page is held at a time, and not a whole row group.
+    table = pyarrow.parquet.ParquetFile(
+        _open(file), buffer_size=BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True
+    )
+    _check_column(table.schema_arrow, path, field)
+    row, rows = 0, table.metadata.num_rows
+    for batch in table.iter_batches(_batch_rows(table, path, field), columns=[field], use_threads=False):
+        row += len(batch)
+        yield batch, row / max(rows, 1)
+    if row != rows:
+        raise InputError(f"{path} is damaged: it lists {rows} rows and holds {row}. Fetch the file again.")
+
+
+def _batch_rows(table: pyarrow.parquet.ParquetFile, path: Path, field: str) -> int:
+    """Fewer where texts are long. Where their average is beyond the limit, they are refused unread."""
+    column = [column.path for column in table.schema].index(field)
+    batch_rows, first = _BATCH_ROWS, 1
+    for group in map(table.metadata.row_group, range(table.num_row_groups)):
+        row_bytes = group.column(column).total_uncompressed_size // max(group.num_rows, 1)
+        if row_bytes > _WIDEST_CHAR * records.MOST_CHARS + _BATCH_BYTES:
+            raise InputError(f"{path}, rows {first} to {first + group.num_rows - 1}: {records.too_long()}.")
+        batch_rows, first = min(batch_rows, _BATCH_BYTES // (row_bytes + 1) + 1), first + group.num_rows
+    return batch_rows

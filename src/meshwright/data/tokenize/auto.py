@@ -1,0 +1,107 @@
+"""transformers' own reading of a tokenizer's folder: to convert one that has no tokenizer.json, and to compare."""
+
+import importlib.util
+import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from meshwright.config.imports import describe_error
+from meshwright.data.tokenize.folder import DEFINITION, GENERIC_CLASS, TokenizerFolder, write_files
+from meshwright.errors import InputError
+from meshwright.notices import Note
+
+_INSTALL = "pip install 'meshwright[transformers]'"
+# What tokenizers are known to treat differently: runs of white space, digits, case, composed characters.
+_PROBES = (
+    "The tide lifts a boat.",
+    " It's 1,234,567.89  or   2\tthere,\n\n  DON'T\r\nsay \"McDonald's\"!  ",
+    "caf\u00e9 cafe\u0301 \ufb01ne \uff21 \u6570\u636e\u3002\u0645\u0631\u062d\u0628\u0627 \U0001f642 x\u00a0y",
+    "def f(x):\n    return x[0] // 10**2\n",
+)
+_SHOWN = 4
+
+
+def convert(folder: TokenizerFolder) -> tuple[str, dict[str, Any]]:
+    """The tokenizer.json and the tokenizer_config.json that transformers makes of the folder's other files."""
+    held = ", ".join(folder.files)
+    if importlib.util.find_spec("transformers") is None:
+        raise InputError(f"{folder.path} has no {DEFINITION}, and converting {held} needs transformers: {_INSTALL}.")
+    if "vocab.json" in folder.files and len(folder.files.keys() & {"merges.txt", "tokenizer.model"}) == 0:
+        raise InputError(f"{folder.path} has a vocab.json and no merges.txt. Download that too.")
+    try:
+        theirs = _load(folder)
+        backend = theirs.backend_tokenizer
+        if not backend.get_vocab_size(with_added_tokens=False) > len(theirs.all_special_ids):
+            raise ValueError(f"{type(theirs).__name__} finds no vocabulary in them")
+    except Exception as error:  # Each class fails in its own way.
+        raise InputError(
+            f"transformers cannot convert {held} in {folder.path} ({describe_error(error)}). Download them "
+            "again, or tokenize the text with the model's own library, and give the ids as .npy."
+        ) from error
+    named = {key: str(token) for key, token in theirs.special_tokens_map.items() if key.endswith("_token")}
+    return backend.to_str(), folder.config | named | {"tokenizer_class": type(theirs).__name__}
+
+
+def _load(folder: TokenizerFolder) -> Any:
+    """From a copy of the tokenizer's files alone, less every key that could name code."""
+    import transformers
+
+    config = {key: value for key, value in folder.config.items() if not key.endswith(("auto_map", "_file", "_files"))}
+    model = {key: folder.model_config[key] for key in ("model_type", "tokenizer_class") if key in folder.model_config}
+    if not (config.get("tokenizer_class") or model):
+        config["tokenizer_class"] = GENERIC_CLASS if DEFINITION in folder.files else _usual_class(folder)
+    if model.get("model_type") not in transformers.CONFIG_MAPPING:
+        model.pop("model_type", None)
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with tempfile.TemporaryDirectory() as copy:
+            write_files(Path(copy), folder.files | {"config.json": json.dumps(model).encode()}, config)
+            return transformers.AutoTokenizer.from_pretrained(copy, trust_remote_code=False, mistral_format=False)
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _usual_class(folder: TokenizerFolder) -> str:
+    """For a vocabulary that comes with no word of its family."""
+    classes = {"vocab.json": "GPT2Tokenizer", "vocab.txt": "BertTokenizer", "spiece.model": "T5Tokenizer"}
+    return next((classes[name] for name in folder.files if name in classes), GENERIC_CLASS)
+
+
+def compare(
+    folder: TokenizerFolder, ours: tokenizers.Tokenizer, texts: Sequence[str], special_tokens: Sequence[str]
+) -> Note | None:
+    """transformers rebuilds the tokenizers of some families from their vocabulary, each release in its own way."""
+    if importlib.util.find_spec("transformers") is None:
+        return Note(
+            f"{folder.path}/{DEFINITION} is applied as it is written. To be told where transformers would give "
+            f"other ids, {_INSTALL}."
+        )
+    import transformers
+
+    name = f"transformers {transformers.__version__}"
+    tried = (*texts, *_PROBES, *(f"a{token} b {token}c" for token in special_tokens))
+    try:
+        theirs = _load(folder)
+        pairs = [(ours.encode(text).ids, theirs.encode(text)) for text in tried]
+    except Exception as error:  # Each class fails in its own way.
+        return Note(f"{name} cannot use the tokenizer in {folder.path}: {describe_error(error)}.", True)
+    if not (differing := [(one, other) for one, other in pairs if one != other]):
+        return None
+    one, other = differing[0]
+    at = next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+    count = sum(a != b for a, b in pairs[: len(texts)])
+    shown = (
+        [ours.id_to_token(each) for each in one[at : at + _SHOWN]],
+        theirs.convert_ids_to_tokens(other[at : at + _SHOWN]),
+    )
+    return Note(
+        f"{name} tokenizes {f'{count} of the first {len(texts)} documents' if count else 'some rare text'} otherwise "
+        f"than the files in {folder.path} say: {shown[1]} for {shown[0]}. The files are followed. For its ids, give "
+        "the folder that AutoTokenizer.from_pretrained(SOURCE).save_pretrained(FOLDER) writes.",
+        True,
+    )

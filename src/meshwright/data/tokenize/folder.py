@@ -1,0 +1,82 @@
+"""The files of a Hugging Face tokenizer: what they say, and their copy in a trained model's folder."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from meshwright.config.files import read_json_object
+from meshwright.errors import InputError
+
+DEFINITION, CONFIG = "tokenizer.json", "tokenizer_config.json"
+SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tokenizer.model.v*")
+_OTHER_VOCABULARIES = ("vocab.json", "vocab.txt", "tekken.json", "tiktoken.model", "*.tiktoken")
+VOCABULARY_FILES = (DEFINITION, *SENTENCEPIECE_FILES, *_OTHER_VOCABULARIES)
+_COPIED_FILES = (
+    *VOCABULARY_FILES,
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+TOKENIZER_FILES = (*_COPIED_FILES, CONFIG, "config.json")
+GENERIC_CLASS = "PreTrainedTokenizerFast"
+"""The class of transformers, in versions 4 and 5, that takes tokenizer.json as it is."""
+_NO_CLASS = (None, "", GENERIC_CLASS, "TokenizersBackend", "PreTrainedTokenizer", "PythonBackend")
+
+
+def has_tokenizer(folder: Path) -> bool:
+    """Whether the folder holds a tokenizer of any kind, even one that cannot be loaded."""
+    return any(any(folder.glob(pattern)) for pattern in VOCABULARY_FILES)
+
+
+@dataclass(frozen=True)
+class TokenizerFolder:
+    path: Path
+    files: dict[str, bytes]
+    """Held in memory, since a run saves them days after it read them."""
+    config: dict[str, Any]
+    special_tokens_map: dict[str, Any]
+    added_tokens: dict[str, Any]
+    model_config: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            paths = [path for pattern in _COPIED_FILES for path in sorted(folder.glob(pattern)) if not path.is_dir()]
+            files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+        described = (folder / name for name in (CONFIG, "special_tokens_map.json", "added_tokens.json", "config.json"))
+        return cls(folder, files, *(read_json_object(path) if path.exists() else {} for path in described))
+
+    @property
+    def class_name(self) -> str | None:
+        """Of transformers' class for this family of tokenizers, if the files name one."""
+        name = self.config.get("tokenizer_class") or self.model_config.get("tokenizer_class")
+        return None if name in _NO_CLASS else str(name)
+
+    def special(self, key: str) -> str | None:
+        """The text of a token such as `eos_token`."""
+        token = self.config.get(key) or self.special_tokens_map.get(key)
+        return str(token.get("content") if isinstance(token, dict) else token) if token else None
+
+    def portable_config(self) -> dict[str, Any]:
+        """tokenizer_config.json without its code, and spelled so that transformers 4 reads what 5 wrote."""
+        config = dict(self.config)
+        # With no class, transformers picks one by the model's type.
+        if config.pop("auto_map", None) or config.get("tokenizer_class") in _NO_CLASS:
+            config["tokenizer_class"] = GENERIC_CLASS
+        if config["tokenizer_class"] == GENERIC_CLASS:
+            config.setdefault("model_input_names", ["input_ids", "attention_mask"])
+        if isinstance(config.get("extra_special_tokens"), list):
+            config["additional_special_tokens"] = config.pop("extra_special_tokens")
+        return config
+
+
+def write_files(folder: Path, files: dict[str, bytes], config: dict[str, Any]) -> None:
+    for name, content in (files | ({CONFIG: json.dumps(config, indent=2).encode()} if config else {})).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)

@@ -1,0 +1,89 @@
+"""The two spellings of a config.json, transformers 4's and 5's: overriding a key in either, and writing both."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from meshwright.config.overrides import merged
+from meshwright.config.values import NULL
+from meshwright.errors import InputError
+
+# Version 5 keeps in `rope_parameters` what version 4 has at the top, and in `rope_scaling`.
+_AT_THE_TOP = ("rope_theta", "partial_rotary_factor")
+_KIND = ("rope_type", "type")
+_NEOX_NAMES = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+
+
+def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """With the keys of model.config. RoPE's may be spelled otherwise than the config spells them."""
+    result, changes = dict(config), {key: _with_nulls(value) for key, value in overrides.items()}
+    for key in [key for key in changes if key.endswith("_config") and isinstance(config.get(key), dict)]:
+        if isinstance(changes[key], dict):
+            result[key] = overridden(config[key], changes.pop(key))
+    if not changes.keys() & {*_AT_THE_TOP, "rope_scaling", "rope_parameters"}:
+        return merged(result, changes)
+    if _is_by_layer_type(config.get("rope_parameters")):
+        if stray := changes.keys() & {*_AT_THE_TOP, "rope_scaling"}:
+            raise InputError(
+                f"model.config.{min(stray)}: this model has RoPE for each type of layer. "
+                f"Set a key such as model.config.rope_parameters.{next(iter(config['rope_parameters']))}.rope_theta."
+            )
+        return merged(result, changes)
+    if "rope_parameters" in changes and changes["rope_parameters"] is None:
+        changes["rope_scaling"] = changes.pop("rope_parameters")
+    result, changes = _in_old_spelling(result), _in_old_spelling({"model_type": config.get("model_type")} | changes)
+    # The keys of another kind of scaling mean nothing to the new one.
+    if _kind(changes.get("rope_scaling")) not in (None, _kind(result.get("rope_scaling"))):
+        result.pop("rope_scaling", None)
+    return merged(result, changes)
+
+
+def _with_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_nulls(each) for key, each in value.items()}
+    return [_with_nulls(each) for each in value] if isinstance(value, list) else None if value == NULL else value
+
+
+def _kind(rope: Any) -> Any:
+    return next((rope[key] for key in _KIND if key in rope), None) if isinstance(rope, dict) else None
+
+
+def _is_by_layer_type(rope: Any) -> bool:
+    return isinstance(rope, dict) and any(isinstance(each, dict) for each in rope.values())
+
+
+def _in_old_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
+    old = {key: value for key, value in config.items() if key != "rope_parameters"}
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    if isinstance(rope, dict):
+        old |= {key: rope[key] for key in _AT_THE_TOP if key in rope}
+        scaling = {key: value for key, value in rope.items() if key not in _AT_THE_TOP}
+        if scaling:
+            old["rope_scaling"] = None if set(scaling) <= {*_KIND} and _kind(scaling) == "default" else scaling
+        elif old.get("rope_scaling"):
+            del old["rope_scaling"]
+    if str(config.get("model_type")).startswith("gpt_neox"):
+        old |= {name: old[key] for key, name in _NEOX_NAMES.items() if key in old}
+    return old
+
+
+def in_both_spellings(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
+    """transformers 4 passes over `rope_parameters`, and would take its own defaults in silence."""
+    result = {
+        key: in_both_spellings(value, dtype)
+        if key.endswith("_config") and isinstance(value, dict) and "model_type" in value
+        else value
+        for key, value in config.items()
+    }
+    rope = config.get("rope_parameters")
+    if not _is_by_layer_type(rope):
+        result |= _in_old_spelling(result)
+    elif isinstance(rope, dict) and rope.keys() >= {_FULL, _SLIDING}:
+        full = _in_old_spelling({"rope_parameters": rope[_FULL]})
+        result |= full | {"rope_local_base_freq": rope[_SLIDING].get("rope_theta")}
+    if config.get("model_type") == "phi3" and isinstance(scaling := result.get("rope_scaling"), dict):
+        # Version 4 refuses any other key there.
+        top = {key: scaling[key] for key in ["original_max_position_embeddings"] if key in scaling}
+        factors = {key: value for key, value in scaling.items() if key not in (*_KIND, *top)}
+        result = top | result | {"rope_scaling": {"type": _kind(scaling), **factors}}
+    return result | {"dtype": dtype, "torch_dtype": dtype}
