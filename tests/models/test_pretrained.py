@@ -132,8 +132,8 @@ def test_a_malformed_index_is_refused(source, tmp_path, weight_map):
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "consolidated.00.pth", "consolidated.safetensors", "q4.gguf"])
 def test_weights_in_another_format_do_not_pass_for_none(source, tmp_path, name):
     (tmp_path / "config.json").touch()
-    assert not has_weights(tmp_path)
+    assert not sign_of_weights(tmp_path)
     (tmp_path / name).touch()
-    assert has_weights(tmp_path)
+    assert sign_of_weights(tmp_path)
     with pytest.raises(InputError, match=r"never unpickles.*model\.init=random"):
         open_pretrained(tmp_path, source.spec)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from meshwright.config.files import absolute
 from meshwright.data.prepare.cache import cache_root, locked
+from meshwright.data.prepare.headers import open_shards
 from meshwright.data.prepare.prepared import JOURNAL, Manifest, damaged, is_prepared, read_prepared
 from meshwright.data.prepare.preparing import Preparation
 from meshwright.data.prepare.scan import Occurrence, Scan, scan, scan_whole
@@ -20,7 +21,7 @@ from meshwright.data.read.companions import Selection, select_data
 from meshwright.data.read.formats import find_files, format_of
 from meshwright.data.read.hub import local_source
 from meshwright.data.read.shards import Shard, ShardReader, Stamp
-from meshwright.data.read.token_files import open_shards
+from meshwright.data.read.token_files import open_shard
 from meshwright.data.tokenize.base import Tokenizer
 from meshwright.errors import DataChanged, InputError
 from meshwright.notices import Note
@@ -178,8 +179,7 @@ def open_corpus(
 
 
 def _open_ids(source: str, files: Sequence[Path], token_dtype: str | None, cache: Path) -> Corpus:
-    # Both files of a pair give the same shard.
-    shards = tuple(dict.fromkeys(open_shards(files, token_dtype)))
+    shards = open_shards(files, lambda file: open_shard(file, token_dtype), f"any {token_dtype}", cache)
     if not any(shard.tokens for shard in shards):
         raise InputError(f"{source} holds no tokens. One batch needs train.global_batch * data.seq_len + 1 of them.")
     return Corpus(source, shards, scan(shards, cache), files=tuple(shard.path for shard in shards))
@@ -187,7 +187,7 @@ def _open_ids(source: str, files: Sequence[Path], token_dtype: str | None, cache
 
 @retried
 def open_prepared(source: str, folder: Path, cache: Path) -> Corpus:
-    manifest, shards = read_prepared(folder)
+    manifest, shards = read_prepared(folder, cache)
     if not shards:
         raise damaged(folder)
     found = scan(shards, cache)

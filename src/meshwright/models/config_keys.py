@@ -16,11 +16,10 @@ INERT_KEYS = frozenset(
     top_p num_beams repetition_penalty is_decoder _from_model_config torchscript use_bfloat16 tf_legacy_loss
     min_length early_stopping num_beam_groups diversity_penalty typical_p length_penalty no_repeat_ngram_size
     encoder_no_repeat_ngram_size num_return_sequences output_scores return_dict_in_generate remove_invalid_values
-    tokenizer_class
+    tokenizer_class cache_implementation
     """.split()  # noqa: SIM905
 )
 # What other families, or a model's own code, compute otherwise for. Each is listed with the values that do nothing.
-_OFF = (False, {}, [])
 _FEATURES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         """
@@ -28,7 +27,7 @@ _FEATURES: dict[str, tuple[Any, ...]] = {
         tie_encoder_decoder rope_interleaved use_mrope use_sliding_window use_qk_norm qk_layernorm clip_qkv alibi
         use_alibi attn_logit_softcapping final_logit_softcapping
         """.split(),  # noqa: SIM905
-        _OFF,
+        (False, {}, []),
     ),
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), (0, 1)),
     **dict.fromkeys(("use_rope", "embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"), (1,)),
@@ -92,7 +91,10 @@ class ConfigKeys:
         value = self.take(key, implemented[0])
         if value not in implemented:
             choices = " or ".join(map(repr, implemented))
-            raise InputError(f"{self.origin}: {key}={value!r} is not implemented. Meshwright trains {key}={choices}.")
+            raise InputError(
+                f"{self.origin}: {key}={value!r} is not implemented. Meshwright trains {key}={choices}. "
+                f"If that is what you want, set model.config.{key}=null."
+            )
         return implemented[implemented.index(value)]
 
     def expect(self, key: str, *hand_tuned: Any) -> Any:
@@ -113,12 +115,13 @@ class ConfigKeys:
 
     def pass_over_the_rest(self) -> None:
         """transformers does not read these for this model either. But one that asks for a known feature is refused."""
-        if asked := [key for key in self.untaken() if key in _FEATURES and self.left[key] not in _FEATURES[key]]:
+        unread = [key for key in self.untaken() if self.left[key] not in _FEATURES.get(key, ())]
+        if asked := [key for key in unread if key in _FEATURES]:
             raise InputError(
                 f"{self.origin}: {', '.join(asked)} is not implemented. If it has no effect on the model's "
                 f"arithmetic, set model.ignore_keys={','.join(asked)}."
             )
-        self.passed_over += self.untaken()
+        self.passed_over += unread
 
     def _wrong(self, key: str, value: Any, wanted: str) -> InputError:
         found = "is missing" if value is None else f"is {value!r}"

@@ -11,7 +11,15 @@ from meshwright.errors import InputError
 _AT_THE_TOP = ("rope_theta", "partial_rotary_factor")
 _KIND = ("rope_type", "type")
 _NEOX_NAMES = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+# Families that are new in version 5 are not listed: it would take their `rope_scaling` for all layers.
+_THETAS_BY_LAYER_TYPE: dict[str, dict[str, str]] = {
+    "gemma3": {"sliding_attention": "rope_local_base_freq"},
+    "gemma3n": {"sliding_attention": "rope_local_base_freq"},
+    "modernbert-decoder": {"full_attention": "global_rope_theta", "sliding_attention": "local_rope_theta"},
+    "olmo3": {},
+}
+# Version 4 takes `type` and the factors there, and no other key.
+_STRICT_ABOUT_SCALING = ("olmo", "olmo2", "phi3")
 
 
 def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -69,21 +77,19 @@ def _in_old_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def in_both_spellings(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
     """transformers 4 passes over `rope_parameters`, and would take its own defaults in silence."""
-    result = {
-        key: in_both_spellings(value, dtype)
-        if key.endswith("_config") and isinstance(value, dict) and "model_type" in value
-        else value
-        for key, value in config.items()
-    }
-    rope = config.get("rope_parameters")
-    if not _is_by_layer_type(rope):
+    result = dict(config) | {"dtype": dtype, "torch_dtype": dtype}
+    if isinstance(config.get("text_config"), dict):
+        result["text_config"] = in_both_spellings(config["text_config"], dtype)
+    rope, family = config.get("rope_parameters"), str(config.get("model_type")).removesuffix("_text")
+    if isinstance(rope, dict) and not _is_by_layer_type(rope):
         result |= _in_old_spelling(result)
-    elif isinstance(rope, dict) and rope.keys() >= {_FULL, _SLIDING}:
-        full = _in_old_spelling({"rope_parameters": rope[_FULL]})
-        result |= full | {"rope_local_base_freq": rope[_SLIDING].get("rope_theta")}
-    if config.get("model_type") == "phi3" and isinstance(scaling := result.get("rope_scaling"), dict):
-        # Version 4 refuses any other key there.
-        top = {key: scaling[key] for key in ["original_max_position_embeddings"] if key in scaling}
+    elif isinstance(rope, dict) and family in _THETAS_BY_LAYER_TYPE:
+        result |= _in_old_spelling({"rope_parameters": rope.get("full_attention")})
+        for kind, key in _THETAS_BY_LAYER_TYPE[family].items():
+            result |= {key: theta} if (theta := (rope.get(kind) or {}).get("rope_theta")) else {}
+    if family in _STRICT_ABOUT_SCALING and isinstance(scaling := result.get("rope_scaling"), dict):
+        top = {key: value for key, value in scaling.items() if key == "original_max_position_embeddings"}
         factors = {key: value for key, value in scaling.items() if key not in (*_KIND, *top)}
-        result = top | result | {"rope_scaling": {"type": _kind(scaling), **factors}}
-    return result | {"dtype": dtype, "torch_dtype": dtype}
+        if _kind(scaling) in ("linear", "dynamic", "longrope"):
+            result = top | result | {"rope_scaling": {"type": _kind(scaling), **factors}}
+    return result

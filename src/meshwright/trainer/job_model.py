@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -40,7 +40,7 @@ def open_job_model(settings: ModelSettings, saved: Saved | None) -> tuple[ModelS
         return settings, open_model_source(settings, TOKENIZER_FILES)
     earlier, kept = saved.settings["model"], saved.manifest.state.config
     # The checkpoint's config has the earlier overrides in it.
-    overrides = {"config": merged(earlier.get("config") or {}, settings.config or {}) or None}
+    overrides: dict[str, Any] = {"config": merged(earlier.get("config") or {}, settings.config or {}) or None}
     if not settings.name:
         keys = {"source", "factory", "implementation", "ignore_keys"} - {*settings.model_dump(exclude_defaults=True)}
         settings = ModelSettings(

@@ -2,15 +2,19 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import xxhash
 from filelock import FileLock, SoftFileLock
+from pydantic import TypeAdapter
 
 from meshwright.errors import InputError
 from meshwright.storage import NO_FLOCK
+
+T = TypeVar("T")
 
 
 def cache_root(cache_dir: Path | None) -> Path:
@@ -43,3 +47,22 @@ def locked(entry: Path) -> Iterator[None]:
         held = SoftFileLock(entry.with_suffix(".soft-lock")).acquire()
     with held:
         yield
+
+
+def remembered(entry: Path, kind: type[T], find: Callable[[], T]) -> T:
+    """What `find` returns. Of the ranks that share the cache, one calls it, and no later attempt does."""
+    adapter, result = TypeAdapter(kind), None
+
+    def recall() -> T | None:
+        with suppress(OSError, ValueError):  # Absent, or half written.
+            return adapter.validate_python(json.loads(entry.read_text()))
+        return None
+
+    # A cache that cannot be written costs time, and nothing else.
+    with suppress(OSError):
+        if (result := recall()) is None:
+            with locked(entry):
+                if (result := recall()) is None:
+                    result = find()
+                    entry.write_text(json.dumps(adapter.dump_python(result), default=str))
+    return find() if result is None else result

@@ -73,7 +73,7 @@ def _find_inputs(inputs: Sequence[str], out: Path) -> list[Path]:
 
 
 def _check_is_the_same(out: Path, preparation: Preparation) -> Manifest:
-    manifest, shards = read_prepared(out)
+    manifest, shards = read_prepared(out, cache_root(None))
     if manifest.inputs != preparation.key:
         raise InputError(
             f"{out} is already prepared, from other or since changed files, or with another tokenizer, end token or "

@@ -5,6 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from meshwright.config.files import read_json_object
+from meshwright.data.prepare.headers import open_shards
 from meshwright.data.read.shards import Shard
 from meshwright.data.read.token_files import npy_shard
 from meshwright.errors import InputError
@@ -38,11 +39,7 @@ def is_prepared(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() and any(folder.glob(SHARDS))
 
 
-def read_shards(folder: Path) -> tuple[Shard, ...]:
-    return tuple(npy_shard(path) for path in sorted(folder.glob(SHARDS)))
-
-
-def read_prepared(folder: Path) -> tuple[Manifest, tuple[Shard, ...]]:
+def read_prepared(folder: Path, cache: Path) -> tuple[Manifest, tuple[Shard, ...]]:
     path = folder / MANIFEST
     fields = read_json_object(path)
     if fields.get("version") != VERSION:
@@ -55,7 +52,7 @@ def read_prepared(folder: Path) -> tuple[Manifest, tuple[Shard, ...]]:
     except ValidationError as error:
         problem = error.errors()[0]
         raise damaged(folder, f"{MANIFEST}, {problem['loc'][0]}: {problem['msg']}") from error
-    shards = read_shards(folder)
+    shards = open_shards(sorted(folder.glob(SHARDS)), npy_shard, "npy", cache)
     found = {shard.path.name: shard.tokens for shard in shards}
     for name in sorted(found.keys() | manifest.shards.keys()):
         if found.get(name) != manifest.shards.get(name):

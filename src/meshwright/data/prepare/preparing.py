@@ -12,10 +12,11 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 from meshwright.data.prepare import scan
 from meshwright.data.prepare.cache import cache_key
 from meshwright.data.prepare.encode import RULES_VERSION, Place, encode_files
-from meshwright.data.prepare.prepared import JOURNAL, MANIFEST, VERSION, Manifest, read_shards
+from meshwright.data.prepare.prepared import JOURNAL, MANIFEST, VERSION, Manifest
 from meshwright.data.prepare.scan import Fingerprint
 from meshwright.data.prepare.writer import TokenWriter
 from meshwright.data.read.pieces import Piece
+from meshwright.data.read.token_files import npy_shard
 from meshwright.data.tokenize.base import Tokenizer
 from meshwright.errors import InputError
 from meshwright.notices import Note, tell
@@ -131,6 +132,8 @@ class Preparation:
         if not documents:
             others = " and the other files hold" if len(self._files) > 1 else " holds"
             raise InputError(f"{self._files[0]}{others} no documents.")
+        shards = [npy_shard(folder / name) for name in writer.shards]
+        assert self._tokenizer.end_id is not None
         manifest = Manifest(
             version=VERSION,
             shards=writer.shards,
@@ -140,7 +143,7 @@ class Preparation:
             end_id=self._tokenizer.end_id,
             documents=documents,
             inputs=self.key,
-            sample=scan.sample(read_shards(folder)).fingerprint if writer.tokens > scan.WHOLE_TOKENS else None,
+            sample=scan.sample(shards).fingerprint if writer.tokens > scan.WHOLE_TOKENS else None,
             tokenizer_content=self._tokenizer.content,
             warnings=tuple(note.message for note in notes if note.is_warning),
         )

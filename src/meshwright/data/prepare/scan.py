@@ -1,18 +1,17 @@
 """The check of a token stream before a run: its fingerprint and the range of its ids, in bounded time."""
 
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
-from meshwright.data.prepare.cache import cache_key, locked
+from meshwright.data.prepare.cache import cache_key, remembered
 from meshwright.data.prepare.progress import progress
 from meshwright.data.read.megatron import check_sequences
-from meshwright.data.read.shards import Shard, ShardReader, Tokens
+from meshwright.data.read.shards import READERS, Shard, ShardReader, Tokens
 
 CHUNK_TOKENS = 2**22
 WHOLE_TOKENS = 2**26
@@ -20,7 +19,6 @@ WHOLE_TOKENS = 2**26
 WINDOWS, WINDOW_TOKENS = 4096, 1024
 _SAMPLED = "s"
 _SAMPLED_INDICES = 16
-_READERS = 32
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ def scan(shards: Sequence[Shard], cache: Path) -> Scan:
         return scan_whole(shards, cache)
     # The stamps are at hand, and asking for each file again would take longer than the sample.
     held = [(str(shard.path), shard.dtype, shard.stamp[:3]) for shard in shards]
-    return _remembered(sample, shards, cache / f"sample-{cache_key([], f'1 {held!a}')}.json")
+    return remembered(cache / f"sample-{cache_key([], f'1 {held!a}')}.json", Scan, lambda: sample(shards))
 
 
 def scan_whole(shards: Sequence[Shard], cache: Path) -> Scan:
@@ -70,28 +68,7 @@ def scan_whole(shards: Sequence[Shard], cache: Path) -> Scan:
         return _scan(shards)
     files = [path for shard in shards for path in (shard.path, shard.index) if path]
     recipe = f"scan 1 {[shard.stamp.changed_ns for shard in shards]}{''.join(s.dtype for s in shards if s.is_bare)}"
-    return _remembered(_scan, shards, cache / f"scan-{cache_key(files, recipe)}.json")
-
-
-def _remembered(find: Callable[[Sequence[Shard]], Scan], shards: Sequence[Shard], entry: Path) -> Scan:
-    """Of the ranks that share the cache, one does the work."""
-    result = _recall(entry)
-    try:
-        if result is None:
-            with locked(entry):
-                result = _recall(entry) or find(shards)
-                entry.write_text(json.dumps(asdict(result)))
-    except OSError:  # A cache that cannot be written costs time, and nothing else.
-        return result or find(shards)
-    return result
-
-
-def _recall(entry: Path) -> Scan | None:
-    try:
-        fields = json.loads(entry.read_text())
-        return Scan(fields["fingerprint"], Occurrence(**fields["lowest"]), Occurrence(**fields["highest"]))
-    except (OSError, ValueError, KeyError, TypeError):  # Absent, or half written.
-        return None
+    return remembered(cache / f"scan-{cache_key(files, recipe)}.json", Scan, lambda: _scan(shards))
 
 
 def _scan(shards: Sequence[Shard]) -> Scan:
@@ -117,9 +94,8 @@ def sample(shards: Sequence[Shard]) -> Scan:
         check_sequences(index, most_chunks=1)
     reader, rows = ShardReader(shards), np.empty((WINDOWS, WINDOW_TOKENS), np.int64)
     starts = [number * (reader.tokens - WINDOW_TOKENS) // (WINDOWS - 1) for number in range(WINDOWS)]
-    # On a network file system the time goes into round trips, which threads overlap.
-    step = -(-WINDOWS // _READERS)
-    with ThreadPoolExecutor(_READERS) as pool:
+    step = -(-WINDOWS // READERS)
+    with ThreadPoolExecutor(READERS) as pool:
         list(
             pool.map(lambda at: reader.read_into(rows[at : at + step], starts[at : at + step]), range(0, WINDOWS, step))
         )

@@ -16,6 +16,8 @@ from meshwright.errors import DataChanged, InputError
 from meshwright.retries import retried
 
 Tokens = NDArray[np.integer[Any]]
+READERS = 32
+"""On a network file system the time goes into round trips, which so many threads overlap."""
 
 
 class Stamp(NamedTuple):

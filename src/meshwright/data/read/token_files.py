@@ -2,7 +2,6 @@
 
 import re
 import struct
-from collections.abc import Sequence
 from pathlib import Path
 from tokenize import TokenError
 
@@ -34,12 +33,8 @@ _HIGH_HALF = 15
 _FEWEST_JUDGED = 32
 
 
-def open_shards(files: Sequence[Path], token_dtype: str | None) -> list[Shard]:
-    return [_open_shard(file, token_dtype) for file in files]
-
-
 @retried
-def _open_shard(path: Path, token_dtype: str | None) -> Shard:
+def open_shard(path: Path, token_dtype: str | None) -> Shard:
     suffix = path.suffix.lower()
     try:
         if suffix == ".idx" or (suffix == ".bin" and beside(path, ".idx").exists()):

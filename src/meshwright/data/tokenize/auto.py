@@ -1,9 +1,11 @@
-"""transformers' own reading of a tokenizer's folder: to convert one that has no tokenizer.json, and to compare."""
+"""Other libraries' reading of a tokenizer's folder: to convert one that has no tokenizer.json, and to compare."""
 
 import importlib.util
 import json
+import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +25,24 @@ _PROBES = (
     "def f(x):\n    return x[0] // 10**2\n",
 )
 _SHOWN = 4
+_Spell = Callable[[int], str | None]
+_TIKTOKEN = (
+    "A file of tiktoken, such as Llama 3's tokenizer.model, has neither the rule that splits text nor the special "
+    f"tokens. Give the model's Hugging Face folder, with its {DEFINITION}."
+)
 
 
 def convert(folder: TokenizerFolder) -> tuple[str, dict[str, Any]]:
     """The tokenizer.json and the tokenizer_config.json that transformers makes of the folder's other files."""
     held = ", ".join(folder.files)
-    if importlib.util.find_spec("transformers") is None:
-        raise InputError(f"{folder.path} has no {DEFINITION}, and converting {held} needs transformers: {_INSTALL}.")
-    if "vocab.json" in folder.files and len(folder.files.keys() & {"merges.txt", "tokenizer.model"}) == 0:
+    for package in ("transformers", *["sentencepiece"] * bool(folder.sentencepiece)):
+        if importlib.util.find_spec(package) is None:
+            raise InputError(f"{folder.path} has no {DEFINITION}, and converting {held} needs {package}: {_INSTALL}.")
+    if folder.sentencepiece:
+        _sentencepiece(folder)
+    elif any("tiktoken" in name for name in folder.files):
+        raise InputError(f"{folder.path} holds {held}. {_TIKTOKEN}")
+    elif "vocab.json" in folder.files and "merges.txt" not in folder.files:
         raise InputError(f"{folder.path} has a vocab.json and no merges.txt. Download that too.")
     try:
         theirs = _load(folder)
@@ -39,11 +51,22 @@ def convert(folder: TokenizerFolder) -> tuple[str, dict[str, Any]]:
             raise ValueError(f"{type(theirs).__name__} finds no vocabulary in them")
     except Exception as error:  # Each class fails in its own way.
         raise InputError(
-            f"transformers cannot convert {held} in {folder.path} ({describe_error(error)}). Download them "
-            "again, or tokenize the text with the model's own library, and give the ids as .npy."
+            f"transformers cannot convert {held} in {folder.path} ({describe_error(error)}). Mend that, "
+            "or tokenize the text with the model's own library, and give the ids as .npy."
         ) from error
     named = {key: str(token) for key, token in theirs.special_tokens_map.items() if key.endswith("_token")}
     return backend.to_str(), folder.config | named | {"tokenizer_class": type(theirs).__name__}
+
+
+def _sentencepiece(folder: TokenizerFolder) -> Any:
+    import sentencepiece
+
+    try:
+        return sentencepiece.SentencePieceProcessor(model_proto=folder.files[folder.sentencepiece or ""] or b"\0")
+    except RuntimeError as error:
+        raise InputError(
+            f"{folder.path}/{folder.sentencepiece} is cut short, or no SentencePiece model. {_TIKTOKEN}"
+        ) from error
 
 
 def _load(folder: TokenizerFolder) -> Any:
@@ -60,7 +83,9 @@ def _load(folder: TokenizerFolder) -> Any:
     transformers.logging.set_verbosity_error()
     try:
         with tempfile.TemporaryDirectory() as copy:
-            write_files(Path(copy), folder.files | {"config.json": json.dumps(model).encode()}, config)
+            # Mistral puts a version after the name.
+            files = {re.sub(r"\.model\.v.*", ".model", name): content for name, content in folder.files.items()}
+            write_files(Path(copy), files | folder.files | {"config.json": json.dumps(model).encode()}, config)
             return transformers.AutoTokenizer.from_pretrained(copy, trust_remote_code=False, mistral_format=False)
     finally:
         transformers.logging.set_verbosity(verbosity)
@@ -90,18 +115,38 @@ def compare(
         pairs = [(ours.encode(text).ids, theirs.encode(text)) for text in tried]
     except Exception as error:  # Each class fails in its own way.
         return Note(f"{name} cannot use the tokenizer in {folder.path}: {describe_error(error)}.", True)
-    if not (differing := [(one, other) for one, other in pairs if one != other]):
+    if not (difference := _difference(pairs, len(texts), ours.id_to_token, theirs.convert_ids_to_tokens)):
         return None
-    one, other = differing[0]
-    at = next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
-    count = sum(a != b for a, b in pairs[: len(texts)])
-    shown = (
-        [ours.id_to_token(each) for each in one[at : at + _SHOWN]],
-        theirs.convert_ids_to_tokens(other[at : at + _SHOWN]),
-    )
     return Note(
-        f"{name} tokenizes {f'{count} of the first {len(texts)} documents' if count else 'some rare text'} otherwise "
-        f"than the files in {folder.path} say: {shown[1]} for {shown[0]}. The files are followed. For its ids, give "
-        "the folder that AutoTokenizer.from_pretrained(SOURCE).save_pretrained(FOLDER) writes.",
+        f"{name} tokenizes {difference}. Meshwright follows the files in {folder.path}. For the ids of transformers, "
+        "give the folder that AutoTokenizer.from_pretrained(SOURCE).save_pretrained(FOLDER) writes.",
         True,
     )
+
+
+def compare_with_sentencepiece(
+    folder: TokenizerFolder, ours: tokenizers.Tokenizer, texts: Sequence[str]
+) -> Note | None:
+    """The model was trained on SentencePiece's ids, and transformers' conversion does not always give them."""
+    theirs = _sentencepiece(folder)
+    pairs = [(ours.encode(text, add_special_tokens=False).ids, theirs.encode(text)) for text in texts]
+    if not (difference := _difference(pairs, len(texts), ours.id_to_token, theirs.id_to_piece)):
+        return None
+    return Note(
+        f"SentencePiece tokenizes {difference}. Meshwright follows transformers' conversion of {folder.path}. "
+        f"If the model's publisher has a {DEFINITION}, add it.",
+        True,
+    )
+
+
+def _difference(
+    pairs: Sequence[tuple[list[int], list[int]]], documents: int, ours: _Spell, theirs: _Spell
+) -> str | None:
+    """Each pair is our ids of a text, and theirs. The first ones are of documents."""
+    if not (differing := next(((one, other) for one, other in pairs if one != other), None)):
+        return None
+    one, other = differing
+    at = next(i for i, (a, b) in enumerate(zip_longest(one, other)) if a != b)
+    count = sum(a != b for a, b in pairs[:documents])
+    which = f"{count} of the first {documents} documents" if count else "some text, though none at this data's start,"
+    return f"{which} otherwise: {[*map(theirs, other[at : at + _SHOWN])]} for {[*map(ours, one[at : at + _SHOWN])]}"

@@ -9,9 +9,9 @@ from meshwright.config.files import read_json_object
 from meshwright.errors import InputError
 
 DEFINITION, CONFIG = "tokenizer.json", "tokenizer_config.json"
-SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tokenizer.model.v*")
+_SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tokenizer.model.v*")
 _OTHER_VOCABULARIES = ("vocab.json", "vocab.txt", "tekken.json", "tiktoken.model", "*.tiktoken")
-VOCABULARY_FILES = (DEFINITION, *SENTENCEPIECE_FILES, *_OTHER_VOCABULARIES)
+VOCABULARY_FILES = (DEFINITION, *_SENTENCEPIECE_FILES, *_OTHER_VOCABULARIES)
 _COPIED_FILES = (
     *VOCABULARY_FILES,
     "merges.txt",
@@ -53,10 +53,15 @@ class TokenizerFolder:
         return cls(folder, files, *(read_json_object(path) if path.exists() else {} for path in described))
 
     @property
-    def class_name(self) -> str | None:
-        """Of transformers' class for this family of tokenizers, if the files name one."""
+    def has_family(self) -> bool:
+        """Whether the files lead transformers to a class with rules of its own."""
         name = self.config.get("tokenizer_class") or self.model_config.get("tokenizer_class")
-        return None if name in _NO_CLASS else str(name)
+        return name not in _NO_CLASS or bool(self.model_config.get("model_type"))
+
+    @property
+    def sentencepiece(self) -> str | None:
+        """The name of its SentencePiece model."""
+        return next((name for name in self.files if any(map(Path(name).match, _SENTENCEPIECE_FILES))), None)
 
     def special(self, key: str) -> str | None:
         """The text of a token such as `eos_token`."""

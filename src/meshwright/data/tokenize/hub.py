@@ -120,31 +120,31 @@ class HubTokenizer(Tokenizer):
         return f"The tokenizer in {self._folder.path}"
 
     def review(self, texts: Sequence[str]) -> list[Note]:
-        source, notes = self._source, []
+        notes, source = [Note(doubt, True) for doubt in self._doubts()], self._source
+        if self._is_converted:
+            found = auto.compare_with_sentencepiece(source, self._backend, texts) if source.sentencepiece else None
+        else:
+            special = [token for token in map(source.special, _NAMED_TOKENS) if token]
+            found = auto.compare(self._as_saved(), self._backend, texts, special) if source.has_family else None
+        return [*notes, found] if found else notes
+
+    def _doubts(self) -> Iterator[str]:
+        source = self._source
         if overruled := [f"{key}={json.dumps(self._changes[key])}" for key in self._changes if key.startswith("add_")]:
-            notes.append(
+            yield (
                 f"In {source.path}, tokenizer_config.json has {' and '.join(overruled)}, and {DEFINITION} says "
                 "otherwise. The config is followed, as by transformers 4. Version 5 may not follow it."
             )
         if source.config.get("auto_map"):
-            notes.append(f"{source.path} names code for its tokenizer. That is never run, and may give other ids.")
+            yield f"{source.path} names code for its tokenizer. That is never run, and may give other ids."
         if (named := source.special("eos_token")) and self._is_end_new and self.chosen_end_id is None:
-            notes.append(
-                f"The eos_token {named!r} is not in {source.path}'s vocabulary, and gets the new id {self.end_id}."
-            )
-        has_family = source.class_name or source.model_config.get("model_type")
-        if self._is_converted and not has_family:
-            notes.append(
+            yield f"The eos_token {named!r} is not in the vocabulary of {source.path}, and gets the id {self.end_id}."
+        if self._is_converted and not source.has_family:
+            yield (
                 f"{source.path} does not say which family its tokenizer is of. It is read as a "
-                f"{self._folder.config['tokenizer_class']}, which puts {list(self.prefix) or 'nothing'} before a "
+                f"{self._folder.config['tokenizer_class']}, which puts {list(self.prefix) or 'no BOS token'} before a "
                 "document. If that is wrong, add the model's tokenizer_config.json."
             )
-        found = None
-        if has_family and not self._is_converted:
-            found = auto.compare(
-                self._as_saved(), self._backend, texts, [*filter(None, map(source.special, _NAMED_TOKENS))]
-            )
-        return [*(Note(each, True) for each in notes), *filter(None, [found])]
 
     def token(self, token_id: int) -> str | None:
         return self._backend.id_to_token(token_id) if 0 <= token_id < 2**32 else None

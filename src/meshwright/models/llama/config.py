@@ -13,6 +13,9 @@ _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 def read_decoder(keys: ConfigKeys, architecture: str, may_rotate_part: bool = False) -> dict[str, Any]:
     """The fields of `Llama` that all of its look-alikes read alike."""
+    # The first conversions of Llama spelled it LLaMA.
+    if str(keys.left.get("architectures")).lower() == str([architecture]).lower():
+        keys.take("architectures")
     keys.require("architectures", [architecture])
     keys.require("is_causal", True)
     keys.expect("hidden_act", "silu", "swish")
