@@ -7,6 +7,7 @@ import typer
 from meshwright.cli.arguments import Settings, load_settings
 from meshwright.errors import InputError
 from meshwright.launch.ranks import open_ranks
+from meshwright.launch.seat import idle_nodes_warning
 from meshwright.notices import tell
 
 
@@ -28,6 +29,8 @@ def probe(
                 raise InputError(f"Cannot write {out}: {error.strerror}. It was to hold:\n{text}") from error
             if ranks.count == 1:
                 tell("warning: one rank has no link to measure, so the tier's figures are nominal.")
+            if ranks.is_on_one_node and (warning := idle_nodes_warning()):
+                tell(f"warning: {warning}")
             print(text, end="")
 
 

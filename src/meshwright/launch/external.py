@@ -1,4 +1,4 @@
-"""Ranks that torchrun or srun started, as seen from one of them, and renumbered by where they are."""
+"""Ranks that torchrun, mpirun or srun started, as seen from one of them, and renumbered by where they are."""
 
 import json
 import os
@@ -16,14 +16,16 @@ import xxhash
 
 from meshwright.cluster.hardware import Cluster, Device, DeviceType, Tier
 from meshwright.cluster.placement import Location, nearest_first
-from meshwright.comm.mesh import TRANSPORT_TIMEOUT, another_connection
+from meshwright.comm.mesh import another_connection
 from meshwright.config.settings import RunConfig
 from meshwright.errors import InputError, ReportedElsewhere, RunError
 from meshwright.launch.attempt import join_attempt, wait_for
 from meshwright.launch.failure import Failure, post_failure, posted_failure
 from meshwright.launch.local import check_local_ranks
+from meshwright.launch.meeting import meeting_point, open_store
 from meshwright.launch.ranks import T, Witness
-from meshwright.launch.seat import Seat, meeting_point
+from meshwright.launch.rendezvous import LOOPBACK
+from meshwright.launch.seat import Seat
 from meshwright.launch.survey import cluster_in_use, find_islands, locate, survey_hardware
 from meshwright.launch.task import Task, hang_timeout_s
 from meshwright.notices import drain_console, tell
@@ -42,13 +44,16 @@ def seated_ranks(
     if nproc not in (None, seat.local_ranks):
         raise InputError(f"--nproc {nproc} has no effect here: the launcher has started the ranks. Leave it out.")
     if config.run.max_restarts is not None:
-        raise InputError("run.max_restarts has no effect under another launcher. Use torchrun's --max-restarts.")
+        raise InputError(
+            "run.max_restarts has no effect under another launcher. Leave it out: torchrun and `meshwright slurm` "
+            "have --max-restarts."
+        )
+    host, port = meeting_point(config, seat)
     try:
-        ranks = ExternalLauncher(config, seat)
+        ranks = ExternalLauncher(config, seat, open_store(host, port, seat))
     except dist.DistError as error:
-        host, port = meeting_point()
         reason = str(error).partition("\n")[0]
-        raise RunError(f"Rank {seat.rank} could not meet the others at {host}:{port}: {reason}") from error
+        raise RunError(f"Rank {seat.rank} could not meet the others at {host or LOOPBACK}:{port}: {reason}") from error
     try:
         ranks.take_places(described)
         yield ranks
@@ -64,10 +69,8 @@ def seated_ranks(
 
 
 class ExternalLauncher:
-    def __init__(self, config: RunConfig, seat: Seat) -> None:
+    def __init__(self, config: RunConfig, seat: Seat, store: dist.Store) -> None:
         self.seat, self.count, self.is_leader = seat, seat.world_size, seat.rank == 0
-        host, port = meeting_point()
-        store, _, _ = next(dist.rendezvous(f"tcp://{host}:{port}", seat.rank, self.count, timeout=TRANSPORT_TIMEOUT))
         self._job_store = dist.PrefixStore(f"meshwright/{os.environ.get('TORCHELASTIC_RUN_ID', '')}", store)
         # torchrun restarts whatever fails. An attempt that would only fail again ends before it does any work.
         self._lasting_key = f"lasting failure/{xxhash.xxh3_64_hexdigest(config.to_toml().encode())}"
@@ -84,6 +87,7 @@ class ExternalLauncher:
         if device_type == "cuda" and gpu_count() > 1:
             check_local_ranks(self.seat.local_ranks, device_type)
         self.seat, self.cluster, self.launcher_ranks = find_places(self._store, self.seat, device_type, described)
+        self.is_on_one_node = self.seat.local_ranks == self.count
 
     def decide(self, question: Callable[[], T]) -> T:
         key = f"decision/{next(self._rounds)}"

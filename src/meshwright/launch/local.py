@@ -21,7 +21,7 @@ _MOST_LOCAL_RANKS = 256
 
 
 class LocalLauncher:
-    is_leader = True
+    is_leader = is_on_one_node = True
 
     def __init__(
         self,

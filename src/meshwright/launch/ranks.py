@@ -35,6 +35,7 @@ class Ranks(Protocol):
     """On the leader: for each rank of the mesh, the number that the launcher gave it."""
     is_leader: bool
     """The one process that claims folders and prints results."""
+    is_on_one_node: bool
 
     def decide(self, question: Callable[[], T]) -> T:
         """The leader's answer, in every process. It may travel as JSON."""

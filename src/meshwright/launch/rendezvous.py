@@ -16,6 +16,19 @@ from meshwright.comm.mesh import TRANSPORT_TIMEOUT
 LOOPBACK = "127.0.0.1"
 
 
+def serve(listener: socket.socket) -> dist.Store:
+    """A store that takes over a socket on loopback."""
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        LOOPBACK,
+        port,
+        is_master=True,
+        timeout=TRANSPORT_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
 def connect_on_loopback(port: int) -> dist.Store:
     """For a rank's process, whose exchanges from here on use no other network."""
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback_interface()
@@ -55,10 +68,7 @@ class LoopbackRendezvous(RendezvousHandler):
         """Each attempt gets a store of its own, so that no key of an earlier one can mislead it."""
         listener = socket.create_server((LOOPBACK, 0))
         port = listener.getsockname()[1]
-        store = dist.TCPStore(
-            LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return RendezvousInfo(store, 0, 1, RendezvousStoreInfo(LOOPBACK, port))
+        return RendezvousInfo(serve(listener), 0, 1, RendezvousStoreInfo(LOOPBACK, port))
 
     def get_backend(self) -> str:
         return "loopback"

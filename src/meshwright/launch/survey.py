@@ -14,6 +14,7 @@ from meshwright.cluster.importers.nvidia_smi import parse_topology
 from meshwright.cluster.nominal import Hardware, nominal_cluster
 from meshwright.cluster.placement import Location, as_occupied
 from meshwright.errors import InputError
+from meshwright.launch.seat import is_under_mpirun
 from meshwright.notices import tell
 
 Islands = tuple[tuple[int, ...], ...]
@@ -56,15 +57,17 @@ def locate(local_rank: int, islands: Islands, described: Cluster | None) -> Loca
 
 
 def _switches_above(host: str, described: Cluster | None) -> tuple[str, ...]:
+    # mpirun may copy these variables from the batch script's node to all others.
+    slurm = {} if is_under_mpirun() else dict(os.environ)
     if described and described.switches:
-        for name in (os.environ.get("SLURMD_NODENAME", ""), host, host.partition(".")[0]):
+        for name in (slurm.get("SLURMD_NODENAME", ""), host, host.partition(".")[0]):
             if name in described.switches:
                 return tuple(described.switches[name])
         raise InputError(
             f"The cluster {described.name} lists its hosts' switches, and {host} is not among them. Add it."
         )
     # With a topology plugin, Slurm gives each task a path such as spine.leaf.node.
-    return tuple(os.environ.get("SLURM_TOPOLOGY_ADDR", "").split(".")[:-1])
+    return tuple(slurm.get("SLURM_TOPOLOGY_ADDR", "").split(".")[:-1])
 
 
 def cluster_in_use(described: Cluster | None, hardware: Hardware, locations: list[Location]) -> Cluster:

@@ -12,8 +12,10 @@ from meshwright.config.settings import RunConfig
 from meshwright.errors import InputError, MeshwrightError
 from meshwright.launch.failure import Failure
 from meshwright.launch.ranks import Ranks
+from meshwright.launch.seat import idle_nodes_warning
 from meshwright.notices import tell
 from meshwright.ops.device import make_deterministic
+from meshwright.planner.warnings import Caution
 from meshwright.retries import retried, storage_trouble_goes_to
 from meshwright.runlog.dashboards.sink import check_sinks
 from meshwright.runlog.events import last_word
@@ -46,6 +48,8 @@ def agreed_job(config: RunConfig, ranks: Ranks, saved: Saved | None = None) -> J
         "layout": True,
     }
     ranks.agree_on("the settings", job.config.model_dump_json(include=shared | {"checkpoint": True}))  # type: ignore[arg-type]
+    if ranks.is_on_one_node and (warning := idle_nodes_warning()):
+        return replace(job, cautions=[Caution("idle_nodes", warning, is_costly=True), *job.cautions])
     return job
 
 
