@@ -7,16 +7,23 @@ import pytest
 
 from meshwright.cluster.file import check_cluster
 from meshwright.cluster.hardware import Cluster, Tier
-from meshwright.cluster.importers.nccl_tests import parse_nccl_tests
+from meshwright.cluster.importers.nccl_log import parse_nccl_log
 from meshwright.cluster.importers.nccl_tiers import apply_benchmark
 from meshwright.cluster.importers.nvidia_smi import apply_topology, parse_topology
 from meshwright.cluster.importers.slurm import apply_fabric, expand_hostlist, parse_slurm_topology
 from meshwright.cluster.presets import DEVICES
 from meshwright.errors import InputError
 
-TOPO, LOG, TREE, BLOCKS = (
+TOPO, LOG, TREE, BLOCKS, SHOWN_TREE, SHOWN_BLOCKS = (
     (Path(__file__).parents[1] / "fixtures/hardware" / name).read_text()
-    for name in ("topo_bridged_pairs.txt", "all_reduce_3_nodes.txt", "tree.conf", "blocks.conf")
+    for name in (
+        "topo_bridged_pairs.txt",
+        "all_reduce_3_nodes.txt",
+        "tree.conf",
+        "blocks.conf",
+        "scontrol_tree.txt",
+        "scontrol_blocks.txt",
+    )
 )
 NODES = Cluster("nodes", DEVICES["h100"], (Tier("nvlink", 8, 350e9, 2e-6), Tier("network", None, 45e9, 8e-6)))
 RACKS = Cluster("racks", DEVICES["gb200"], (Tier("nvlink", 72, 680e9, 2e-6), NODES.tiers[1]))
@@ -30,8 +37,12 @@ def with_slurm(text, base=NODES):
     return apply_fabric(base, parse_slurm_topology(text, "input"))
 
 
+def only_run(text):
+    return parse_nccl_log(text, "input")[0][0]
+
+
 def with_log(text, base=NODES):
-    return apply_benchmark(base, parse_nccl_tests(text, "input"))
+    return apply_benchmark(base, only_run(text))
 
 
 def shape(cluster):
@@ -117,13 +128,13 @@ def test_any_run_gives_its_ranks_and_its_collective():
     rng = random.Random(0)
     for _ in range(200):
         hosts, gpus, passes = rng.randint(1, 20), rng.choice([2, 4, 8]), rng.choice([1, 2])
-        run = parse_nccl_tests(log(hosts, gpus, rng.uniform(3, 900), passes=passes), "input")
+        run = only_run(log(hosts, gpus, rng.uniform(3, 900), passes=passes))
         assert (run.ranks, run.hosts, run.all_reduce) == (hosts * gpus, hosts, passes == 2)
 
 
 def test_labels_and_log_lines_do_not_change_a_run():
     noisy = re.sub(r"(?m)^", " 0: ", LOG.replace("#\n", "gpu01:41:41 [0] NCCL INFO Connected all rings\n"))
-    assert parse_nccl_tests(noisy, "input") == parse_nccl_tests(LOG, "input")
+    assert only_run(noisy) == only_run(LOG)
 
 
 def test_what_a_run_does_not_show_is_kept_and_told():
@@ -151,6 +162,38 @@ def test_blocks_are_nvlink_domains_where_those_span_nodes(base, sizes):
     cluster, _ = with_slurm(BLOCKS, base)
     assert [tier.size for tier in cluster.tiers] == sizes
     assert cluster.switches["r3-tray18"] == ("rack2+1", "rack3")
+
+
+@pytest.mark.parametrize("base", [NODES, RACKS], ids=["nodes", "racks"])
+@pytest.mark.parametrize(("shown", "conf"), [(SHOWN_TREE, TREE), (SHOWN_BLOCKS, BLOCKS)], ids=["tree", "blocks"])
+def test_what_scontrol_shows_equals_its_topology_conf(shown, conf, base):
+    expected, _ = with_slurm(conf, base)
+    for text in (shown, f"me@login:~$ scontrol show topology\n{shown}", "\n".join(reversed(shown.splitlines()))):
+        cluster, _ = with_slurm(text, base)
+        assert (cluster, cluster.switches) == (expected, expected.switches)
+
+
+def test_blocks_keep_their_places_when_some_are_left_out():
+    cluster, _ = with_slurm(re.sub("BlockName=rack1.*", "", SHOWN_BLOCKS), RACKS)
+    assert cluster.switches["r2-tray01"][0] == cluster.switches["r3-tray01"][0] != cluster.switches["r0-tray01"][0]
+
+
+@pytest.mark.parametrize(
+    ("shown", "empty"),
+    [
+        (SHOWN_TREE, "SwitchName=spare Level=0 LinkSpeed=1"),
+        (SHOWN_TREE, "SwitchName=spare Level=0 LinkSpeed=1 Nodes=(null)"),
+        (SHOWN_BLOCKS, "BlockName=spare BlockIndex=9 BlockSize=18"),
+    ],
+    ids=range(3),
+)
+def test_a_switch_or_a_block_may_have_no_host_yet(shown, empty):
+    assert with_slurm(shown + empty)[0].switches == with_slurm(shown)[0].switches
+
+
+def test_topology_yaml_is_sent_to_scontrol():
+    with pytest.raises(InputError, match="Give the output of `scontrol show topology`"):
+        parse_slurm_topology("- topology: main", "topology.yaml")
 
 
 def test_the_oddities_of_real_trees_are_told():
@@ -197,7 +240,7 @@ def test_hostlists():
         (with_topo, TOPO.replace("NV4", "OK"), "line 2: found 'OK'"),
         (with_topo, TOPO + TOPO, "another row follows"),
         (with_log, TOPO, "no results"),
-        (with_log, LOG + LOG, "a second run"),
+        (with_log, LOG.replace("Group  0", "Group  1") * 2, "2 runs, and none can be used"),
         (with_log, LOG.replace(": 0 OK", ": 3 FAILED"), "wrong values"),
         (with_log, LOG.replace("  -1", "   0"), "has a root"),
         (with_log, LOG.replace("Group  0", "Group  1"), "NCCL_TESTS_SPLIT"),
@@ -221,6 +264,10 @@ def test_hostlists():
         (with_slurm, TREE.replace("leaf[2-3]", "leaf[2-4]"), "line 8: no line defines the switch leaf4"),
         (with_slurm, TREE.replace("leaf[2-3]", "leaf[2-3],core"), "loop"),
         (with_slurm, BLOCKS.replace("18,36", "18,20"), "multiple of the one before"),
+        (with_slurm, SHOWN_BLOCKS.replace("=36", "=20"), "multiple of the smaller ones"),
+        (with_slurm, SHOWN_BLOCKS.replace("Index=1", "Index=x"), "line 2: 'x' is not a whole number"),
+        (with_slurm, SHOWN_TREE.replace(" Switches=pod[0-1]", ""), "lacks its Switches"),
+        (with_slurm, "RingName=r0 RingIndex=0 Nodes=n[1-4]", "Only trees and blocks"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else None,
 )
@@ -230,7 +277,9 @@ def test_a_refusal_names_the_file_and_the_cause(importer, text, expected):
 
 
 @pytest.mark.parametrize(
-    ("importer", "text"), [(with_topo, TOPO), (with_log, LOG), (with_slurm, TREE), (with_slurm, BLOCKS)], ids=range(4)
+    ("importer", "text"),
+    [(with_topo, TOPO), (with_log, LOG), *((with_slurm, text) for text in (TREE, BLOCKS, SHOWN_TREE, SHOWN_BLOCKS))],
+    ids=range(6),
 )
 def test_damage_gives_a_cluster_or_a_refusal_and_never_a_crash(importer, text):
     rng, outcomes = random.Random(0), set()

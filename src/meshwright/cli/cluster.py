@@ -11,7 +11,9 @@ def cluster(
     base: Annotated[str, typer.Argument(help="A preset, such as dgx-h100, or a cluster file.")],
     topo: Annotated[Path | None, typer.Option(help="The output of `nvidia-smi topo -m` on one node.")] = None,
     nccl_tests: Annotated[list[Path] | None, typer.Option(help="The output of nccl-tests. May be repeated.")] = None,
-    slurm_topology: Annotated[Path | None, typer.Option(help="Slurm's topology.conf.")] = None,
+    slurm_topology: Annotated[
+        Path | None, typer.Option(help="Slurm's topology.conf, or the output of `scontrol show topology`.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="A new file to write. By default, standard output.")] = None,
 ) -> None:
     """Write a cluster file from a preset and from files that you already have."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from meshwright.cluster.file import check_cluster, load_cluster
 from meshwright.cluster.hardware import Cluster, node_size
-from meshwright.cluster.importers.nccl_tests import parse_nccl_tests
+from meshwright.cluster.importers.nccl_log import parse_nccl_log
 from meshwright.cluster.importers.nccl_tiers import apply_benchmark
 from meshwright.cluster.importers.nvidia_smi import apply_topology, parse_topology
 from meshwright.cluster.importers.slurm import apply_fabric, parse_slurm_topology
@@ -31,9 +31,16 @@ def build_cluster(
     if slurm_topology:
         fabric = parse_slurm_topology(read_text(slurm_topology), str(slurm_topology))
         cluster = accept(slurm_topology, apply_fabric(cluster, fabric, gpus))
-    runs = [parse_nccl_tests(read_text(path), str(path)) for path in nccl_tests]
+    runs = []
+    for path in nccl_tests:
+        usable, passed_over = parse_nccl_log(read_text(path), str(path))
+        runs += usable
+        lines += passed_over
     # A wider run is read against the tiers below it, and an all-gather needs fewer assumptions than an all-reduce.
-    for run in sorted(runs, key=lambda run: (run.hosts != 1, run.ranks, not run.all_reduce)):
+    # Of runs that are otherwise alike, the one that reaches the largest size says most.
+    for run in sorted(
+        runs, key=lambda run: (run.hosts != 1, run.ranks, not run.all_reduce, max(row.size for row in run.rows))
+    ):
         cluster = accept(run.origin, apply_benchmark(cluster, run, gpus))
     if len(runs) > 1:
         lines.append("Where two runs give the same figure of a tier, the one listed later above stands.")

@@ -1,23 +1,24 @@
-"""The table that nccl-tests prints: how long one collective took at each size, and on which ranks."""
+"""The table that one run of nccl-tests prints: how long one collective took at each size, and on which ranks."""
 
 import math
 import re
 from dataclasses import dataclass
 
-from meshwright.cluster.importers.lines import numbered_lines
 from meshwright.errors import InputError
 
-# What `srun --label` and `mpirun --tag-output` put before each line.
-_LABEL = re.compile(r"^(?:\d+: |\[\d+,\d+\]<stdout>:)\s*")
-_RANK = re.compile(
-    r"#\s*Rank\s+(\d{1,7})\s+(?:Group\s+(\d+)\s+)?Pid\s+\d+\s+on\s+(\S+)\s+device\s+\d+\s+\[\S*\]\s*(.*)"
+Lines = list[tuple[str, str]]
+"""Each after its place, for a message."""
+SMALL_BYTES, LARGE_BYTES = 2**13, 2**27
+RANK = re.compile(
+    r"#?\s*Rank\s+(\d{1,7})\s+(?:Group\s+(\d+)\s+)?Pid\s+\d+\s+on\s+(\S+)\s+device\s+\d+\s+\[\S*\]\s*(.*)"
 )
-_HEADER = re.compile(r"#\s*size\s+count\s")
+HEADER = re.compile(r"#?\s*size\s+count\s")
 _ROW = re.compile(r"\d+\s+\d+(?:\s|$)")
-_PROGRAM = re.compile(r"#\s*Collective test starting:\s*(\w+)")
-_FAILED = re.compile(r"#\s*Out of bounds values\s*:\s*[1-9]")
+PROGRAM = re.compile(r"#?\s*Collective test starting:\s*(\w+)")
+_FAILED = re.compile(r"#?\s*Out of bounds values\s*:\s*[1-9]")
+_VERDICTS = ("#wrong", "error")
 _PROGRAMS = ("all_reduce_perf", "all_gather_perf", "reduce_scatter_perf")
-_WHAT_WORKS = f"Give the whole output of one run of {', '.join(_PROGRAMS[:-1])} or {_PROGRAMS[-1]}."
+_WHAT_WORKS = f"Give the whole output of a run of {', '.join(_PROGRAMS[:-1])} or {_PROGRAMS[-1]}."
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Row:
     time_s: float
     algorithm_bandwidth: float
     bus_bandwidth: float
+    redop: str | None
+    """None where the table has no such column."""
+    checked: tuple[bool, ...]
+    """Whether the results were validated: out of place, and in place."""
 
 
 @dataclass(frozen=True)
@@ -41,23 +46,21 @@ class Benchmark:
     notes: tuple[str, ...]
 
 
-def parse_nccl_tests(text: str, origin: str) -> Benchmark:
+def parse_run(lines: Lines, origin: str, is_alone: bool) -> Benchmark:
+    """A run that `is_alone` in its file was chosen by the user, and is given the benefit of a doubt."""
     host_of: dict[int, str] = {}
     columns, rows, notes = list[str](), list[Row](), list[str]()
     card = program = None
-    for place, labelled in numbered_lines(text, origin):
-        line = _LABEL.sub("", labelled)
-        if rank := _RANK.match(line):
+    for place, line in lines:
+        if rank := RANK.match(line):
             if (rank[2] or "0") != "0":
                 raise InputError(f"{place}: the ranks are split into groups. Run without NCCL_TESTS_SPLIT.")
             host_of[int(rank[1])], card = rank[3], " ".join(rank[4].split())[:100]
-        elif named := _PROGRAM.match(line):
+        elif named := PROGRAM.match(line):
             if (program := named[1].removesuffix("_mpi")) not in _PROGRAMS:
                 raise InputError(f"{place}: {program[:60]} is not a collective that training waits for. {_WHAT_WORKS}")
-        elif _HEADER.match(line):
-            if columns:
-                raise InputError(f"{place}: a second run begins. Give each run a file of its own.")
-            columns = line[1:].replace("cputime", "time").split()
+        elif HEADER.match(line):
+            columns = line.lstrip("#").replace("cputime", "time").split()
         elif _FAILED.match(line):
             raise InputError(f"{place}: the run computed wrong values. Mend the cluster and run it again.")
         elif columns and _ROW.match(line):
@@ -72,8 +75,17 @@ def parse_nccl_tests(text: str, origin: str) -> Benchmark:
     all_reduce, ranks = _collective(best, max(host_of, default=-1) + 1, origin)
     if not host_of:
         notes.append(f"assumed: {ranks} ranks, from the ratio of busbw to algbw, as there are no Rank lines")
-    if not all_reduce and not program:
-        notes.append("assumed: this is all_gather_perf or reduce_scatter_perf; alltoall_perf prints the same table")
+    if not program and (look_alike := _look_alike(best, all_reduce, ranks, origin)):
+        doubt = f"{look_alike} prints the same table"
+        if not is_alone:
+            raise InputError(
+                f"{origin} does not name its collective, and {doubt}. If it is not that, give it a file of its own."
+            )
+        notes.append(f"assumed: this is {'all_reduce_perf' if all_reduce else 'all_gather_perf'}, though {doubt}")
+    if all(SMALL_BYTES < row.size < LARGE_BYTES for row in rows):
+        raise InputError(
+            f"{origin} has no size up to 8 KiB, for latency, or from 128 MiB, for bandwidth. Run with -b 8 -e 4G -f 2."
+        )
     hosts = len(set(host_of.values())) if len(host_of) == ranks else None
     return Benchmark(origin, all_reduce, ranks, hosts, card, tuple(rows), tuple(notes))
 
@@ -95,10 +107,26 @@ def _row(line: str, columns: list[str], place: str) -> list[Row]:
         raise InputError(f"{place}: the run computed wrong values. Mend the cluster and run it again.")
     if not size:
         return []
+    if "error" in columns and algbw == busbw and time_us > 0 and 0.45 < algbw * time_us * 1e3 / size < 1:
+        # The versions with that column gave an all-gather's or a reduce-scatter's busbw under algbw too.
+        algbw = size / time_us / 1e3
     agree = 0.005 < time_us < 1e12 and math.isclose(size / time_us / 1e3, algbw, rel_tol=0.05, abs_tol=0.011)
     if not agree or not 0 <= busbw < math.inf:
         raise InputError(f"{place}: algbw must be size over time, in GB/s, and busbw at least 0. {_WHAT_WORKS}")
-    return [Row(size, time_us / 1e6, algbw * 1e9, busbw * 1e9)]
+    checked = tuple(word != "N/A" for column, word in zip(columns, words, strict=False) if column in _VERDICTS)
+    return [Row(size, time_us / 1e6, algbw * 1e9, busbw * 1e9, cells.get("redop"), checked)]
+
+
+def _look_alike(row: Row, all_reduce: bool, ranks: int, origin: str) -> str | None:
+    """For a run that is not named: another program that it may be. One that it must be is refused."""
+    # Only a sendrecv has a busbw as high as its algbw on more than two ranks.
+    is_pairwise = all_reduce or row.bus_bandwidth > row.algorithm_bandwidth * (1 - 0.5 / ranks) + 0.011e9
+    name = "sendrecv_perf" if is_pairwise or row.redop == "sum" else "alltoall_perf"
+    # Neither of the two validates in place.
+    if row.checked == (True, False) or (row.redop is None if all_reduce else is_pairwise):
+        raise InputError(f"{origin} is of {name}, by its table, and training waits for none such. {_WHAT_WORKS}")
+    has_its_figures = ranks == 2 if all_reduce else row.redop == "none"
+    return name if has_its_figures and not any(row.checked) else None
 
 
 def _collective(row: Row, listed: int, origin: str) -> tuple[bool, int]:

@@ -6,24 +6,18 @@ from dataclasses import replace
 from statistics import median
 
 from meshwright.cluster.hardware import FASTEST_PCIE, Cluster, Tier, node_size, slowed_beyond, split_at_network
-from meshwright.cluster.importers.nccl_tests import Benchmark, Row
+from meshwright.cluster.importers.nccl_tests import LARGE_BYTES, SMALL_BYTES, Benchmark, Row
 from meshwright.config.units import BANDWIDTH, TIME, rounded
 from meshwright.errors import InputError
 
-_SMALL_BYTES, _LARGE_BYTES = 2**13, 2**27
 # For cards whose NVSwitch can reduce: about the most that a ring gets, which is 80% of NVLink's rate.
 _RING_CEILING = {r"\bH800\b": 160e9, r"\b(G?H200|H100|H20)\b": 360e9, r"\bG?B[123]00\b": 720e9}
 
 
 def apply_benchmark(cluster: Cluster, run: Benchmark, gpus_per_node: int | None = None) -> tuple[Cluster, list[str]]:
     """`cluster` with one tier's bandwidth and latency measured, and notes on what was read and what was assumed."""
-    small = [row.time_s for row in run.rows if row.size <= _SMALL_BYTES]
-    large = [row for row in run.rows if row.size >= _LARGE_BYTES]
-    if not small and not large:
-        raise InputError(
-            f"{run.origin} has no size up to 8 KiB, for latency, or from 128 MiB, for bandwidth. "
-            "Run with -b 8 -e 4G -f 2."
-        )
+    small = [row.time_s for row in run.rows if row.size <= SMALL_BYTES]
+    large = [row for row in run.rows if row.size >= LARGE_BYTES]
     gpus = gpus_per_node or node_size(cluster)
     inside, _ = split_at_network(cluster)
     index = _spanned_tier(cluster, run, gpus)

@@ -1,4 +1,4 @@
-"""Slurm's topology.conf, as a tree or as blocks, with its hostlist expressions: which switches are above each host."""
+"""Slurm's topology.conf or `scontrol show topology`, as a tree or as blocks: which switches are above each host."""
 
 import math
 import re
@@ -49,8 +49,17 @@ def _ranges(inside: str) -> list[tuple[range, int]]:
 
 
 _MOST_NAMES, _MOST_LEVELS = 250_000, 12
-_KEYS_AFTER = {"switchname": ("nodes", "switches", "linkspeed"), "blockname": ("nodes",), "blocksizes": ()}
-_FORMS = "Write SwitchName=NAME with Nodes=LIST or Switches=LIST, BlockName=NAME with Nodes=LIST, or BlockSizes=LIST"
+_BLOCK_KEYS = ("nodes", "blockindex", "blocksize")
+_KEYS_AFTER = {
+    "switchname": ("nodes", "switches", "linkspeed", "level"),
+    "blockname": _BLOCK_KEYS,
+    "aggregatedblock": _BLOCK_KEYS,
+    "blocksizes": (),
+}
+_FORMS = (
+    "Only trees and blocks are read: SwitchName=NAME with Nodes=LIST or Switches=LIST, BlockName=NAME with "
+    "Nodes=LIST, and BlockSizes=LIST"
+)
 
 
 @dataclass(frozen=True)
@@ -63,10 +72,14 @@ class Fabric:
 
 
 def parse_slurm_topology(text: str, origin: str) -> Fabric:
+    if origin.endswith((".yaml", ".yml")):
+        raise InputError(f"{origin}: topology.yaml is not read. Give the output of `scontrol show topology`.")
     members: dict[str, dict[str, list[str]]] = {"nodes": {}, "switches": {}}
     places: dict[str, str] = {}
     kinds, notes, budget = set[str](), list[str](), _MOST_NAMES
     block_sizes: list[int] = []
+    # scontrol numbers the blocks, and gives a size on each line in place of BlockSizes.
+    indices, shown_sizes = dict[str, int](), set[int]()
     for place, line in _statements(text, origin):
         try:
             kind, name, fields = _fields(line)
@@ -78,14 +91,16 @@ def parse_slurm_topology(text: str, origin: str) -> Fabric:
             if kind == "blocksizes":
                 block_sizes = _block_sizes(name)
                 continue
-            if fields.pop("linkspeed", None) is not None:
+            if "blocksize" in fields:
+                shown_sizes.add(_count(fields.pop("blocksize")))
+            if kind == "aggregatedblock":
+                continue
+            if fields.pop("linkspeed", "1") != "1":
                 notes.append("LinkSpeed is not used, because its unit is arbitrary")
-            key, expression = next(iter(fields.items()), ("nodes", ""))
+            indices[name] = _count(fields.pop("blockindex", str(len(indices))))
+            key, expression = _members_field(fields, is_switch=kind == "switchname")
             members[key][name], places[name] = expand_hostlist(expression, budget), place
             budget -= len(members[key][name])
-            # Slurm allows an empty block, as room to grow.
-            if kind == "switchname" and (len(fields) != 1 or not members[key][name]):
-                raise ValueError("a switch needs either Nodes=LIST or Switches=LIST")
         except ValueError as error:
             raise InputError(f"{place}: {error}.") from None
 
@@ -94,8 +109,10 @@ def parse_slurm_topology(text: str, origin: str) -> Fabric:
         raise InputError(f"{origin} names no host. {_FORMS}.")
     hosts_in_block = None
     if "block" in kinds:
-        block_sizes = block_sizes or [min(len(hosts) for hosts in leaves.values() if hosts)]
-        hosts_in_block, paths = block_sizes[0], _block_paths(list(leaves), block_sizes)
+        block_sizes = block_sizes or sorted(shown_sizes) or [min(len(hosts) for hosts in leaves.values() if hosts)]
+        if not _are_nested(block_sizes):
+            raise InputError(f"{origin}: each BlockSize must be a multiple of the smaller ones. Give one topology.")
+        hosts_in_block, paths = block_sizes[0], _block_paths(indices, block_sizes)
     else:
         paths = _tree_paths(members["switches"], places, notes)
     switches = {host: paths[leaf] for host, leaf in _first_parents(leaves, "host", notes).items()}
@@ -103,13 +120,13 @@ def parse_slurm_topology(text: str, origin: str) -> Fabric:
 
 
 def _statements(text: str, origin: str) -> Iterator[tuple[str, str]]:
-    """Lines without their comments, joined where one ends in a backslash."""
+    """Lines without their comments or the command that printed them, joined where one ends in a backslash."""
     start, pending = "", list[str]()
     for place, line in numbered_lines(text, origin):
         start, line = start if pending else place, line.partition("#")[0].strip()
         if line.endswith("\\"):
             pending.append(line[:-1])
-        elif line:
+        elif line and "scontrol show topo" not in line:
             yield start, "".join([*pending, line])
             pending = []
     if pending:
@@ -128,25 +145,51 @@ def _fields(line: str) -> tuple[str, str, dict[str, str]]:
         known = kind in _KEYS_AFTER and key.lower() in (kind, *_KEYS_AFTER[kind])
         if not (known and equals and word.isprintable()) or key.lower() in fields:
             raise ValueError(f"{word[:60]!r} does not belong here. {_FORMS}")
-        fields[key.lower()] = value.strip('"')
+        fields[key.lower()] = "" if value == "(null)" else value.strip('"')
     if not (name := fields.pop(kind)) or "=" in name:
         raise ValueError(f"{words[0][:60]!r} lacks its value. {_FORMS}")
     return kind, name, fields
 
 
+def _members_field(fields: dict[str, str], is_switch: bool) -> tuple[str, str]:
+    """The key that lists what lies directly below, and its hostlist."""
+    if "level" in fields:
+        # scontrol also lists the hosts below a switch of switches, and shows leaves that have no host at the moment.
+        if _count(fields["level"]) == 0:
+            return "nodes", fields.get("nodes", "")
+        if not fields.get("switches"):
+            raise ValueError("a switch above level 0 lacks its Switches. Give whole lines, with SLURM_TOPO_LEN unset")
+        return "switches", fields["switches"]
+    # Slurm allows an empty block, as room to grow.
+    if is_switch and (len(fields) != 1 or not any(value.strip(",") for value in fields.values())):
+        raise ValueError("a switch needs either Nodes=LIST or Switches=LIST")
+    return next(iter(fields.items()), ("nodes", ""))
+
+
+def _count(value: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,6}", value):
+        raise ValueError(f"{value[:60]!r} is not a whole number. Give the lines as scontrol printed them")
+    return int(value)
+
+
+def _are_nested(sizes: list[int]) -> bool:
+    return all(sizes) and len(sizes) <= _MOST_LEVELS and all(b > a and b % a == 0 for a, b in pairwise(sizes))
+
+
 def _block_sizes(value: str) -> list[int]:
     sizes = [int(size) if re.fullmatch(r"[0-9]{1,6}", size) else 0 for size in value.split(",")]
-    if not all(sizes) or len(sizes) > _MOST_LEVELS or any(b <= a or b % a for a, b in pairwise(sizes)):
+    if not _are_nested(sizes):
         raise ValueError("BlockSizes must be counts of hosts, each a multiple of the one before, such as 18,36,72")
     return sizes
 
 
-def _block_paths(blocks: list[str], sizes: list[int]) -> dict[str, tuple[str, ...]]:
+def _block_paths(indices: dict[str, int], sizes: list[int]) -> dict[str, tuple[str, ...]]:
     """A larger block is a run of consecutive blocks, and is named here after the first."""
     runs = [size // sizes[0] for size in reversed(sizes[1:])]
+    firsts: dict[tuple[int, int], str] = {}
     return {
-        block: (*(f"{blocks[index - index % run]}+{run - 1}" for run in runs), block)
-        for index, block in enumerate(blocks)
+        block: (*(f"{firsts.setdefault((run, index // run), block)}+{run - 1}" for run in runs), block)
+        for block, index in sorted(indices.items(), key=lambda item: item[1])
     }
 
 
