@@ -32,6 +32,19 @@ def test_settings_fit_when_planned_as_their_own_comment_says(name, tmp_path, mon
 
 
 @pytest.mark.slow
+def test_the_readme_plans_and_writes_a_script_outside_the_checkout(tmp_path):
+    (block,) = re.findall(r"(?s)```sh\n(meshwright plan .*?)```", (ROOT / "README.md").read_text())
+    (folder := tmp_path / "empty").mkdir()
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    env = {"PATH": path, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
+    # The block before it in the README has made the tokens.
+    tokens = "echo 'Some text.' > my-corpus.txt; meshwright prepare my-corpus.txt --tokenizer bytes --out tokens\n"
+    assert "tp=" in run("bash", "-ec", tokens + block, cwd=folder, env=env).stdout
+    assert "#SBATCH --nodes=2" in (folder / "job.sh").read_text()
+    run("bash", "-n", folder / "job.sh")
+
+
+@pytest.mark.slow
 def test_the_python_example_trains_resumes_and_exports(tmp_path):
     assert "Step 10 at pp=2" in run(sys.executable, ROOT / "examples/python_api.py", tmp_path).stdout
     assert [line["step"] for line in read_lines(tmp_path / "run/metrics.jsonl")] == list(range(1, 11))

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from meshwright.cli.app import app
 from meshwright.errors import InputError
+from meshwright.models.presets import PRESETS
 from tests.support.attempts import events
 from tests.support.program import ON_LOOPBACK, ROOT, Program, free_port, read_lines, save_tokens
 
@@ -108,7 +109,8 @@ def test_a_script_that_commit_ad0ccc9_printed_still_reads_the_events(tmp_path):
 
 
 def test_words_in_a_message_decide_nothing(tmp_path):
-    forged = json.dumps({"kind": "spike", "changes": {"kind": "finish", "would_recur": True}})
+    changes = {"x": "}", "kind": "finish", "would_recur": True}
+    forged = json.dumps({"kind": "spike", "message": '\\"} "kind": "finish" \\', "changes": changes})
     srun = f"#!/bin/bash\nmkdir -p run; echo '{forged}' >> run/events.jsonl"
     with submit(tmp_path, slurm(*BASE, "--nodes=1").stdout, srun) as job:
         job.finish()
@@ -223,3 +225,161 @@ def test_what_would_fail_is_refused_before_the_queue(words, message):
 
 def test_data_on_a_file_system_that_only_the_nodes_have_is_a_warning():
     assert "cannot be found from here" in slurm(*BASE, "data.train=/nodes-only/corpus", "--nodes=1").stderr
+
+
+# As srun with Pyxis would, it takes its options off, and then runs the rest.
+RECORDING = """#!/bin/bash
+printf '%s\\0' "$@" > "$STAGE/$(basename "$0").words"
+while [[ $1 == -* || $1 == exec || $1 == *.sif ]]; do shift; done
+exec "$@"
+"""
+FINISHING_PYTHON = """#!/bin/bash
+printf '%s\\0' "$@" > "$STAGE/python.words"
+echo '{"kind": "finish"}' >> "$RUN_DIR/events.jsonl"
+"""
+
+
+def play(stage, script, run_dir):
+    """The words that each program got."""
+    (stage / "bin").mkdir()
+    for name, text in (("apptainer", RECORDING), ("singularity", RECORDING), ("python3", FINISHING_PYTHON)):
+        (stage / "bin" / name).write_text(text)
+        (stage / "bin" / name).chmod(0o755)
+    with submit(stage, script, RECORDING, RUN_DIR=str(run_dir)) as job:
+        job.finish()
+    assert requeues(stage) == 0
+    return {path.stem: path.read_bytes().decode().split("\0")[:-1] for path in stage.glob("*.words")}
+
+
+def test_pyxis_gets_the_image_the_mounts_and_the_folder(tmp_path, tmp_path_factory):
+    host = tmp_path_factory.mktemp("host")
+    save_tokens(host / "web.npy", 100)
+    words = ["model.source=tiny", "data.train=/mounted/web.npy", "run.dir=/results/run"]
+    mounts = [f"--container-mounts={host}:/mounted:ro,/etc", f"--container-mounts={host}:/results"]
+    printed = slurm(*words, "--nodes=2", "--container-image=nvcr.io#nvidia/pytorch:25.06-py3", *mounts)
+    assert ("warning" in printed.stderr, sys.executable in printed.stdout) == (False, False)
+    assert play(tmp_path, printed.stdout, host / "run")["srun"] == [
+        "--kill-on-bad-exit=1",
+        "--container-image=nvcr.io#nvidia/pytorch:25.06-py3",
+        f"--container-mounts={host}:/mounted:ro,/etc:/etc,{host}:/results,{tmp_path}:{tmp_path}",
+        f"--container-workdir={tmp_path}",
+        *("python3", "-m", "meshwright", "train", *words),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("more", "program", "gpus"),
+    [([], "apptainer", ["--nv"]), (["--container-runtime=singularity", "run.device=cpu"], "singularity", [])],
+)
+def test_apptainer_runs_a_sif_file_and_sees_the_run_s_folder(tmp_path, tmp_path_factory, more, program, gpus):
+    (tmp_path / "my image.sif").touch()
+    run_dir = tmp_path_factory.mktemp("scratch") / "new run"
+    script = slurm(*BASE, f"run.dir={run_dir}", "--nodes=1", "--container-image=my image.sif", *more).stdout
+    given = play(tmp_path, script, run_dir)[program]
+    binds = f"--bind={tmp_path}:{tmp_path},{run_dir}:{run_dir}"
+    assert given[: given.index("python3")] == ["exec", *gpus, binds, f"--pwd={tmp_path}", f"{tmp_path}/my image.sif"]
+
+
+def test_srun_s_options_and_another_python_stay_text(tmp_path):
+    (tmp_path / "run").mkdir()
+    python = tmp_path / "it's $HOME"
+    python.write_text(FINISHING_PYTHON)
+    python.chmod(0o755)
+    comment = ODD.replace(" --", " ")
+    more = [f"--srun=--comment={comment}", "--srun", "--cpu-bind none", "--srun=-l", f"--python=./{python.name}"]
+    given = play(tmp_path, slurm(*BASE, "--nodes=1", *more).stdout, tmp_path / "run")
+    assert given["srun"][1:5] == [f"--comment={comment}", "--cpu-bind=none", "-l", str(python)]
+    assert given["python"] == ["-m", "meshwright", "train", *BASE]
+    assert not (tmp_path / "planted").exists()
+
+
+@pytest.mark.parametrize(
+    ("given", "lines", "gone"),
+    [
+        (["--qos high", "-C h100&ib", "--contiguous"], ["--qos=high", '-C"h100&ib"', "--contiguous"], []),
+        (['--comment=a "b" #c'], ['--comment="a \\"b\\" #c"'], []),
+        (["--mem=200G", "--gres=gpu:h100:8"], ["--mem=200G", "--gres=gpu:h100:8"], ["--mem=0", "--gres=gpu:8"]),
+        (["--mem-per-gpu=9G", "--gpus-per-node=8"], ["--exclusive"], ["--mem=0", "--gres=gpu:8"]),
+        (["--gres=lscratch:50"], ["--gres=gpu:8,lscratch:50"], ["--gres=gpu:8"]),
+    ],
+)
+def test_sbatch_s_options_replace_the_usual_ones_of_their_kind(given, lines, gone):
+    script = slurm(*BASE, "--nodes=1", *(f"--sbatch={text}" for text in given)).stdout
+    found = set(re.findall(r"(?m)^#SBATCH (.*)", script))
+    assert found & {*lines, *gone} == set(lines)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--sbatch=qos=high"], "is not one option"),
+        (["--srun=--label --mpi=pmix"], "is not one option"),
+        (["--sbatch=--comment=a\n#SBATCH"], "one line of text"),
+        (["--sbatch=-t 5"], "Give it --time instead"),
+        (["--srun=--ntasks-per-node=1"], "Give it --nproc instead"),
+        (["--srun=--container-image=a"], "Give it --container-image instead"),
+        (["--sbatch=--no-requeue"], "requeues itself"),
+        (["--srun=--export=A=1"], "--export=ALL,"),
+        (["--python="], "one program"),
+        (["--container-mounts=/etc"], "no effect without --container-image"),
+        (["--container-image=a", "--container-runtime=docker"], "one of pyxis"),
+        (["--container-image=a.sif", "--container-runtime=pyxis"], "Pyxis does not run"),
+        (["--container-image=a", "--container-mounts=/etc:etc"], "an absolute path"),
+        (["--container-image=a", "--container-mounts=/etc:/out:ro", "run.dir=/out/run"], "read-only"),
+        (["--container-image=a", "--container-mounts=.:/in", "data.train=/in/tokns.npy"], "tokns.npy does not exist"),
+        (["--container-image=a", "run.dir=/scratch/a,b"], "cannot be mounted"),
+        (["--container-image=a", "model.source=tinny"], "not a file, a folder"),
+    ],
+)
+def test_options_that_would_spoil_the_job_are_refused(words, message):
+    with pytest.raises(InputError, match=message):
+        slurm(*BASE, "--nodes=1", *words)
+
+
+@pytest.mark.parametrize(
+    ("words", "warning"),
+    [
+        ("--container-image=a model.source=/only/inside", "/only/inside is under no mount"),
+        ("--container-image=a data.train=/usr/inside.npy", "/usr/inside.npy is under no mount"),
+        ("--container-image=absent.sqsh", "absent.sqsh cannot be found"),
+        ("--python=/nodes/bin/python", "is no program here"),
+        ("--python=python3 run.callbacks=only_there:Stop", "unless its Python has"),
+        ("--python=python3 model.factory=only_there:build", "This Python cannot open only_there:build"),
+    ],
+)
+def test_what_only_the_job_may_have_is_a_warning(words, warning):
+    assert warning in slurm(*BASE, "--nodes=1", *words.split()).stderr
+
+
+@pytest.fixture
+def hub_cache(tmp_path, monkeypatch):
+    def refuse(*_):
+        pytest.fail("The script must be printed without the network.")
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("socket.getaddrinfo", refuse)
+    monkeypatch.setattr("socket.socket.connect", refuse)
+    return tmp_path / "hub"
+
+
+ON_THE_HUB = ("model.source=lab/model", "data.tokenizer=lab/words", "data.train=hf://datasets/lab/web/*.parquet")
+
+
+@pytest.mark.usefixtures("hub_cache")
+def test_nothing_is_downloaded_and_what_is_left_unchecked_is_said():
+    printed = slurm(*ON_THE_HUB, "--nodes=2")
+    assert "'data.train=hf://datasets/lab/web/*.parquet'" in printed.stdout
+    for word in ON_THE_HUB:
+        assert re.search(re.escape(word.partition("=")[2]) + ".*not checked", printed.stderr)
+    for setting, message in (("layout.tp=3", "a multiple of 3"), ("run.profile_steps=101", "the run ends at")):
+        with pytest.raises(InputError, match=message):
+            slurm(*ON_THE_HUB, setting, "--nodes=2")
+
+
+def test_a_config_in_the_hub_s_cache_is_checked(hub_cache):
+    (snapshot := hub_cache / "models--lab--model/snapshots/abc").mkdir(parents=True)
+    (snapshot / "config.json").write_text(json.dumps(PRESETS["llama3-405b"]))
+    (hub_cache / "models--lab--model/refs").mkdir()
+    (hub_cache / "models--lab--model/refs/main").write_text("abc")
+    with pytest.raises(InputError, match="lab/model does not fit"):
+        slurm(*ON_THE_HUB, "run.cluster=dgx-h100", "--nodes=1")

@@ -18,14 +18,14 @@ from meshwright.cluster.hardware import Cluster, Device, DeviceType, Tier
 from meshwright.cluster.placement import Location, nearest_first
 from meshwright.comm.mesh import another_connection
 from meshwright.config.settings import RunConfig
-from meshwright.errors import InputError, ReportedElsewhere, RunError
+from meshwright.errors import InputError, ReportedElsewhere
 from meshwright.launch.attempt import join_attempt, wait_for
 from meshwright.launch.failure import Failure, post_failure, posted_failure
 from meshwright.launch.local import check_local_ranks
 from meshwright.launch.meeting import meeting_point, open_store
 from meshwright.launch.ranks import T, Witness
 from meshwright.launch.rendezvous import LOOPBACK
-from meshwright.launch.seat import Seat
+from meshwright.launch.seat import NotMet, Seat
 from meshwright.launch.survey import cluster_in_use, find_islands, locate, survey_hardware
 from meshwright.launch.task import Task, hang_timeout_s
 from meshwright.notices import drain_console, tell
@@ -53,7 +53,7 @@ def seated_ranks(
         ranks = ExternalLauncher(config, seat, open_store(host, port, seat))
     except dist.DistError as error:
         reason = str(error).partition("\n")[0]
-        raise RunError(f"Rank {seat.rank} could not meet the others at {host or LOOPBACK}:{port}: {reason}") from error
+        raise NotMet(f"Rank {seat.rank} could not meet the others at {host or LOOPBACK}:{port}: {reason}") from error
     try:
         ranks.take_places(described)
         yield ranks

@@ -1,13 +1,14 @@
 """How an error ends the program: one message for the whole job, and an exit status that its launcher can pass on."""
 
 import os
+import signal
 import sys
 import time
 from contextlib import suppress
 from typing import NoReturn
 
 from meshwright.errors import InputError, MeshwrightError, ReportedElsewhere
-from meshwright.launch.seat import Seat, seat_from_environment
+from meshwright.launch.seat import NotMet, Seat, is_under_mpirun, seat_from_environment
 from meshwright.launch.signals import on_stop_signals
 from meshwright.notices import drain_console, tell
 
@@ -27,6 +28,9 @@ def leave_with(error: MeshwrightError) -> NoReturn:
     if speaks:
         tell(f"error: {error}")
         drain_console()
+    if isinstance(error, NotMet) and is_under_mpirun():
+        # MPICH's mpirun ends the ranks that wait for this one only if a signal ends it.
+        os.kill(os.getpid(), signal.SIGKILL)
     # srun would report a rank that a signal has ended in place of the one that failed.
     with on_stop_signals(lambda _: os._exit(error.exit_status)):
         if not speaks:

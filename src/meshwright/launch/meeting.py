@@ -9,9 +9,9 @@ import xxhash
 
 from meshwright.comm.mesh import TRANSPORT_TIMEOUT
 from meshwright.config.settings import RunConfig
-from meshwright.errors import InputError, RunError
+from meshwright.errors import InputError
 from meshwright.launch.rendezvous import LOOPBACK, connect_on_loopback, serve
-from meshwright.launch.seat import Seat, is_under_mpirun, master_port
+from meshwright.launch.seat import NotMet, Seat, is_under_mpirun, master_port
 
 _USUAL_PORT = 29500
 # Below the ports that Linux hands to outgoing connections.
@@ -44,7 +44,7 @@ def open_store(host: str | None, port: int, seat: Seat) -> dist.Store:
     try:
         listener = socket.create_server((LOOPBACK, port))
     except (OSError, OverflowError) as error:
-        raise RunError(
+        raise NotMet(
             f"Cannot listen on port {port} of this machine ({error}). Unless this run is already going on, put "
             "`env MASTER_PORT=N` before `meshwright` in mpirun's command, with a free port."
         ) from error

@@ -7,6 +7,7 @@ import math
 import os
 import re
 import shlex
+import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,14 +15,25 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from meshwright.config.files import absolute
 from meshwright.config.units import format_duration, parse_duration
 from meshwright.errors import InputError
+from meshwright.launch.container import Container
+from meshwright.launch.slurm_options import Option
+from meshwright.notices import tell
 
 _USUAL_NOTICE_S = 300
 _SLURM_LOOKS_EVERY_S = 30
 """So its signal comes up to this much early."""
 _LONGEST_NOTICE_S = 2**16 - 1
 _LONGEST_LIMIT_S = 3650 * 86_400
+# Slurm refuses a job that asks for memory, or for GPUs, in two ways.
+_STANDS_FOR = {
+    **dict.fromkeys(("--mem-per-cpu", "--mem-per-gpu"), "--mem"),
+    **dict.fromkeys(("--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket"), "--gres"),
+    **dict.fromkeys(("--oversubscribe", "-s"), "--exclusive"),
+    "-J": "--job-name",
+}
 
 
 @dataclass(frozen=True)
@@ -37,10 +49,21 @@ class Allocation:
     partition: str | None
     account: str | None
     log: Path | None
+    more: Sequence[Option]
+    """The user's own, which replace the usual ones of their kind."""
 
 
-def batch_script(words: Sequence[str], run_dir: Path, allocation: Allocation, max_restarts: int) -> str:
-    """`words` are the arguments of `meshwright train`."""
+@dataclass(frozen=True)
+class Step:
+    """How srun starts a rank."""
+
+    options: Sequence[Option]
+    container: Container | None
+    python: str | None
+
+
+def batch_script(words: Sequence[str], run_dir: Path, allocation: Allocation, step: Step, max_restarts: int) -> str:
+    """`words` are the arguments of `meshwright train`, and `run_dir` is as the ranks see it."""
     if not any(word.partition("=")[0].strip() == "run.dir" for word in words):
         # The script reads the run's events, so a later edit of the settings file must not move them.
         words = [*words, f"run.dir={run_dir}/"]
@@ -50,13 +73,41 @@ def batch_script(words: Sequence[str], run_dir: Path, allocation: Allocation, ma
         trim_blocks=True,
         keep_trailing_newline=True,
     )
+    container = step.container
+    srun = [*map(str, step.options), *(container.srun_words(allocation.has_gpus) if container else ())]
     return environment.get_template("sbatch.sh.jinja").render(
-        options=_options(allocation, re.sub(r"[^\w.-]", "_", run_dir.name)[:40]),
+        options=_with_more(_options(allocation, re.sub(r"[^\w.-]", "_", run_dir.name)[:40]), allocation.more),
         folder=_for_bash(str(Path.cwd())),
-        run_dir=_for_bash(str(run_dir)),
-        command=" ".join(map(_for_bash, [sys.executable, "-m", "meshwright", "train", *words])),
+        run_dir=_for_bash((container and container.on_host(str(run_dir))) or str(run_dir)),
+        has_container=container is not None,
+        srun=" ".join(map(_for_bash, srun)),
+        command=" ".join(map(_for_bash, [_python(step), "-m", "meshwright", "train", *words])),
         max_restarts=max_restarts,
     )
+
+
+def _python(step: Step) -> str:
+    if step.python is None:
+        return "python3" if step.container else sys.executable
+    if not step.python or step.python.startswith("-"):
+        raise InputError(f"--python {step.python!r}: give the path or the name of one program.")
+    if step.container:
+        return step.python
+    python = absolute(step.python) if "/" in step.python else step.python
+    if not shutil.which(python):
+        tell(f"warning: --python: {python} is no program here. The job fails unless its nodes have it.")
+    return python
+
+
+def _with_more(usual: dict[str, object], more: Sequence[Option]) -> list[Option]:
+    options = [Option(f"--{name}", None if value is None else str(value)) for name, value in usual.items()]
+    # A --gres for something else, such as a local disk, must not take the GPUs away.
+    others = [option for option in more if option.name == "--gres" and "gpu" not in (option.value or "")]
+    if others and "gres" in usual and not any(_STANDS_FOR.get(name) == "--gres" for name, _ in more):
+        more = [Option(each.name, f"{usual['gres']},{each.value}") if each in others else each for each in more]
+    replaced = {_STANDS_FOR.get(name, name) for name, _ in more}
+    quoted = [Option(name, value and _for_sbatch(f"sbatch {name}", value)) for name, value in more]
+    return [*(option for option in options if option.name not in replaced), *quoted]
 
 
 def _options(allocation: Allocation, name: str) -> dict[str, object]:
@@ -119,7 +170,7 @@ def _for_sbatch(option: str, value: str) -> str:
     """sbatch reads its lines itself, and not as a shell would."""
     if not value or not value.isprintable() or "\\" in value:
         raise InputError(f"--{option} {value!r}: Slurm needs one line of text here, without a backslash.")
-    return value if re.fullmatch(r"[\w.,/-]+", value) else '"' + value.replace('"', '\\"') + '"'
+    return value if re.fullmatch(r"[\w.,/:=@-]+", value) else '"' + value.replace('"', '\\"') + '"'
 
 
 def _for_bash(word: str) -> str:

@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from meshwright.errors import InputError
+from meshwright.errors import InputError, RunError
 
 
 class Seat(NamedTuple):
@@ -11,6 +11,10 @@ class Seat(NamedTuple):
     world_size: int
     local_rank: int
     local_ranks: int
+
+
+class NotMet(RunError):
+    """This rank could not reach the others, so they do not hear of its failure."""
 
 
 class _Names(NamedTuple):

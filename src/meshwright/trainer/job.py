@@ -157,13 +157,18 @@ def plan_job(
     config: RunConfig, model: ModelSpec, precision: Precision, cluster: Cluster, devices: int
 ) -> tuple[Request, Priced, list[Caution]]:
     """The part that needs neither the data nor the devices, and so can run before a job is queued."""
-    check_validation_settings(config)
+    check_settings_have_effect(config)
     request = make_request(config, model, precision, cluster, devices)
     prediction = search(request, 1)[0]
     cautions = warnings_about(request, prediction)
     # The prediction is good to a few percent. Short of hopeless, the job may try.
     if prediction.memory.total_bytes > _HOPELESS * cluster.device.memory_bytes:
         raise InputError(f"{config.model.name} does not fit at {prediction.layout}. {cautions[0].message}")
+    return request, prediction, cautions
+
+
+def check_settings_have_effect(config: RunConfig) -> None:
+    check_validation_settings(config)
     if config.checkpoint.every != "auto" and (config.checkpoint.mtbf or config.checkpoint.cost):
         raise InputError(
             f"checkpoint.mtbf and .cost have no effect with checkpoint.every={config.checkpoint.every}. "
@@ -171,7 +176,6 @@ def plan_job(
         )
     if beyond := [step for step in config.run.profile_steps if step > config.train.steps]:
         raise InputError(f"run.profile_steps has {beyond[0]}, and the run ends at train.steps={config.train.steps}.")
-    return request, prediction, cautions
 
 
 def _anchored(name: str | None) -> str | None:
