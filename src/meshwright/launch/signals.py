@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
@@ -24,6 +25,20 @@ def on_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, handler in handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """An event that a stop signal sets."""
+    event, signals = threading.Event(), count()
+
+    def set_once(_: int) -> None:
+        # Apptainer repeats a signal. The second handler may interrupt the first, which holds the event's lock.
+        if next(signals) == 0:
+            event.set()
+
+    with on_stop_signals(set_once):
+        yield event
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from threading import Event
 
 import torch.distributed as dist
 
@@ -12,7 +11,7 @@ from meshwright.config.settings import RunConfig
 from meshwright.config.units import parse_duration
 from meshwright.launch.failure import Failure
 from meshwright.launch.seat import Seat
-from meshwright.launch.signals import on_stop_signals
+from meshwright.launch.signals import stop_requests
 from meshwright.ops.device import claim_device
 from meshwright.trainer.callback import RankContext
 from meshwright.watch.heartbeat import DEFAULT_TIMEOUT_S, Hang
@@ -42,11 +41,10 @@ class Task:
         def on_hang(hang: Hang) -> None:
             give_up(Failure(hang.message, "hang", tuple(hang.frozen_processes), event_kind="hang"))
 
-        stop_request = Event()
         watchdog = Watchdog(
             another_connection(store), seat.rank, seat.world_size, self.hang_timeout_s, on_hang, on_beat
         )
-        with on_stop_signals(lambda _: stop_request.set()), watchdog:
+        with stop_requests() as stop_request, watchdog:
             device = claim_device(self.device_type, seat.local_rank, seat.local_ranks)
             join_world(dist.PrefixStore("world", another_connection(store)), seat.rank, seat.world_size, device)
             result = self.work(RankContext(device, seat.local_ranks, another_connection(store), watchdog, stop_request))
