@@ -250,6 +250,7 @@ def test_hostlists():
         (with_log, "# Collective test starting: alltoall_perf\n" + LOG, "alltoall_perf is not"),
         (with_log, log(4, 8, 300, listed=slice(4)), "lists 4 ranks"),
         (with_log, log(64, 8, 2, listed=slice(0)), "do not tell how many"),
+        (with_log, log(2, 4, 95, listed=slice(0)), "on one host or on several"),
         (with_log, log(1, 16, 300), "Add --topo"),
         (with_slurm, "# Nothing", "names no host"),
         (with_slurm, "SwitchName=a Nodes=n[0-999999999999]", "too many names"),

@@ -38,7 +38,8 @@ def meeting_point(config: RunConfig, seat: Seat) -> tuple[str | None, int]:
 def open_store(host: str | None, port: int, seat: Seat) -> dist.Store:
     if host:
         url = f"tcp://{host}:{port}"
-        return next(dist.rendezvous(url, seat.rank, seat.world_size, timeout=TRANSPORT_TIMEOUT))[0]
+        store: dist.Store = next(dist.rendezvous(url, seat.rank, seat.world_size, timeout=TRANSPORT_TIMEOUT))[0]
+        return store
     if seat.rank > 0:
         return connect_on_loopback(port)
     try:

@@ -66,6 +66,11 @@ def _spanned_tier(cluster: Cluster, run: Benchmark, gpus: int | None) -> int:
             f"{run.origin} has {run.ranks} ranks on one host, and a node of {cluster.name} has {gpus} GPU(s). "
             "Add --topo FILE from that host."
         )
+    if run.hosts is None and gpus and run.ranks <= gpus:
+        raise InputError(
+            f"{run.origin} does not list its {run.ranks} ranks, which may have been on one host or on several. "
+            "Give the whole output, with its Rank lines."
+        )
     if gpus is None and run.hosts not in (1, run.ranks):
         raise InputError(
             f"{run.origin} may cross links within nodes and between them, and {cluster.name} has one tier. "
