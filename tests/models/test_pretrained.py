@@ -12,7 +12,7 @@ from meshwright.errors import InputError
 from meshwright.models.llama.spec import EMBEDDING, FINAL_NORM, OUTPUT
 from meshwright.models.pretrained import open_pretrained
 from meshwright.models.source import open_model_source
-from meshwright.models.weight_files import INDEX_FILE, SINGLE_FILE
+from meshwright.models.weight_files import INDEX_FILE, SINGLE_FILE, sign_of_weights
 from meshwright.spec.params import whole_box
 from tests.support.oracle import load_model
 

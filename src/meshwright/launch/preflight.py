@@ -10,11 +10,11 @@ from meshwright.cluster.file import load_cluster
 from meshwright.cluster.hardware import Cluster, node_size
 from meshwright.cluster.presets import CLUSTERS
 from meshwright.config.data_sources import names_files, sources_of
-from meshwright.config.files import is_hub_name
+from meshwright.config.files import is_hub_data, is_hub_name
 from meshwright.config.settings import ModelSettings, RunConfig
 from meshwright.config.units import MEMORY
 from meshwright.data.read.formats import format_of
-from meshwright.data.tokenize.loading import load_tokenizer
+from meshwright.data.tokenize.loading import UnreadTokenizer, load_tokenizer
 from meshwright.errors import InputError
 from meshwright.launch.container import Container
 from meshwright.notices import tell
@@ -149,7 +149,7 @@ def _check_data(config: RunConfig, saved: Saved | None, container: Container | N
     check_data_is_named(config)
     for key, setting in (("data.train", config.data.train), ("data.validation", config.data.validation)):
         for source in sources_of(setting or ()):
-            if source.path.startswith("hf://"):
+            if is_hub_data(source.path):
                 tell(f"{key}: {source.path} was not checked. The job downloads it.")
             elif path := _from_here(key, source.path, container):
                 _check_exists(key, path)
@@ -157,7 +157,9 @@ def _check_data(config: RunConfig, saved: Saved | None, container: Container | N
         if is_hub_name(place):
             tell(f"data.tokenizer: {place} is taken for a hub name, and was not checked. The job downloads it.")
         elif path := _from_here("data.tokenizer", place, container if place == config.data.tokenizer else None):
-            load_tokenizer(path)
+            tokenizer = load_tokenizer(path)
+            if isinstance(tokenizer, UnreadTokenizer):
+                tell(f"warning: The job fails if it has text to tokenize, and finds the same: {tokenizer.problem}")
 
 
 def _check_exists(key: str, source: str) -> None:

@@ -66,9 +66,11 @@ def _spanned_tier(cluster: Cluster, run: Benchmark, gpus: int | None) -> int:
             f"{run.origin} has {run.ranks} ranks on one host, and a node of {cluster.name} has {gpus} GPU(s). "
             "Add --topo FILE from that host."
         )
-    if run.hosts is None and gpus and run.ranks <= gpus:
+    reached = max((row.bus_bandwidth for row in run.rows if row.size >= LARGE_BYTES), default=math.inf)
+    if run.hosts is None and gpus and run.ranks <= gpus and reached < cluster.tiers[0].bandwidth / 2:
         raise InputError(
-            f"{run.origin} does not list its {run.ranks} ranks, which may have been on one host or on several. "
+            f"{run.origin} has under half of {cluster.tiers[0].name}'s speed, and does not list its {run.ranks} ranks, "
+            "which may have been on one host or on several. "
             "Give the whole output, with its Rank lines."
         )
     if gpus is None and run.hosts not in (1, run.ranks):
