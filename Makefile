@@ -23,7 +23,12 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(PYTEST) -m "not slow"
 
-test-slow: $(INSTALLED)
+# The second tier loads exports in transformers 4 too.
+$(VENV)/transformers-4: | $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ \
+		transformers==4.57.6 tokenizers==0.22.2 huggingface_hub==0.36.2 requests urllib3
+
+test-slow: $(INSTALLED) $(VENV)/transformers-4
 	$(PYTEST) -m slow
 
 lint: $(INSTALLED)

@@ -89,7 +89,7 @@ def test_the_remedies_for_too_little_data_work(open_array):
         (npy_bytes(np.array([[1], None], object)), "not a complete"),
         (npy_bytes(np.arange(4))[:-1], "not a complete"),
         (npy_bytes(np.arange(4)) * 2, "more bytes"),
-        (pickle.dumps([1, 2, 3]), "not a complete"),
+        (pickle.dumps([1, 2, 3]), "is an archive or a pickle"),
         (b"", "not a complete"),
     ],
     ids=["float", "2-D", "no tokens", "objects", "cut short", "saved twice", "pickle", "no bytes"],

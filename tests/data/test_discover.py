@@ -37,7 +37,7 @@ def test_follows_links_and_survives_a_loop(tmp_path):
     assert names(tmp_path / "data") == ["a.txt", "link/b.txt"]
 
 
-@pytest.mark.parametrize("name", ["x.CSV", "x.tsv.gz", "x.tar.zst", "x.jsonl.xz", "x.npy.gz", "x.npz", "x.pdf"])
+@pytest.mark.parametrize("name", ["x.XLSX", "x.mds.zstd", "x.tar.zst", "x.jsonl.xz", "x.npy.gz", "x.npz", "x.pdf"])
 def test_refuses_other_formats_by_name(tmp_path, name):
     with pytest.raises(InputError, match=name):
         format_of(tmp_path / name)

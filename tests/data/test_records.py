@@ -1,3 +1,4 @@
+import csv
 import gzip
 import io
 import json
@@ -10,7 +11,7 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
-from meshwright.data.read import compression, pieces, records
+from meshwright.data.read import compression, pieces, records, tables
 from meshwright.data.read.documents import read_pieces
 from meshwright.errors import InputError
 
@@ -23,6 +24,19 @@ zstd = zstandard.ZstdCompressor(write_checksum=True).compress
 def parquet(column, names=("text",), **options):
     table = pyarrow.table([column] * len(names), names=list(names))
     pyarrow.parquet.write_table(table, buffer := io.BytesIO(), row_group_size=2, **options)
+    return buffer.getvalue()
+
+
+def arrow(column, write=pyarrow.ipc.new_stream):
+    table = pyarrow.table({"id": range(len(column)), "text": column})
+    with write(buffer := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+    return buffer.getvalue()
+
+
+def table_text(texts, **dialect):
+    """From Python's own writer."""
+    csv.writer(buffer := io.StringIO(newline=""), **dialect).writerows([("id", "text"), *enumerate(texts)])
     return buffer.getvalue()
 
 
@@ -62,6 +76,12 @@ SAVED = {
     "binary.parquet": parquet([text.encode() for text in TEXTS]),
     "pages.parquet.gzip": parquet(TEXTS, compression="gzip"),
     "packed.parquet.zst": zstd(parquet(TEXTS)),
+    "stream.arrow": arrow(TEXTS),
+    "file.feather": arrow(pyarrow.array(TEXTS, pyarrow.large_string()), pyarrow.ipc.new_file),
+    "a.csv": table_text(TEXTS),
+    "excel.CSV": table_text(TEXTS, quoting=csv.QUOTE_ALL).encode("utf-8-sig"),
+    "wide.csv": table_text(TEXTS).encode("utf-16"),
+    "a.tsv.gz": gzip.compress(table_text(TEXTS, delimiter="\t", lineterminator="\n").encode()),
 }
 
 
@@ -209,3 +229,30 @@ def test_no_cut_or_flipped_bit_in_a_compressed_file_loses_text_in_silence(read, 
 def test_refuses_bad_parquet(read, content, message):
     with pytest.raises(InputError, match=rf"a\.parquet.*{message}"):
         read("a.parquet", content)
+
+
+def test_no_cell_of_a_csv_is_taken_for_a_number_or_a_null(read, monkeypatch):
+    monkeypatch.setattr(tables, "CSV_BLOCK_BYTES", 32)
+    texts = ["007", "1e3", "NA", "null", "true"] * 9
+    assert read("a.csv", table_text(texts) + "not a number,last") == [*texts, "last"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "id;text\n1;a\n", "another separator"),
+        ("a.csv", "id,body\n1,a\n", "no field 'text', only 'id', 'body'"),
+        ("a.csv", "id,text\n1,a,b\n", "Expected 2 columns, got 3"),
+        ("a.csv", 'id,text\n1,"never closed\n2,b\n', "line 2: a cell opens a quote"),
+        ("a.tsv", 'text\nfine\n"Hello," she said\n', "line 3: a cell opens a quote"),
+        ("a.csv", b"text\ncaf\xe9\n", "row 1: the text is not valid UTF-8"),
+        ("a.csv", "", "Empty CSV"),
+        ("a.arrow", arrow(["a", None]), "row 2: the field 'text' is null"),
+        ("a.arrow", arrow([[1], [2]]), "holds list"),
+        ("a.arrow", arrow(TEXTS)[:-30], "as Arrow"),
+    ],
+    ids=range(10),
+)
+def test_refuses_a_bad_table(read, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(name, content)

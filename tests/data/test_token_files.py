@@ -1,3 +1,4 @@
+import gzip
 import shutil
 import struct
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from meshwright.data.corpus import open_corpus
 from meshwright.data.read import megatron
 from meshwright.data.sample.samples import Samples
 from meshwright.errors import InputError
@@ -50,8 +52,8 @@ def test_a_folder_of_shards_is_one_stream_in_name_order(tmp_path, open_data):
     assert Samples(corpus, 6, seed=0).read(range(1)).tolist() == [[1, 2, 3, *WIDE_IDS]]
     with pytest.raises(InputError, match=r"id 128255 at position 0 of .*c\.BIN"):
         corpus.fitted(128_255, seq_len=2, global_batch=1)
-    (folder / "README").touch()
-    with pytest.raises(InputError, match=r"both token ids .*README.*'\*\*/\*\.npy'"):
+    (folder / "notes").touch()
+    with pytest.raises(InputError, match=r"both token ids .*notes.*'\*\*/\*\.npy'"):
         open_data(folder)
 
 
@@ -65,7 +67,6 @@ def put(place, form, value):
         (0, lambda raw: raw[:-2], r"a\.bin has 98 bytes, and a\.idx lists 100"),
         (0, lambda raw: raw * 2, "has 200 bytes"),
         (0, None, r"Cannot read .*a\.bin"),
-        (1, None, "has no a.idx"),
         (1, lambda raw: b"", "not a Megatron index"),
         (1, lambda raw: raw[:-1], "cut short"),
         (1, lambda raw: raw + bytes(5), "multimodal"),
@@ -80,3 +81,84 @@ def test_refuses_a_broken_pair(pair, open_data, file, change, message):
     pair[file].write_bytes(change(pair[file].read_bytes())) if change else pair[file].unlink()
     with pytest.raises(InputError, match=message):
         open_data(pair[1 - file])
+
+
+IDS = np.random.default_rng(0).integers(0, 50_257, 300)
+
+
+def llm_c(magic, version, dtype, count=300):
+    return np.pad([magic, version, count], (0, 253)).astype("<i4").tobytes() + IDS.astype(dtype).tobytes()
+
+
+@pytest.fixture
+def open_files(tmp_path):
+    def write_and_open(files, dtype=None):
+        (folder := tmp_path / "set").mkdir(exist_ok=True)
+        for name, content in files.items():
+            (folder / name).write_bytes(content.tobytes() if isinstance(content, np.ndarray) else content)
+        return open_corpus(str(folder), pytest.fail, tmp_path / "cache", token_dtype=dtype).fitted(50_257, 4, 1)
+
+    return write_and_open
+
+
+@pytest.mark.parametrize(
+    ("files", "dtype"),
+    [
+        ({"train.bin": IDS.astype("<u2")}, None),
+        ({"part-0-00000.npy": IDS.astype("<u2")}, None),
+        ({"part-0-00000.npy": IDS.astype("<u4")}, "uint32"),
+        ({"a.bin": IDS[:99].astype("<i8"), "b.bin": b"", "c.bin": IDS[99:].astype("<i8")}, "int64"),
+        ({"gpt2.bin": llm_c(20240520, 1, "<u2")}, "uint32"),
+        ({"fork.bin": llm_c(20240520, 1, "<u4")}, None),
+        ({"llama.bin": llm_c(20240801, 7, "<u4")}, None),
+        ({"a_0000000000.bin": struct.pack("<7sQBQ", b"LITPKDS", 1, 4, 300) + IDS.astype("<i4").tobytes()}, None),
+        ({"a.ds": IDS.astype("<u2")}, None),
+        ({"a.ds": IDS.astype("<u2"), "a.ds.metadata": b"gpt2\n300\n300 T"}, "uint32"),
+        ({"a.ds": IDS.astype("<u4"), "a.ds.metadata": b"a|b/c|4\n300\n300 T", "a.ds.index": bytes(8)}, None),
+        ({"a.ds": IDS.astype("<u4"), "a.ds.metadata": b"Unknown Tokenizer|4|4\n300\n300 T"}, None),
+    ],
+)
+def test_reads_the_files_of_other_trainers_in_place(open_files, tmp_path, files, dtype):
+    corpus = open_files(files, dtype)
+    assert Samples(corpus, 299, seed=0).read(range(1)).tolist() == [IDS.tolist()]
+    assert {shard.path.parent for shard in corpus.shards} == {tmp_path / "set"}
+
+
+@pytest.mark.parametrize(
+    ("stored", "said", "message"),
+    [
+        ("<u4", None, "every second id.*token_dtype=uint32"),
+        ("<u4", "uint16", "every second id.*token_dtype=uint32"),
+        ("<i8", "uint32", "every second id.*token_dtype=int64"),
+        ("<u2", "uint32", "outside the model's vocabulary.*read as uint32: check data.token_dtype"),
+        ("<u4", "int64", "read as int64: check data.token_dtype"),
+    ],
+)
+def test_a_wrong_type_is_caught_in_any_one_file(open_files, stored, said, message):
+    with pytest.raises(InputError, match=rf"b\.bin.*{message}"):
+        open_files({"a.bin": IDS.astype(said or "<u2"), "b.bin": IDS.astype(stored)}, said)
+
+
+def test_a_small_vocabulary_is_not_taken_for_a_wrong_type(open_files):
+    assert open_files({"dna.bin": (IDS % 5).astype("<u2")}).tokens == 300
+    with pytest.raises(InputError, match="every second id"):
+        open_files({"dna.bin": (IDS % 5).astype("<u4")})
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a.bin": bytes(7)}, "no whole number of uint16"),
+        ({"a.bin": llm_c(20240520, 1, "<u2", count=301)}, "do not fit its 301 tokens"),
+        ({"hellaswag_val.bin": llm_c(20240522, 1, "<u2")}, "holds no token stream"),
+        ({"a.ds": IDS.astype("<u2"), "a.ds.metadata": b"gpt2|4\n300\n300 T"}, "do not fit its 300 tokens"),
+        ({"a.ds": IDS.astype("<u2"), "a.ds.metadata": b"{}"}, "is not datatrove's"),
+        ({"a.npy": b"version https://git-lfs.github.com/spec/v1\n"}, "git lfs pull"),
+        ({"a.bin": b"PK\x03\x04" + bytes(99)}, "is an archive"),
+        ({"a.bin": gzip.compress(IDS.tobytes())}, "is compressed"),
+        ({"chunk-0-0.bin": IDS.astype("<u2")}, "litdata"),
+    ],
+)
+def test_refuses_what_is_no_stream_of_ids(open_files, files, message):
+    with pytest.raises(InputError, match=message):
+        open_files(files)

@@ -37,7 +37,7 @@ def test_transformers_loads_what_is_written(model_folder, tmp_path, monkeypatch,
     expected = {key: tensor.to(dtype).float() for key, tensor in load_model(source.folder).state_dict().items()}
     torch.testing.assert_close(load_model(tmp_path).state_dict(), expected, rtol=0, atol=0)
     assert open_model_source(ModelSettings(source=tmp_path)).spec == source.spec
-    assert open_pretrained(tmp_path, source.spec).files.keys() == weights.files.keys()
+    assert open_pretrained(tmp_path, source.spec).tensors.keys() == weights.tensors.keys()
     # The other ranks serve the reads in this order, without being told.
     assert reads == list(export.export_order(contents))
     assert max(box.size for _, box in reads) <= 500
@@ -52,7 +52,8 @@ def test_transformers_loads_what_is_written(model_folder, tmp_path, monkeypatch,
         assert list(sizes) == [SINGLE_FILE]
 
 
-@pytest.mark.parametrize(("stored", "key"), [({}, "torch_dtype"), ({"dtype": "float16"}, "dtype")])
-def test_the_config_is_kept_and_names_the_written_type(tmp_path, stored, key):
+@pytest.mark.parametrize("stored", [{}, {"dtype": "float16"}])
+def test_the_config_is_kept_and_names_the_written_type(tmp_path, stored):
     export.write_description(tmp_path, {"remarks": "kept"} | stored, None, None, torch.bfloat16)
-    assert json.loads((tmp_path / "config.json").read_text()) == {"remarks": "kept", key: "bfloat16"}
+    written = json.loads((tmp_path / "config.json").read_text())
+    assert written == {"remarks": "kept", "dtype": "bfloat16", "torch_dtype": "bfloat16"}

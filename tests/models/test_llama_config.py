@@ -1,7 +1,10 @@
 """config.json is read as transformers reads it, or refused by name."""
 
 import copy
+import inspect
 import json
+import re
+from contextlib import suppress
 
 import pytest
 import torch
@@ -10,7 +13,7 @@ import transformers
 from meshwright.config.files import locate_folder, read_json_object
 from meshwright.errors import InputError
 from meshwright.models.config_keys import NotHandTuned
-from meshwright.models.families import parse_config
+from meshwright.models.families import parse_config, read_config
 from meshwright.models.llama.positions import rotation_table
 from meshwright.models.presets import PRESETS
 from tests.models.published_configs import PUBLISHED, llama3_scaling
@@ -87,6 +90,7 @@ def test_smollm2():
         small(attention_bias=True, mlp_bias=True, head_dim=6, tie_word_embeddings=True),
         small("qwen3", attention_bias=True),
         small("mistral", attention_bias=False, sliding_window=None, head_dim=None),
+        small(architectures=["LLaMAForCausalLM"], internal_version="v1", original_max_position_embeddings=1024),
         small(pad_token_id=-1, hidden_act="swish"),
         small(rope_theta=100_000, rope_scaling={"type": "linear", "factor": 4.0}),
         small(rope_scaling={"type": "linear", "rope_type": "linear", "factor": 4.0}),
@@ -117,9 +121,8 @@ def test_defaults_and_spellings(config):
         ("llama", "use_rope", False),
         ("llama", "attn_logit_softcapping", 50.0),
         ("llama", "quantization_config", {"quant_method": "gptq"}),
-        ("llama", "auto_map", {"AutoModel": "modeling.Custom"}),
         ("llama", "pruned_heads", {"0": [1]}),
-        ("llama", "original_max_position_embeddings", 1024),
+        ("llama", "num_local_experts", 8),
         ("mistral", "attention_bias", True),
         ("mistral", "mlp_bias", True),
         ("qwen2", "attention_bias", False),
@@ -211,10 +214,24 @@ def test_no_value_of_any_key_ends_in_a_traceback(family):
 
 
 def test_the_suggested_ignore_keys_work():
-    config = small(remarks="fine", trained_on=["a"])
-    with pytest.raises(InputError, match=r"set model\.ignore_keys=remarks,trained_on\.$"):
+    config = small(use_rope=False, clip_qkv=8)
+    with pytest.raises(InputError, match=r"set model\.ignore_keys=use_rope,clip_qkv\.$"):
         parse_config(config, "config.json")
-    assert parse_config(config, "config.json", ["remarks", "trained_on"]) == parse_config(small(), "config.json")
+    assert parse_config(config, "config.json", ["use_rope", "clip_qkv"]) == parse_config(small(), "config.json")
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "ministral", "granite", "phi3"])
+def test_no_key_that_transformers_reads_is_passed_over(family):
+    """The oracle is the source of transformers' model, and the fields of its config."""
+    config = transformers.AutoConfig.for_model(**small(family, pad_token_id=0, head_dim=8))
+    module = inspect.getmodule(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
+    named = re.findall(r"""config(?:\.|, ["'])(\w+)""", inspect.getsource(module))
+    read = {*named, *config.to_dict()} - {"problem_type", "num_labels"}
+    assert len(read) > 25
+    for key in (*read, "internal_version"):
+        with suppress(InputError, NotHandTuned):
+            passed_over = read_config(small(family, pad_token_id=0) | {key: 3}, "config.json", ())[1]
+            assert passed_over == [key] * (key == "internal_version")
 
 
 def test_ignore_keys_cannot_hide_a_feature_that_is_known_to_matter():

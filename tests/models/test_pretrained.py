@@ -1,6 +1,7 @@
 """A folder's weights are read exactly, or refused with the tensor or the file named."""
 
 import json
+import os
 from dataclasses import replace
 
 import pytest
@@ -63,7 +64,7 @@ def test_files_sharded_by_transformers(source, tensors, sharded):
 
 def test_stored_rotary_frequencies_are_passed_over(source, tensors, tmp_path):
     save(tmp_path, tensors | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)})
-    assert open_pretrained(tmp_path, source.spec).files.keys() == source.spec.shapes.keys()
+    assert open_pretrained(tmp_path, source.spec).tensors.keys() == source.spec.shapes.keys()
 
 
 @pytest.mark.parametrize("names", [[EMBEDDING], [OUTPUT], [EMBEDDING, OUTPUT]])
@@ -75,7 +76,7 @@ def test_a_tied_matrix_may_be_stored_under_either_name_or_both(source, tensors, 
 def test_tied_matrices_that_differ_are_refused(source, tensors, tmp_path):
     tensors[OUTPUT] = tensors[EMBEDDING].clone()
     tensors[OUTPUT][-1, -1] += 1e-3
-    with pytest.raises(InputError, match="Set tie_word_embeddings to false"):
+    with pytest.raises(InputError, match=r"model\.config\.tie_word_embeddings=false"):
         open_pretrained(save(tmp_path, tensors), replace(source.spec, tied_embedding=True))
 
 
@@ -129,11 +130,80 @@ def test_a_malformed_index_is_refused(source, tmp_path, weight_map):
         open_pretrained(tmp_path, source.spec)
 
 
-@pytest.mark.parametrize("name", ["pytorch_model.bin", "consolidated.00.pth", "consolidated.safetensors", "q4.gguf"])
-def test_weights_in_another_format_do_not_pass_for_none(source, tmp_path, name):
-    (tmp_path / "config.json").touch()
-    assert not sign_of_weights(tmp_path)
-    (tmp_path / name).touch()
-    assert sign_of_weights(tmp_path)
-    with pytest.raises(InputError, match=r"never unpickles.*model\.init=random"):
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("consolidated.00.pth", "consolidated.safetensors", "q4.GGUF", "model.safetensors.part", "trainer_state.json"),
+        *("model-00001-of-00002.safetensors", "checkpoint-500/model.safetensors", "iter_1/__0_0.distcp"),
+        ".cache/huggingface/download/abc.incomplete",
+    ],
+)
+def test_weights_that_cannot_be_read_do_not_pass_for_none(source, tmp_path, name):
+    for each in ("config.json", "data/train.bin", "runs/a/events.jsonl", "runs/a/model/model.safetensors", name):
+        assert not sign_of_weights(tmp_path)
+        (tmp_path / each).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / each).touch()
+    assert sign_of_weights(tmp_path) == tmp_path / name
+    with pytest.raises(InputError, match=rf"has {name}, but no .*model\.init=random"):
         open_pretrained(tmp_path, source.spec)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("shards", [1, 3])
+def test_pickled_weights_are_the_same_weights(source, tensors, tmp_path, shards, is_zip):
+    files = {name: f"pytorch_model{f'-{n % shards}' * (shards > 1)}.bin" for n, name in enumerate(tensors)}
+    for file in set(files.values()):
+        held = {name: torch.nn.Parameter(tensors[name].t().contiguous().t()) for name in files if files[name] == file}
+        torch.save(held, tmp_path / file, _use_new_zipfile_serialization=is_zip)
+    if shards > 1:
+        (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    assert_holds(tmp_path, source.spec, tensors)
+    assert len({open_pretrained(folder, source.spec).fingerprint() for folder in (tmp_path, source.folder)}) == 1
+
+
+class _MakesAFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_a_pickle_runs_no_code_even_where_torch_is_told_to(source, tensors, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    torch.save(tensors | {"extra": _MakesAFolder(tmp_path / "ran")}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(InputError, match=r"names the code \w+\.mkdir"):
+        open_pretrained(tmp_path, source.spec)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("held", "message"),
+    [({"model": {}}, "'model' is not a dense"), ([], "holds a list"), ({"a": torch.ones(1, device="meta")}, "values")],
+)
+def test_a_pickle_that_is_no_state_dict_is_refused(source, tmp_path, held, message):
+    torch.save(held, file := tmp_path / "pytorch_model.bin")
+    with pytest.raises(InputError, match=message):
+        open_pretrained(tmp_path, source.spec)
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(InputError, match="cut short"):
+        open_pretrained(tmp_path, source.spec)
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "module.", "module._orig_mod.", "model.", "base_model.model.", None])
+def test_a_wrappers_prefix_is_removed(source, tensors, tmp_path, prefix):
+    def renamed(name):
+        return prefix + name if prefix else name.replace(".self_attn", "._checkpoint_wrapped_module.self_attn")
+
+    assert_holds(save(tmp_path, {renamed(name): each for name, each in tensors.items()}), source.spec, tensors)
+    assert "prefix" in next(open_pretrained(tmp_path, source.spec).notes()).message
+
+
+def test_a_larger_vocabulary_keeps_the_old_rows_and_starts_the_new_as_their_mean(source, tensors):
+    for name in (EMBEDDING, OUTPUT):
+        tensors[name] = torch.cat([tensors[name], tensors[name].double().mean(0).float().expand(149, -1)])
+    assert_holds(source.folder, replace(source.spec, vocab=250), tensors)
+    with pytest.raises(InputError, match=r"has shape \[101, 24\], and config.json says \[100, 24\]"):
+        open_pretrained(source.folder, replace(source.spec, vocab=100))
+    with pytest.raises(InputError, match=r"has shape \[(37, 24|37|24, 37)\]"):
+        open_pretrained(source.folder, replace(source.spec, mlp_width=101))

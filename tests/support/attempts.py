@@ -65,7 +65,7 @@ def _attempt_on_rank(device, work, stop_at, die_at, plant):
 class PoolLauncher:
     """A launcher of one attempt, with the pool's processes for its ranks."""
 
-    is_leader, launcher_ranks = True, ()
+    is_leader, is_on_one_node, launcher_ranks = True, True, ()
 
     def __init__(self, pool, config, *blows):
         self._pool, self._blows, self.count = pool, blows, devices_named(config.layout)

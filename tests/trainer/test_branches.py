@@ -15,10 +15,11 @@ from meshwright import InputError
 from meshwright.runlog.folder import RunFolder
 from meshwright.trainer.replay import replay_batch
 from meshwright.trainer.step import Trainer
-from tests.checkpoint.saved import contents, flip, reseal
+from tests.checkpoint.saved import contents, flip
 from tests.support.attempts import Run, numbers
 from tests.support.oracle import load_model, summed_loss
-from tests.support.program import ROOT, read_lines
+from tests.support.program import read_lines
+from tests.support.released import copy_released
 
 # No token occurs twice.
 SOURCES = {"web": range(481), "code": range(500, 741), "books": range(800, 881)}
@@ -148,14 +149,7 @@ def test_a_longer_context_with_another_rope_base(new_run, model_folder, tmp_path
 @pytest.fixture
 def released(pool, tmp_path, monkeypatch):
     """NEVER REGENERATE tests/fixtures/mixture-v1. Commit ad0ccc9 saved it, after 4 steps of 4 samples."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/mixture-v1", tmp_path, dirs_exist_ok=True))
-
-    def move(manifest):
-        settings = json.dumps(manifest["state"]["settings"]).replace("/data/mixture", str(tmp_path))
-        manifest["state"]["settings"] = json.loads(settings)
-
-    reseal(tmp_path / "run/checkpoints/step-00000004", move)
-    (settings := tmp_path / "run/run.toml").write_text(settings.read_text().replace("/data/mixture", str(tmp_path)))
+    monkeypatch.chdir(copy_released("mixture", tmp_path))
     usual = ["model.source=config.json", "data.train=web.npy:5,code.npy:3,books.npy:2", "data.seq_len=4"]
     usual += ["train.global_batch=4", "train.seed=3", "optimizer.schedule=constant", "optimizer.warmup_steps=0"]
     return Run(pool, tmp_path / "run", *usual)

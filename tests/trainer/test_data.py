@@ -117,7 +117,6 @@ def test_the_end_token(job):
     [
         ("data.document_mask=true", r"bare ids\. Set data\.tokenizer .* or data\.end_id"),
         ("data.end_id=300", "outside the model's vocabulary"),
-        ("data.end_id=7 data.train=notes.txt", "end with 256"),
         ("data.validation=code.npy data.seq_len=40 data.train=web.npy", "code.npy is too little data"),
         ("data.train=web.npy,big.npy", r"id 300 at position 300 of .*big\.npy"),
         ("data.validation=big.npy", r"id 300 at position 300 of .*big\.npy"),

@@ -68,9 +68,9 @@ def find_files(source: str, apart_from: Path | None = None) -> list[Path]:
         raise InputError("The path of the data is empty. Give a file, a folder or a glob.")
     try:
         # Megatron names a pair by what precedes .bin and .idx, and keeps its caches in a folder of that name.
-        index = f"{source}.idx"
-        is_pair = any(matching(f"{source}/cache/*Dataset_indices")) and any(matching(index))
-        roots = sorted(() if is_pair else matching(source)) or sorted(matching(index))
+        roots = sorted(matching(source))
+        if not roots or any(matching(f"{source}/cache/*Dataset_indices")):
+            roots = sorted({*roots, *matching(f"{source}.idx")})
         visited: set[Path] = set()
         found = [file for root in roots for file in _walk(root, visited, apart_from and apart_from.resolve())]
     except OSError as error:

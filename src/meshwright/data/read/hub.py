@@ -2,6 +2,7 @@
 
 import re
 
+from meshwright.config.data_sources import names_files
 from meshwright.config.files import download_from_hub, is_hub_data
 from meshwright.errors import InputError
 
@@ -28,4 +29,6 @@ def local_source(source: str) -> str:
         allow_patterns=[wanted, f"{wanted}/*", f"{stem}.bin", f"{stem}.idx", f"{wanted}.metadata"],
         ignore_patterns=deeper,
     )
-    return str(folder / glob)
+    if not names_files(local := str(folder / glob)) or not any(folder.iterdir()):
+        raise InputError(f"{source} matches no file of that data set. Its page on the hub lists them.")
+    return local

@@ -1,5 +1,6 @@
 """The texts of one column of a Parquet, Arrow or CSV file, as pyarrow reads them."""
 
+import csv
 import os
 import re
 import tempfile
@@ -42,7 +43,7 @@ def read_table_texts(path: Path, field: str, on_bytes: Callable[[int], None]) ->
     except (OSError, pyarrow.ArrowException, UnicodeDecodeError) as error:
         reason = " ".join(str(error).split()).rstrip(".")[:300]
         if "straddl" in reason:
-            reason = f"a quote is never closed, or a row exceeds {CSV_BLOCK_BYTES:,} bytes. Save it as JSON Lines"
+            reason = f"a row exceeds {CSV_BLOCK_BYTES:,} bytes. Save it as JSON Lines"
         raise InputError(f"Cannot read {path} as {found.value}: {reason}.") from error
 
 
@@ -104,12 +105,13 @@ def _arrow_batches(file: Path, path: Path, field: str) -> _Batches:
 
 def _csv_batches(file: Path, path: Path, field: str) -> _Batches:
     encoding, size = encoding_of(_head(file)).replace("utf-8-sig", "utf8"), file.stat().st_size
+    delimiter = "\t" if inner_suffix(path) == ".tsv" else ","
 
     def open_csv(**conversion: object) -> pyarrow.csv.CSVStreamingReader:
         return pyarrow.csv.open_csv(
             _open(file),
             pyarrow.csv.ReadOptions(use_threads=False, block_size=CSV_BLOCK_BYTES, encoding=encoding),
-            pyarrow.csv.ParseOptions(delimiter="\t" if inner_suffix(path) == ".tsv" else ",", newlines_in_values=True),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
             pyarrow.csv.ConvertOptions(column_types={field: pyarrow.large_binary()}, **conversion),
         )
 
@@ -117,10 +119,26 @@ def _csv_batches(file: Path, path: Path, field: str) -> _Batches:
     if len(schema) == 1 and field != schema.names[0] and field in re.split(r"\W+", schema.names[0]):
         raise InputError(f"{path} has another separator than its suffix says. Use commas in .csv, and tabs in .tsv.")
     _check_column(schema, path, field)
+    _check_quotes(file, path, delimiter)
     # The other columns are not converted, so a type that their first rows suggest cannot fail later.
     for batch in open_csv(include_columns=[field]):
         done += batch.nbytes
         yield batch, min(1, done / size)
+
+
+def _check_quotes(file: Path, path: Path, delimiter: str) -> None:
+    """pyarrow drops a stray pair of quotes, and takes all that follows an open one for one cell."""
+    csv.field_size_limit(max(csv.field_size_limit(), CSV_BLOCK_BYTES))
+    with file.open(encoding=encoding_of(_head(file)), errors="replace", newline="") as lines:
+        rows, line = csv.reader(lines, delimiter=delimiter, strict=True), 1
+        try:
+            for _ in rows:
+                line = rows.line_num + 1
+        except csv.Error as error:
+            raise InputError(
+                f"{path}, line {line}: a cell opens a quote that does not end with it ({error}). If the file is whole, "
+                "save it with its quotes escaped, or as JSON Lines."
+            ) from error
 
 
 def _parquet_batches(file: Path, path: Path, field: str) -> _Batches:

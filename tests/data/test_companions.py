@@ -1,0 +1,96 @@
+"""Folders as tools leave them: the data is read, and the rest is listed."""
+
+import json
+
+import pytest
+
+from meshwright.data.read.companions import select_data
+from meshwright.data.read.formats import find_files
+from meshwright.errors import InputError
+
+MD5 = "0123456789abcdef" * 2
+# The data, and what lies beside it.
+LAYOUTS = {
+    "hub": ("data/train-00000.parquet", "README.md LICENSE dataset_infos.json set.py logo.png data/README.md"),
+    "hub of texts": ("a.txt deep/README.md", "README.md LICENSE.txt"),
+    "code": ("a.py b.sh c.yaml setup.toml", "__pycache__/a.pyc"),
+    "datasets' cache": ("json-train.arrow", f"dataset_info.json cache-{MD5[:16]}_00001_of_00004.arrow LICENSE"),
+    "spark": ("part-00000 part-00001", "_SUCCESS _started_12 _temporary/0/part-00002"),
+    "dask": ("part.0.parquet", "_metadata _common_metadata"),
+    "megatron": (
+        "web_text_document.bin web_text_document.idx",
+        f"web.jsonl web_text_document/cache/GPTDataset_indices/{MD5}-GPTDataset-train-document_index.npy "
+        f"index-cache/{MD5}.dsc index-cache/{MD5}_doc_idx.npy web_text_document_train_indexmap_9ns_8sl_1s_doc_idx.npy",
+    ),
+    "nemo": ("training.jsonl", "training.jsonl.idx.npy training.jsonl.idx.info"),
+    "datatrove": ("0.ds", "0.ds.index 0.ds.metadata all.ds.metadata run/executor.json run/completions/00000"),
+    "dolma": ("part-0-00000.npy", "part-0-00000.csv.gz"),
+    "nanogpt": ("train.bin", "input.txt meta.pkl prepare.py readme.md"),
+}
+
+
+def select(root, names, pattern=""):
+    for name in names.split():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    return select_data(find_files(str(root / pattern)))
+
+
+def spelled(root, files):
+    return sorted(str(file.relative_to(root)) for file in files)
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*"])
+@pytest.mark.parametrize("tool", LAYOUTS)
+def test_only_the_data_is_read_and_the_rest_is_listed(tmp_path, tool, pattern):
+    data, others = LAYOUTS[tool]
+    selection = select(tmp_path, f"{data} {others}", pattern)
+    assert [spelled(tmp_path, files) for files in selection] == [sorted(data.split()), sorted(others.split())]
+    [note] = selection.notes("set")
+    assert not note.is_warning
+    assert all(name in note.message for name in others.split())
+
+
+def test_a_megatron_prefix_names_the_pair_and_not_the_folder_of_its_caches(tmp_path):
+    selection = select(tmp_path, " ".join(LAYOUTS["megatron"]), "web_text_document")
+    assert selection.data == [tmp_path / "web_text_document.idx"]
+
+
+@pytest.mark.parametrize(("pattern", "read"), [("README.md", "README.md"), ("*.py", "set.py"), ("stats.json",) * 2])
+def test_what_is_asked_for_alone_is_data(tmp_path, pattern, read):
+    assert select(tmp_path, "README.md set.py stats.json a.jsonl", pattern) == ([tmp_path / read], [])
+
+
+@pytest.mark.parametrize(
+    ("names", "warning"),
+    [
+        ("train.bin val.bin", "several splits, and all are read, val.bin too"),
+        ("train/a.arrow test/a.arrow", "test/a.arrow too"),
+        ("token_ids_part_0.npy labels_mask_part_0.npy", "loss masks in labels_mask_part_0.npy are not applied"),
+        ("a.ds a.ds.loss", "loss masks"),
+        ("test/latest.jsonl test/interval.jsonl", None),
+    ],
+)
+def test_warns_of_what_may_not_be_meant(tmp_path, names, warning):
+    warnings = [note.message for note in select(tmp_path, names).notes("set") if note.is_warning]
+    assert [warning in message for message in warnings] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [("a.parquet b.parquet.part", "download that has not finished"), ("a.parquet _delta_log/0.json", "Delta table")],
+)
+def test_refuses_a_folder_that_does_not_hold_its_data_set(tmp_path, names, message):
+    with pytest.raises(InputError, match=message):
+        select(tmp_path, names)
+
+
+def test_a_saved_data_set_is_the_files_that_its_state_lists(tmp_path):
+    state = {"_data_files": [{"filename": "data-0.arrow"}, {"filename": "data-1.arrow"}]}
+    (tmp_path / "state.json").write_text(json.dumps(state))
+    with pytest.raises(InputError, match=r"lists data-1\.arrow, which is missing"):
+        select(tmp_path, "dataset_info.json data-0.arrow mapped.arrow tmpab12cd34")
+    assert spelled(tmp_path, select(tmp_path, "data-1.arrow").data) == ["data-0.arrow", "data-1.arrow"]
+    (tmp_path / "state.json").write_text(json.dumps(state | {"_indices_data_files": [{"filename": "indices.arrow"}]}))
+    with pytest.raises(InputError, match="uses only some rows"):
+        select(tmp_path, "indices.arrow")
