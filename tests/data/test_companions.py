@@ -23,8 +23,16 @@ LAYOUTS = {
         f"index-cache/{MD5}.dsc index-cache/{MD5}_doc_idx.npy web_text_document_train_indexmap_9ns_8sl_1s_doc_idx.npy",
     ),
     "nemo": ("training.jsonl", "training.jsonl.idx.npy training.jsonl.idx.info"),
-    "datatrove": ("0.ds", "0.ds.index 0.ds.metadata all.ds.metadata run/executor.json run/completions/00000"),
+    "datatrove": (
+        "0_shuffled.ds",
+        "0_unshuffled.ds 0_shuffled.ds.index all.ds.metadata run/executor.json run/completions/00000",
+    ),
     "dolma": ("part-0-00000.npy", "part-0-00000.csv.gz"),
+    "dolma's text": ("documents/a.json.gz", "attributes/toxic/a.json.gz urls/v1.txt LICENSE-MIT nohup.out"),
+    "hub's cache": ("snapshots/abc/a.parquet", "snapshots/abc/README.md refs/main blobs/123"),
+    "texts and their statistics": ("notice-to-mariners.md license_plates.md", "corpus_stats.json"),
+    "records of any name": ("about.json index.json", "README_zh.txt"),
+    "arrays": ("tokens.npy", "offsets.npy tokens_lengths.npy"),
     "nanogpt": ("train.bin", "input.txt meta.pkl prepare.py readme.md"),
 }
 
@@ -68,6 +76,8 @@ def test_what_is_asked_for_alone_is_data(tmp_path, pattern, read):
         ("train/a.arrow test/a.arrow", "test/a.arrow too"),
         ("token_ids_part_0.npy labels_mask_part_0.npy", "loss masks in labels_mask_part_0.npy are not applied"),
         ("a.ds a.ds.loss", "loss masks"),
+        ("a.parquet b.parquet.part", "download that has not finished"),
+        ("data/a.parquet .cache/huggingface/download/data/b.incomplete", "download that has not finished"),
         ("test/latest.jsonl test/interval.jsonl", None),
     ],
 )
@@ -76,13 +86,9 @@ def test_warns_of_what_may_not_be_meant(tmp_path, names, warning):
     assert [warning in message for message in warnings] == [True] * bool(warning)
 
 
-@pytest.mark.parametrize(
-    ("names", "message"),
-    [("a.parquet b.parquet.part", "download that has not finished"), ("a.parquet _delta_log/0.json", "Delta table")],
-)
-def test_refuses_a_folder_that_does_not_hold_its_data_set(tmp_path, names, message):
-    with pytest.raises(InputError, match=message):
-        select(tmp_path, names)
+def test_refuses_a_delta_table(tmp_path):
+    with pytest.raises(InputError, match="Delta table"):
+        select(tmp_path, "a.parquet _delta_log/0.json")
 
 
 def test_a_saved_data_set_is_the_files_that_its_state_lists(tmp_path):
@@ -94,3 +100,22 @@ def test_a_saved_data_set_is_the_files_that_its_state_lists(tmp_path):
     (tmp_path / "state.json").write_text(json.dumps(state | {"_indices_data_files": [{"filename": "indices.arrow"}]}))
     with pytest.raises(InputError, match="uses only some rows"):
         select(tmp_path, "indices.arrow")
+
+
+def test_code_stays_a_corpus_beside_a_few_records_and_stray_text_beside_many_is_warned_of(tmp_path):
+    names = "a.py b.py c.py d.txt sample.jsonl"
+    (tmp_path / "a.py").write_text("pass")
+    selection = select(tmp_path, names)
+    assert (len(selection.data), list(selection.notes("set"))) == (5, [])
+    (tmp_path / "sample.jsonl").write_text('"more than the code"')
+    assert [str(note).partition(":")[2] for note in select(tmp_path, names).notes("set")] == [
+        " passed over 3 file(s) that are no data: a.py, b.py, c.py.",
+        " set: beside its records, d.txt are trained on as text. A glob leaves them out.",
+    ]
+
+
+def test_the_script_beside_the_hubs_card_is_no_data(tmp_path):
+    (tmp_path / "README.md").write_text("---\nlicense: mit\n---\n")
+    with pytest.raises(InputError, match="holds no data"):
+        select(tmp_path, "set.py")
+    assert select(tmp_path, "a.txt").data == [tmp_path / "a.txt"]

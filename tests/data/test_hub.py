@@ -21,7 +21,14 @@ def downloaded(tmp_path):
 
 @pytest.mark.parametrize(
     ("rest", "texts", "fetched"),
-    [("", "abdc", 5), ("/data/", "bdc", 3), ("/*.txt", "a", 1), ("/**/*.txt", "abc", 3), ("@v1/a.txt", "z", 1)],
+    [
+        ("", "abdc", 5),
+        ("/data/", "bdc", 3),
+        ("/*.txt", "a", 1),
+        ("/d?t*", "bdc", 3),
+        ("/**/*.txt", "abc", 3),
+        ("@v1/a.txt", "z", 1),
+    ],
 )
 def test_only_the_matching_files_are_downloaded_and_only_once(downloaded, stream, rest, texts, fetched):
     for _ in range(2):

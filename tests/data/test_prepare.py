@@ -194,3 +194,27 @@ def test_refusals(tmp_path, prepare, source, out, message):
     (tmp_path / "empty.jsonl").touch()
     with pytest.raises(InputError, match=message):
         prepare(source, out=out)
+
+
+def test_a_folder_that_the_first_release_made_with_a_card_is_still_done(tmp_path, capsys):
+    (corpus := tmp_path / "corpus").mkdir()
+    for name in ("README.md", "a.txt"):
+        (corpus / name).write_text(name)
+    manifest = prepare_folder([str(file) for file in sorted(corpus.iterdir())], "bytes", "text", tmp_path / "out")
+    with pytest.raises(InputError, match="already prepared, from other"):
+        prepare_folder([str(corpus)], "bytes", "text", tmp_path / "out")
+    (tmp_path / "out/manifest.json").write_text(manifest.model_dump_json(exclude={"tokenizer_content"}))
+    assert prepare_folder([str(corpus)], "bytes", "text", tmp_path / "out").documents == 2
+    assert "An earlier release prepared" in capsys.readouterr().err
+
+
+def test_each_input_is_judged_alone_and_a_file_that_is_named_is_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("one/README.md", "one/a.py", "two/README.md", "two/b.jsonl", "stats.json", "c.py", "_SUCCESS"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text('"x"')
+    inputs = ["one", "two", "stats.json", "c.py", "_SUCCESS"]
+    assert prepare_folder(inputs, "bytes", "text", tmp_path / "out").documents == 4
+    (tmp_path / "c.py").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    with pytest.raises(InputError, match="git lfs pull"):
+        prepare_folder(inputs, "bytes", "text", tmp_path / "again")

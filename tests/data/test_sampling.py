@@ -61,7 +61,7 @@ def test_a_bad_id_is_named_at_the_start_or_in_its_batch(tmp_path, open_data, sam
     samples = Samples(missed, 10, seed=0)
     position = samples.ids(range(100)).tolist().index(55)
     assert samples.read([each for each in range(100) if each != position]).max() == 99
-    with pytest.raises(InputError, match=rf"id {bad} at position 55 of .*001\.npy.*data\.skip_steps"):
+    with pytest.raises(InputError, match=rf"id {bad} at position 55 of .*001\.npy.*overwrite that id"):
         samples.read([0, position])
 
 

@@ -148,6 +148,7 @@ def test_a_small_vocabulary_is_not_taken_for_a_wrong_type(open_files):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
+        ({"a.bin": np.where(IDS % 3, IDS, -100).astype("<i4")}, "every second id"),
         ({"a.bin": bytes(7)}, "no whole number of uint16"),
         ({"a.bin": llm_c(20240520, 1, "<u2", count=301)}, "do not fit its 301 tokens"),
         ({"hellaswag_val.bin": llm_c(20240522, 1, "<u2")}, "holds no token stream"),

@@ -165,14 +165,17 @@ def test_what_the_config_says_is_applied_as_by_transformers(make_tokenizer, tmp_
 def test_the_config_overrules_the_template_and_the_export_agrees(
     make_tokenizer, tmp_path, template, key, value, prefix
 ):
-    folder = make_tokenizer(template=template, config={"bos_token": "<s>", "eos_token": "</s>", key: value})
+    config = {"bos_token": "<s>", "eos_token": "</s>", key: value}
+    generic = load_tokenizer(str(make_tokenizer(template=template, config=config)))
+    assert (generic.prefix, "does not apply" in warnings(generic)) == ([0] * (not value), True)
+    folder = make_tokenizer(template=template, config=config | {"tokenizer_class": "LlamaTokenizerFast"})
     ours = load_tokenizer(str(folder))
     assert encode(ours, "") == [*prefix, 1]
     assert f"add_bos_token={json.dumps(value)}" in warnings(ours)
     ours.save(tmp_path / "out")
     assert auto_tokenizer(tmp_path / "out", "llama").encode("") == prefix
     again = load_tokenizer(str(tmp_path / "out"))
-    assert (again.content, warnings(again)) == (ours.content, "")
+    assert (again.content, key in warnings(again)) == (ours.content, False)
 
 
 def test_a_prefix_space_is_applied_as_by_gpt2s_class(make_tokenizer):

@@ -53,6 +53,7 @@ def as_transformers_reads(config):
         ("rope_parameters.rope_theta=5e5", ("linear", 2, 5e5)),
         ("rope_scaling.factor=8.0 rope_theta=9", ("linear", 8, 9)),
         ("rope_parameters.factor=8.0 rope_theta=9", ("linear", 8, 9)),
+        ("rope_scaling.factor=8.0 rope_parameters.rope_theta=9", ("linear", 8, 9)),
         ("rope_scaling=None rope_theta=9", ("default", None, 9)),
         ('rope_scaling={"rope_type":"yarn","factor":4.0} rope_theta=9', ("yarn", 4, 9)),
     ],
@@ -74,7 +75,12 @@ def test_values_are_typed_and_reach_the_model(open_with):
     [
         (small(), "rope_thetta=5", r"model\.config\.rope_thetta would have no effect"),
         (small(), "rope_scaling.fator=5", "no effect"),
-        (small("olmo2"), "sliding_widow=5", "no effect"),
+        (small("olmo2"), "sliding_window=5", "no effect"),
+        (small("olmo2"), "rope_scaling.factor=4", "no effect without a type"),
+        (small("olmo2", rope_scaling=LINEAR), "rope_parameters.fator=4", "no effect"),
+        ({"model_type": "gpt2"}, "dropout=0.3", "no effect"),
+        ({"model_type": "gpt2"}, "rope_theta=5", "no effect"),
+        (small(), "rope_parameters=5", "is a table"),
         (small(), "hidden_size=wide", "with model.config: hidden_size is 'wide'"),
         ({"model_type": "gemma3", "text_config": {}}, "intermediate_size=8", r"under model\.config\.text_config"),
         ({"model_type": "gemma3_text", "rope_parameters": {"full_attention": {}}}, "rope_theta=5", "type of layer"),
@@ -83,6 +89,24 @@ def test_values_are_typed_and_reach_the_model(open_with):
 def test_an_override_without_effect_is_refused(open_with, config, words, message):
     with pytest.raises(InputError, match=message):
         open_with(config, words)
+
+
+def test_a_key_of_version_4_overrules_what_version_5_stored_in_its_place(open_with):
+    words = "use_sliding_window=true sliding_window=4 max_window_layers=1"
+    opened = open_with(as_transformers_reads(small("qwen2")).to_dict(), words)
+    assert (opened.spec.sliding_window, opened.spec.full_attention_layers, opened.notes) == (4, {0}, ())
+    opened = open_with(as_transformers_reads(small("gpt_neox")).to_dict(), "rotary_emb_base=7 rotary_pct=0.5")
+    rope = as_transformers_reads(opened.config).rope_parameters
+    assert (rope["rope_theta"], rope["partial_rotary_factor"]) == (7, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("config", "word"),
+    [(small("qwen2"), "sliding_window=4"), (small(), "rope_thetaa=null"), (small("olmo2"), "torch_dtype=float16")],
+)
+def test_an_override_that_changes_nothing_is_warned_of(open_with, config, word):
+    [note] = open_with(config, f"{word} vocab_size=200 num_hidden_layers=2 eos_token_id=5").notes
+    assert str(note) == f"warning: The model that is trained is the same without model.config.{word.split('=')[0]}."
 
 
 @pytest.mark.parametrize("family", ["llama", "olmo2"])
@@ -98,9 +122,10 @@ def test_transformers_5_reads_the_rope_of_every_type_as_before(tmp_path):
     for family in transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         try:
             config = transformers.AutoConfig.for_model(family)
-        except Exception:  # A few have no defaults.
+            rope = getattr(config.get_text_config(), "rope_parameters", None)
+        except Exception:  # A few have no defaults, or several text models.
             continue
-        if rope := getattr(config.get_text_config(), "rope_parameters", None):
+        if rope:
             write_description(tmp_path, json.loads(config.to_json_string()), None, None, torch.float32)
             assert transformers.AutoConfig.from_pretrained(tmp_path).get_text_config().rope_parameters == rope, family
             checked += 1

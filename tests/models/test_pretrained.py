@@ -135,6 +135,7 @@ def test_a_malformed_index_is_refused(source, tmp_path, weight_map):
     [
         *("consolidated.00.pth", "consolidated.safetensors", "q4.GGUF", "model.safetensors.part", "trainer_state.json"),
         *("model-00001-of-00002.safetensors", "checkpoint-500/model.safetensors", "iter_1/__0_0.distcp"),
+        *("model.tar.gz", "checkpoints/last.ckpt", "epoch_0/ft-model-00001-of-00002.safetensors"),
         ".cache/huggingface/download/abc.incomplete",
     ],
 )

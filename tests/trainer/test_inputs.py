@@ -11,6 +11,7 @@ import torch
 from meshwright import InputError, RunConfig
 from meshwright.data.prepare import scan
 from meshwright.data.prepare.destination import prepare_folder
+from meshwright.errors import Setback
 from meshwright.runlog.folder import RunFolder
 from meshwright.trainer.replay import replay_batch
 from tests.support.attempts import Run, local_job
@@ -71,10 +72,11 @@ def test_the_export_stops_on_the_token_that_documents_end_with(base):
     assert told(job()).startswith("warning: Documents end with 2 ('<chat>'), and the model's eos_token_id is 0")
     assert "set data.end_id=0" in told(job())
     assert told(job("data.end_id=0")) == ""
+    assert job("model.config.eos_token_id=[2,5]").generation_config["eos_token_id"] == [2, 5]
 
 
 def test_the_first_token_and_the_padding_row_are_checked_too(base):
-    save_tokenizer(base, bos_token="<text>", add_bos_token=True)
+    save_tokenizer(base, bos_token="<text>", add_bos_token=True, tokenizer_class="LlamaTokenizerFast")
     assert "warning: Documents begin with 0" in told(job())
     assert job().exported_config["bos_token_id"] == job().generation_config["bos_token_id"] == 0
     for pad, is_trained_on in ((5, True), (2, True), (0, True), (3, False), (100, False), ("null", False)):
@@ -172,8 +174,10 @@ def test_an_edit_that_the_sample_misses_is_warned_of_and_a_bad_id_stops_the_run(
     tokens = np.load(tmp_path / "a.npy")
     tokens[tokens.size // 2] = 101
     np.save(tmp_path / "a.npy", tokens)
-    with pytest.raises(InputError, match="id 101 at position 49"):
-        run.attempt("data.train=a.npy", "train.steps=20")
+    for kind in (Setback, InputError):
+        with pytest.raises(kind, match=r"id 101 at position 49 .* add 6 to data\.skip_steps"):
+            run.attempt("data.train=a.npy", "train.steps=20")
+    assert run.attempt("data.train=a.npy", "train.steps=7", "data.skip_steps=6").column("step")[-1] == 7
     assert any("were written or copied since" in message for message in run.events("data"))
 
 
@@ -211,3 +215,16 @@ def test_a_released_run_on_long_token_files_hashes_them_once_more_at_most(pool, 
     run.attempt(stop_at=9)
     monkeypatch.setattr(scan, "_scan", pytest.fail)
     assert run.attempt().column("loss")[-1] == pytest.approx(5.713455229997635, rel=1e-5)
+
+
+def test_a_branch_keeps_its_parents_overrides_under_its_own(run, pool, tmp_path):
+    scaling = 'model.config.rope_scaling={"rope_type": "linear", "factor": 2.0}'
+    run.attempt("model.config.rope_parameters.rope_theta=5", scaling, stop_at=1)
+    branch = Run(pool, tmp_path / "branch", *USUAL[1:], f"run.branch_from={run.path}", "model.config.rope_theta=7")
+    rope = load_model(branch.attempt().path / "model").config.rope_parameters
+    assert (rope["rope_theta"], rope["factor"]) == (7, 2)
+
+
+def test_a_sampled_corpus_of_a_larger_tokenizer_is_warned_of_at_the_start(run, base, sampled):
+    save_tokenizer(base, [*WORDS, *map(str, range(100))])
+    assert any("model.config.vocab_size=107" in message for message in run.attempt().events("data"))

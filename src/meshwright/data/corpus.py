@@ -28,6 +28,10 @@ from meshwright.notices import Note
 from meshwright.retries import retried
 
 
+class OutsideVocabulary(InputError):
+    """A token id that the model has no embedding for."""
+
+
 @dataclass(frozen=True)
 class Corpus:
     """A token stream on disk. It holds no open file, so it can be sent to other processes."""
@@ -102,7 +106,7 @@ class Corpus:
             row, at = divmod(int(flat), rows.shape[1])
             if not 0 <= rows[row, at] < self.vocab_size:
                 found = Occurrence(int(rows[row, at]), *ShardReader(self.shards).locate(starts[row] + at))
-                self._check_id(found, " To go on, overwrite that id in its place, or use data.skip_steps.")
+                self._check_id(found, " To go on, overwrite that id in its place.")
 
     def _check_id(self, found: Occurrence, advice: str = "") -> None:
         if 0 <= found.id < self.vocab_size:
@@ -116,7 +120,7 @@ class Corpus:
         if shard.is_bare:
             remedy = f"It has no header, and was read as {np.dtype(shard.dtype)}: check data.token_dtype. Or: {remedy}"
         origin = "" if shard.path.name == Path(self.source).name else f" (the tokens of {self.source})"
-        raise InputError(
+        raise OutsideVocabulary(
             f"Token id {found.id} at position {found.position} of {shard.path}{origin} is outside the model's "
             f"vocabulary of {self.vocab_size} (ids 0 to {self.vocab_size - 1}).{advice or f' {remedy}'}"
         )
@@ -172,7 +176,9 @@ def open_corpus(
     if texts:
         preparation = Preparation(texts, tokenizer(), text_field)
         stamps = tuple(Stamp.of(file.stat()) for file in texts)
-        corpus = replace(_open_text(source, preparation, cache), files=tuple(texts), text_stamps=stamps)
+        corpus = replace(
+            _open_text(source, preparation, cache), files=tuple(file.absolute() for file in texts), text_stamps=stamps
+        )
     else:
         corpus = _open_ids(source, ids, token_dtype, cache)
     return replace(corpus, notes=notes, reads_cards=reads_cards)

@@ -11,6 +11,8 @@ from meshwright.errors import InputError
 _AT_THE_TOP = ("rope_theta", "partial_rotary_factor")
 _KIND = ("rope_type", "type")
 _NEOX_NAMES = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+_NEOX_KEYS = {name: key for key, name in _NEOX_NAMES.items()}
+_OLD_ROPE_KEYS = {*_AT_THE_TOP, "rope_scaling", "rope_local_base_freq"}
 # Families that are new in version 5 are not listed: it would take their `rope_scaling` for all layers.
 _THETAS_BY_LAYER_TYPE: dict[str, dict[str, str]] = {
     "gemma3": {"sliding_attention": "rope_local_base_freq"},
@@ -28,13 +30,21 @@ def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
     for key in [key for key in changes if key.endswith("_config") and isinstance(config.get(key), dict)]:
         if isinstance(changes[key], dict):
             result[key] = overridden(config[key], changes.pop(key))
-    if not changes.keys() & {*_AT_THE_TOP, "rope_scaling", "rope_parameters"}:
+    # Version 5 stores what these imply, and then goes by that alone.
+    if changes.keys() & {"use_sliding_window", "max_window_layers", "sliding_window_pattern"}:
+        result.pop("layer_types", None)
+    if "rope_parameters" in config:
+        changes = {_NEOX_KEYS.get(key, key): value for key, value in changes.items()}
+    for key in ("rope_scaling", "rope_parameters"):
+        if not isinstance(changes.get(key) or {}, dict):
+            raise InputError(f"model.config.{key} is a table. Set a key of it, such as model.config.{key}.factor.")
+    if not changes.keys() & {*_OLD_ROPE_KEYS, "rope_parameters"}:
         return merged(result, changes)
     if _is_by_layer_type(config.get("rope_parameters")):
-        if stray := changes.keys() & {*_AT_THE_TOP, "rope_scaling"}:
+        if stray := changes.keys() & _OLD_ROPE_KEYS:
             raise InputError(
                 f"model.config.{min(stray)}: this model has RoPE for each type of layer. "
-                f"Set a key such as model.config.rope_parameters.{next(iter(config['rope_parameters']))}.rope_theta."
+                f"Set model.config.rope_parameters.TYPE.KEY, for {' or '.join(config['rope_parameters'])}."
             )
         return merged(result, changes)
     if "rope_parameters" in changes and changes["rope_parameters"] is None:
@@ -43,7 +53,23 @@ def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
     # The keys of another kind of scaling mean nothing to the new one.
     if _kind(changes.get("rope_scaling")) not in (None, _kind(result.get("rope_scaling"))):
         result.pop("rope_scaling", None)
-    return merged(result, changes)
+    result = merged(result, changes)
+    if changes.get("rope_scaling") and _kind(result["rope_scaling"]) is None:
+        raise InputError(
+            f"model.config sets RoPE's {', '.join(changes['rope_scaling'])}, which has no effect without a type of "
+            "scaling. Check the name, or add one, such as model.config.rope_scaling.rope_type=linear."
+        )
+    return result
+
+
+def combined(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """Two sets of overrides as one, in which the later wins however each spells RoPE."""
+    is_plain = not any(_is_by_layer_type(each.get("rope_parameters")) for each in (earlier, later))
+    if is_plain and earlier and later and earlier != later:
+        earlier, later = _in_old_spelling(earlier), _in_old_spelling(later)
+        if _kind(later.get("rope_scaling")) not in (None, _kind(earlier.get("rope_scaling"))):
+            earlier.pop("rope_scaling", None)
+    return merged(earlier, later)
 
 
 def _with_nulls(value: Any) -> Any:
@@ -62,8 +88,8 @@ def _is_by_layer_type(rope: Any) -> bool:
 
 def _in_old_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
     old = {key: value for key, value in config.items() if key != "rope_parameters"}
-    rope = config.get("rope_scaling") or config.get("rope_parameters")
-    if isinstance(rope, dict):
+    tables = [table for key in ("rope_parameters", "rope_scaling") if isinstance(table := config.get(key), dict)]
+    if rope := {key: value for table in tables for key, value in table.items()}:
         old |= {key: rope[key] for key in _AT_THE_TOP if key in rope}
         scaling = {key: value for key, value in rope.items() if key not in _AT_THE_TOP}
         if scaling:
@@ -90,6 +116,7 @@ def in_both_spellings(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
     if family in _STRICT_ABOUT_SCALING and isinstance(scaling := result.get("rope_scaling"), dict):
         top = {key: value for key, value in scaling.items() if key == "original_max_position_embeddings"}
         factors = {key: value for key, value in scaling.items() if key not in (*_KIND, *top)}
+        factors |= {"factor": float(factors["factor"])} if isinstance(factors.get("factor"), int) else {}
         if _kind(scaling) in ("linear", "dynamic", "longrope"):
             result = top | result | {"rope_scaling": {"type": _kind(scaling), **factors}}
     return result

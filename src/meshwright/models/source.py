@@ -2,7 +2,7 @@
 
 import importlib.util
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,12 @@ from typing import Any
 import xxhash
 
 from meshwright.config.files import is_hub_name, locate_folder, read_json_object
-from meshwright.config.overrides import flatten
 from meshwright.config.settings import ModelSettings
 from meshwright.errors import InputError
-from meshwright.models.config_keys import INERT_KEYS, NotHandTuned
+from meshwright.models.config_keys import NotHandTuned
+from meshwright.models.config_notes import notes_on_keys, notes_on_overrides
 from meshwright.models.config_spelling import overridden
-from meshwright.models.families import read_config
+from meshwright.models.families import parse_config, read_config
 from meshwright.models.presets import PRESETS
 from meshwright.models.wrapped.anatomy import Origin
 from meshwright.models.wrapped.spec import Wrapped
@@ -66,41 +66,34 @@ def open_model_source(
     if source is None:
         raise InputError("model.source is not set. Give a hub name, a folder, a config.json, or a preset such as tiny.")
     try:
-        config, name, folder = _find_config(source, download) if kept is None else (kept, source, None)
+        given, name, folder = _find_config(source, download) if kept is None else (kept, source, None)
     except OSError as error:
         raise InputError(f"Cannot open model.source={source}: {error}") from error
-    config = overridden(config, settings.config or {})
-    name += " with model.config" * bool(settings.config)
+    overrides, ignored = settings.config or {}, settings.ignore_keys
+    config, name = overridden(given, overrides), name + " with model.config" * bool(overrides)
+
+    def notes(unread: Sequence[str], read: Callable[[dict[str, Any]], object]) -> tuple[Note, ...]:
+        return (*notes_on_keys(unread, config, name, overrides), *notes_on_overrides(given, overrides, read))
+
     try:
         if settings.implementation == "transformers" and isinstance(config.get("model_type"), str):
             raise NotHandTuned(f"{name}: model.implementation=transformers is set")
-        model, unread = read_config(config, name, settings.ignore_keys)
-        return ModelSource(model, config, folder, notes=_notes_on(unread, config, name, settings))
+        model, unread = read_config(config, name, ignored)
+        return ModelSource(model, config, folder, notes=notes(unread, lambda keys: parse_config(keys, name, ignored)))
     except NotHandTuned as reason:
         if settings.implementation == "hand-tuned":
             raise InputError(
                 f"{reason}. Leave model.implementation out, and transformers' own code trains it."
             ) from None
-        origin = transformers_origin(config, name, settings.ignore_keys, str(reason))
-        from meshwright.models.wrapped.from_transformers import unread_keys
+        origin = transformers_origin(config, name, ignored, str(reason))
+        from meshwright.models.wrapped import from_transformers
 
-        unread = [key for key in unread_keys(origin) if key not in (*INERT_KEYS, *settings.ignore_keys)]
-        notes = _notes_on(unread, config, name, settings)
+        told = notes(
+            [key for key in from_transformers.unread_keys(origin) if key not in ignored],
+            lambda keys: from_transformers.read_config(transformers_origin(keys, name, ignored, "")).to_dict(),
+        )
         own_code = " The code that auto_map names is not run." * ("auto_map" in config)
-        return ModelSource(_open_wrapped(origin), config, folder, "transformers", f"{reason}.{own_code}", notes)
-
-
-def _notes_on(unread: Sequence[str], config: dict[str, Any], name: str, settings: ModelSettings) -> tuple[Note, ...]:
-    for key in flatten(settings.config or {}):
-        if any(f"{key}.".replace("rope_parameters.", "rope_scaling.").startswith(f"{each}.") for each in unread):
-            inner = " The text model's keys are under model.config.text_config." * ("text_config" in config)
-            raise InputError(f"model.config.{key} would have no effect: {config['model_type']} has no such key.{inner}")
-    if not unread:
-        return ()
-    message = f"{name}: passed over {', '.join(unread)}, which transformers does not read for this model either."
-    # Such code may read them.
-    own_code = " The code that auto_map names is not run, and may compute otherwise." * ("auto_map" in config)
-    return (Note(message + own_code, bool(own_code)),)
+        return ModelSource(_open_wrapped(origin), config, folder, "transformers", f"{reason}.{own_code}", told)
 
 
 def transformers_origin(config: dict[str, Any], name: str, ignore_keys: Collection[str], needed_for: str) -> Origin:

@@ -24,13 +24,11 @@ FORMATS = {SINGLE_FILE: "model*.safetensors", "pytorch_model.bin": "pytorch_mode
 _FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _SIGN = re.compile(
     r"(?i).*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|npz|distcp|nemo|ot|tflite|keras|pdparams)(\..*)?"
+    r"|(model|weights|checkpoint).*\.(tar|tgz|gz|zip|zst|pkl)"
     r"|latest(_checkpointed_iteration\.txt|\.txt)?|trainer_state\.json|adapter_config\.json"
 )
-# A folder further down may hold anything, such as token files or our own runs.
-_DEEP_SIGN = re.compile(
-    r"(?i)(model|pytorch_model|consolidated|adapter_model|lit_model|mp_rank|zero_pp_rank).*\.(safetensors|bin|pth?|onnx)"
-    r"|.*\.(distcp|gguf|incomplete)"
-)
+# Further down, a .bin or an .npz is as likely to be data.
+_DEEP_SIGN = re.compile(r"(?i).*\.(safetensors|pt|pth|ckpt|gguf|onnx|distcp|incomplete)|.*model.*\.bin")
 _DEEPEST = 4
 
 
@@ -69,13 +67,14 @@ def sign_of_weights(folder: Path) -> Path | None:
     """In any format or state, so that weights which cannot be read are refused instead of replaced by random ones."""
     for inner, folders, names in os.walk(folder):
         depth = len(Path(inner).relative_to(folder).parts)
-        if depth and "events.jsonl" in names:
+        # Our own runs, and Python's environments.
+        if depth and {"events.jsonl", "pyvenv.cfg"} & {*names}:
             folders.clear()
             continue
         pattern = _DEEP_SIGN if depth else _SIGN
         if found := next(filter(pattern.fullmatch, sorted(names + ([] if depth else folders))), None):
             return Path(inner, found)
-        folders[:] = sorted(name for name in folders if depth < _DEEPEST and name not in (".git", ".venv"))
+        folders[:] = sorted(name for name in folders if depth < _DEEPEST and name != ".git")
     return None
 
 
@@ -121,7 +120,10 @@ def _files(folder: Path) -> list[Path]:
         isinstance(name, str) and Path(name).name == name and name.endswith(suffix) for name in names.values()
     ):
         raise InputError(f"{main}: weight_map must map each tensor to the name of a {suffix} file beside it.")
-    return [folder / name for name in sorted(set(names.values()))]
+    files = [folder / name for name in sorted(set(names.values()))]
+    if absent := next((path for path in files if not path.exists()), None):
+        raise InputError(f"{absent} is missing. Fetch it or, if {main.name} is left from other weights, delete that.")
+    return files
 
 
 def tensors_in(path: Path) -> Iterator[StoredTensor]:
@@ -152,7 +154,10 @@ def _unpickled(path: Path) -> dict[str, Tensor]:
                 "Where you trust the file, save its state_dict alone."
             ) from None
         reason = error.strerror if isinstance(error, OSError) else type(error).__name__
-        raise InputError(f"{path} is missing, cut short or not a file of torch ({reason}). Fetch it again.") from error
+        raise InputError(
+            f"{path} is missing, cut short, or not what the weights-only loader reads ({reason}). Fetch it again, or "
+            "save its state_dict with torch.save's defaults."
+        ) from error
     if not isinstance(held, Mapping):
         raise InputError(f"{path} holds a {type(held).__name__}. Save the model's state_dict.")
     for key, value in held.items():

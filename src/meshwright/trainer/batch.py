@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from meshwright.comm.mesh import Mesh
+from meshwright.data.corpus import OutsideVocabulary
 from meshwright.data.read.shards import Stamp
 from meshwright.data.sample.mixture import Mixture
 from meshwright.data.sample.samples import digest
 from meshwright.data.sample.stream import Stream
-from meshwright.errors import MeshwrightError
+from meshwright.errors import InputError, MeshwrightError
 from meshwright.ops.device import to_device
 from meshwright.parallel.block import MicroBatch
 from meshwright.parallel.masks import DocumentFinder
@@ -74,7 +75,10 @@ class BatchReader:
     def _read(self, step: int) -> tuple[Batch, int]:
         for path, stamp in itertools.islice(self._watched, self._looks):
             stamp.check(path)
-        return read_batch(self._mesh, self._stream.samples, self._stream.positions(step), step, self._mask_at)
+        try:
+            return read_batch(self._mesh, self._stream.samples, self._stream.positions(step), step, self._mask_at)
+        except OutsideVocabulary as error:
+            raise InputError(f"{error} Or add {self._stream.batch_number(step)} to data.skip_steps.") from None
 
     def _settle_in(self) -> None:
         # A new thread begins on the first card, and pinning memory would open a context there.

@@ -115,7 +115,7 @@ def check_checkpoint(job: Job, manifest: Manifest, folder: Path) -> None:
     if changes := shape_differences(job, manifest):
         raise InputError(
             f"{folder} holds another model than {config.model.name} ({describe(model_changes or changes)}). "
-            "Choose another run.dir for a new model."
+            "Choose another run.dir for a new model. To start it from these weights, export them as its model.source."
         )
     _check_origin(job, state, folder)
     if not job.allow_change and state.step != config.run.branch_step:

@@ -89,7 +89,8 @@ def _skips(job: Job, start: Start) -> Iterator[Finding]:
 
 def _doubts(job: Job, corpus: Corpus) -> Iterator[Finding]:
     made_with = corpus.manifest.tokenizer_fingerprint if corpus.manifest else None
-    if job.tokenizer and job.tokenizer.plain_fingerprint == made_with != job.tokenizer.fingerprint and made_with:
+    is_old = corpus.manifest and not corpus.manifest.tokenizer_content
+    if job.tokenizer and is_old and job.tokenizer.plain_fingerprint == made_with != job.tokenizer.fingerprint:
         message = (
             f"An earlier release prepared {corpus.source}, and did not apply all that tokenizer_config.json says, "
             "such as add_bos_token. For that, prepare it again."
@@ -102,6 +103,13 @@ def _doubts(job: Job, corpus: Corpus) -> Iterator[Finding]:
         message = (
             f"{corpus.source} has the id {corpus.scan.highest.id}, and the tokenizer {job.config.data.tokenizer} has "
             f"only {job.tokenizer.vocab_size}. If another tokenizer made the ids, set data.tokenizer."
+        )
+        yield Finding("data", "warning", message)
+    if corpus.scan.is_sampled and corpus.manifest and corpus.manifest.vocab_size > corpus.vocab_size:
+        message = (
+            f"The tokenizer of {corpus.source} has {corpus.manifest.vocab_size:,} ids, and the model "
+            f"{corpus.vocab_size:,}. The run stops at the first batch with one of the others, if there is any. "
+            f"To give them rows, begin with model.config.vocab_size={corpus.manifest.vocab_size}."
         )
         yield Finding("data", "warning", message)
     searched = min(corpus.tokens, _SEARCHED_TOKENS)

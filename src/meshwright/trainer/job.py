@@ -141,8 +141,7 @@ def resolve_job(
         layout=asdict(prediction.layout),
         run={"device": cluster.device.type, "cluster": _anchored(config.run.cluster)},
     )
-    is_named_alike = resolved.data.tokenizer == resolved.model.source
-    described = describe_for_export(source, data, is_named_alike, weights.init == "pretrained", saved)
+    described = describe_for_export(resolved, source, data, saved)
     planned = (request, prediction, cautions, launcher_ranks)
     read = (data.samples, data.validation, data.end_id, data.tokenizer, data.aliases)
     return Job(resolved, source, *read, weights, *planned, *described, config.data.allow_change, compiling, bool(saved))

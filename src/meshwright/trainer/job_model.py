@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import xxhash
 
 from meshwright.config.files import is_hub_name, locate_folder
-from meshwright.config.overrides import merged
 from meshwright.config.settings import ModelSettings
 from meshwright.data.tokenize.folder import TOKENIZER_FILES
 from meshwright.errors import InputError
+from meshwright.models.config_spelling import combined
 from meshwright.models.export import CARRIED_FILE
 from meshwright.models.pretrained import PretrainedWeights, open_carried, open_pretrained
 from meshwright.models.source import ModelSource, open_model_source
@@ -40,7 +40,7 @@ def open_job_model(settings: ModelSettings, saved: Saved | None) -> tuple[ModelS
         return settings, open_model_source(settings, TOKENIZER_FILES)
     earlier, kept = saved.settings["model"], saved.manifest.state.config
     # The checkpoint's config has the earlier overrides in it.
-    overrides: dict[str, Any] = {"config": merged(earlier.get("config") or {}, settings.config or {}) or None}
+    overrides: dict[str, Any] = {"config": combined(earlier.get("config") or {}, settings.config or {}) or None}
     if not settings.name:
         keys = {"source", "factory", "implementation", "ignore_keys"} - {*settings.model_dump(exclude_defaults=True)}
         settings = ModelSettings(
@@ -50,7 +50,7 @@ def open_job_model(settings: ModelSettings, saved: Saved | None) -> tuple[ModelS
     path = Path(settings.source or "").expanduser()
     is_complete = path.exists() if settings.factory else path.is_file() or (path / "config.json").exists()
     if settings.source and saved.stands_in_for(settings.source, "model", "source", is_complete):
-        settings = settings.model_copy(update={"source": earlier["source"]} | overrides)
+        settings = ModelSettings(**settings.model_dump() | {"source": earlier["source"]} | overrides)
         return settings, open_model_source(settings, kept=kept)
     return settings, open_model_source(settings, TOKENIZER_FILES)
 

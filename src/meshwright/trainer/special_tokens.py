@@ -4,15 +4,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from meshwright.config.files import read_json_object
+from meshwright.config.settings import RunConfig
 from meshwright.data.tokenize.base import Tokenizer
 from meshwright.data.tokenize.folder import has_tokenizer
 from meshwright.data.tokenize.loading import UnreadTokenizer, load_tokenizer
+from meshwright.models.config_notes import TOKEN_KEYS
 from meshwright.models.source import ModelSource
 from meshwright.notices import Note
 from meshwright.trainer.job_data import JobData
 from meshwright.trainer.past import Saved
 
-_BEGIN, _END, _PAD = "bos_token_id", "eos_token_id", "pad_token_id"
+_BEGIN, _END, _PAD = TOKEN_KEYS
 
 
 class Description(NamedTuple):
@@ -23,23 +25,23 @@ class Description(NamedTuple):
     notes: list[Note]
 
 
-def describe_for_export(
-    source: ModelSource, data: JobData, is_named_alike: bool, is_pretrained: bool, saved: Saved | None
-) -> Description:
-    """`is_named_alike` says that data.tokenizer is model.source."""
+def describe_for_export(settings: RunConfig, source: ModelSource, data: JobData, saved: Saved | None) -> Description:
+    """`settings` are resolved."""
     tokenizer, state, notes = data.tokenizer, saved.manifest.state if saved else None, []
     path = source.folder / "generation_config.json" if source.folder else None
     config, generation = source.config, read_json_object(path) if path and path.exists() else None
     if state and not source.folder and state.data.tokenizer == (tokenizer and tokenizer.fingerprint):
         config = config | {key: state.config[key] for key in (_BEGIN, _END) if key in state.config}
         generation = state.generation_config
-    elif tokenizer and not is_named_alike:
+    elif tokenizer and settings.data.tokenizer != settings.model.source:
         own = load_tokenizer(str(source.folder)) if source.folder and has_tokenizer(source.folder) else None
-        if is_pretrained and not saved and not (own and own.content == tokenizer.content):
+        if settings.model.init == "pretrained" and not saved and not (own and own.content == tokenizer.content):
             message = f"These pretrained weights get the tokenizer {data.tokenizer_name}, which did not come with them."
             notes.append(Note(message, True))
         if config and not _mean_the_same(config, own, tokenizer):
             config, generation = config | {_BEGIN: next(iter(tokenizer.prefix), None), _END: data.end_id}, None
+    chosen = {key: source.config.get(key) for key in TOKEN_KEYS if key in (settings.model.config or {})}
+    config, generation = config | chosen, generation and generation | chosen
     if isinstance(tokenizer, UnreadTokenizer):
         message = (
             f"The token ids are not checked against the tokenizer, whose files go into the export. {tokenizer.problem}"

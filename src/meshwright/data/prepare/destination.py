@@ -1,7 +1,7 @@
 """`prepare` into a folder of the user's choice, where nothing that is not its own may be overwritten."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -25,12 +25,18 @@ def prepare_folder(
 ) -> Manifest:
     try:
         _check_usable(out)
-        files = _find_inputs(inputs, out)
+        found = [(source, find_files(local_source(source), apart_from=out)) for source in inputs]
+        files = _select_inputs(found)
         preparation = Preparation(files, load_tokenizer(tokenizer, end_id), text_field)
+
+        def as_first_released(manifest: Manifest) -> Preparation:
+            every = [file for _, held in found for file in held]
+            return Preparation(every, load_tokenizer(tokenizer, end_id, manifest.tokenizer_fingerprint), text_field)
+
         out.mkdir(parents=True, exist_ok=True)
         with FileLock(out / _LOCK, blocking=False):
             if is_prepared(out):
-                manifest = _check_is_the_same(out, preparation)
+                manifest = _check_is_the_same(out, preparation, as_first_released)
             else:
                 counts = Counter(format_of(file).value for file in files)
                 tell(f"Reading {' and '.join(f'{count:,} {name}' for name, count in counts.items())} file(s).")
@@ -56,11 +62,16 @@ def _check_usable(out: Path) -> None:
         raise InputError(f"--out {out} already holds other files, such as {other.name}. Give a new or empty folder.")
 
 
-def _find_inputs(inputs: Sequence[str], out: Path) -> list[Path]:
-    found = [file for source in inputs for file in find_files(local_source(source), apart_from=out)]
-    files, _ = selection = select_data(found, named={Path(source).expanduser() for source in inputs})
-    for remark in selection.notes(inputs[0] + " and the others" * (len(inputs) > 1)):
-        tell(str(remark))
+def _select_inputs(found: Sequence[tuple[str, list[Path]]]) -> list[Path]:
+    """Each folder and glob is judged alone. Single files are judged together, for a shell may have expanded `set/*`."""
+    named = [files[0] for source, files in found if files == [Path(source).expanduser()]]
+    selections = [(source, select_data(files)) for source, files in found if files != [Path(source).expanduser()]]
+    selections += [("The files named", select_data(named, are_named=True))] if named else []
+    for source, selection in selections:
+        for remark in selection.notes(source):
+            tell(str(remark))
+    data = {file for _, selection in selections for file in selection.data}
+    files = [file for _, held in found for file in held if file in data]
     for file in files:
         if format_of(file).holds_ids:
             raise InputError(
@@ -72,9 +83,17 @@ def _find_inputs(inputs: Sequence[str], out: Path) -> list[Path]:
     return files
 
 
-def _check_is_the_same(out: Path, preparation: Preparation) -> Manifest:
+def _check_is_the_same(
+    out: Path, preparation: Preparation, as_first_released: Callable[[Manifest], Preparation]
+) -> Manifest:
     manifest, shards = read_prepared(out, cache_root(None))
-    if manifest.inputs != preparation.key:
+    is_the_same = manifest.inputs == preparation.key
+    if not is_the_same and not manifest.tokenizer_content and manifest.inputs == as_first_released(manifest).key:
+        tell(
+            f"warning: An earlier release prepared {out}. It read cards as data, and did not apply all that "
+            "tokenizer_config.json says. The folder stays as it is; for today's tokens, choose another --out."
+        )
+    elif not is_the_same:
         raise InputError(
             f"{out} is already prepared, from other or since changed files, or with another tokenizer, end token or "
             "text field. Delete it, or choose another --out."

@@ -3,12 +3,12 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from meshwright.config.files import read_json_object
-from meshwright.data.read.formats import Format, known_format
+from meshwright.data.read.formats import COMPRESSIONS, Format, known_format
 from meshwright.errors import InputError
 from meshwright.notices import Note
 
@@ -18,42 +18,55 @@ def _names(patterns: str) -> Callable[[Path], object]:
     return lambda path: pattern.fullmatch(path.name)
 
 
-_is_mask = _names(r".*\.ds\.loss  (.*_)?labels?_mask(_.*)?\.npy")
-# In order: datasets; Spark and Dask; datatrove; Megatron and NeMo; OLMo; nanoGPT; Axolotl; file systems.
+_is_mask = _names(r".*\.ds\.loss  (.*_)?(labels?|masks?)(_part)?(_\d+)?\.npy")
+# By line: datasets; Spark and Dask; datatrove; Megatron; NeMo; OLMo; nanoGPT; Axolotl; anyone's; pictures.
 _is_index = _names(
     r"""
     dataset_(infos?|dict)\.json  dummy_data\.zip.*  cache-[0-9a-f]{8,}(_\d+_of_\d+)?\.arrow
     _SUCCESS  _(common_)?metadata  _(started|committed)_\d+  .*\.crc  .*_\$folder\$
     .*\.ds\.(index|metadata)
-    .*_indexmap_.*\.npy  [0-9a-f]{32}[-_](.*(_idx|index)\.npy|.*description\.txt)  [0-9a-f]{32}\.dsc
-    .*\.idx\.(npy|info)  .*\.(jsonl?|tar)\.idx
-    global_indices\.npy  dataset_statistics\.(json|txt)
+    .*_indexmap_.*\.npy  [0-9a-f]{32}-.*-description\.txt  [0-9a-f]{32}\.dsc
+    .*\.idx\.info  .*\.(jsonl?|tar)\.idx
+    dataset_statistics\.(json|txt)
     meta\.pkl
     datasets_(prep\.lock|ready\.flag)  process_counter\.txt
-    CACHEDIR\.TAG  Thumbs\.db  desktop\.ini
+    (.*[-_.])?(idx|index|indices|offsets|lengths)\.npy  CACHEDIR\.TAG  Thumbs\.db  desktop\.ini
+    .*\.(png|jpe?g|gif|webp|ico)
     """
 )
 _TOOL_FOLDERS = {"__pycache__", "__MACOSX", "_temporary", "dataset-common"}
-_DATATROVE_FOLDERS = ("logs", "completions", "stats", "slurm_logs")
+# Each is a tool's only beside the other name: datatrove's, the hub cache's and Dolma's.
+_FOLDERS_BESIDE = {
+    **dict.fromkeys(("logs", "completions", "stats", "slurm_logs"), "executor.json"),
+    **dict.fromkeys(("blobs", "refs", "trees"), "snapshots"),
+    "attributes": "documents",
+}
 _is_card = _names(
     r"""
-    (README|LICEN[CS]E|COPYING|NOTICE|CITATION|CHANGELOG|DATASHEET|DATA(SET)?_?CARD)([-_.][\w.-]+)?\.(md|rst|cff|bib)
-    (README|LICEN[CS]E|COPYING|NOTICE|CITATION|CHANGELOG)(\.txt)?  (.*_)?(MD5|SHA\d+)SUMS?(\.txt)?
+    README([-_.][\w.-]+)?\.(md|rst|txt)  (README|LICEN[CS]E|COPYING|CHANGELOG|CONTRIBUTING)(\.(md|rst|txt))?
+    (?-i:(LICEN[CS]E|NOTICE|CITATION|AUTHORS|TERMS|USE_POLICY|CODE_OF_CONDUCT|DATA(SET|SHEET)?_?CARD)([-_.][\w.-]+)?)
+    (.*_)?(MD5|SHA\d+)SUMS?(\.txt)?
     """
 )
-_is_picture = _names(r".*\.(png|jpe?g|gif|webp|ico)")
 # Among text files these may be the corpus. Beside records or token ids they made it, or describe it.
 _is_tooling = _names(
     r"""
     .*\.(py|sh|slurm|ipynb|ya?ml|toml|log|lock|md5|sha\d+|svg|pik)  requirements\.txt  checksums?\.txt
-    (meta|metadata|manifest|stats|index|config|croissant|executor|ranks_to_run)\.json
-    (tokenizer|tokenizer_config|special_tokens_map|added_tokens|(.*-)?vocab)\.json  (.*-)?merges\.txt  tokenizer\.model
+    nohup\.out  slurm-[\d_]+\.out  wget-log(\.\d+)?  (.*-)?merges\.txt  tokenizer\.model
+    """
+)
+_is_description = _names(
+    r"""
+    (.*[-_.])?(meta|metadata|manifest|stats|statistics|info|index|config|vocab)\.json
+    (croissant|package|executor|ranks_to_run|tokenizer|special_tokens_map|added_tokens)\.json
     """
 )
 _is_unfinished = _names(r".*\.(incomplete|crdownload|aria2)  .*\.(jsonl?|parquet|arrow|csv|gz|zst|npy|bin|ds)\.part")
 _HELD_OUT = re.compile(r"(?i)(?<![a-z])(val|valid|validation|test|dev|eval)(?![a-z])")
 _TRAINING = re.compile(r"(?i)(?<![a-z])train(ing)?(?![a-z])")
 _MOST_SHOWN = 8
+_FEW_SCRIPTS = 3
+_DOWNLOADS = ".cache/huggingface/download"
 
 
 class Selection(NamedTuple):
@@ -77,6 +90,14 @@ class Selection(NamedTuple):
             yield Note(f"{source}: passed over {len(files):,} file(s) that are no data: {listed(files)}.")
         if masks := [file for file in self.passed_over if _is_mask(file)]:
             yield Note(f"{source}: the loss masks in {listed(masks)} are not applied, so every token counts.", True)
+        # `hf download` keeps its own in a hidden folder.
+        hidden = (file for top in (root, root.parent) for file in (top / _DOWNLOADS).glob("**/*.incomplete"))
+        if unfinished := next(filter(_is_unfinished, self.passed_over), None) or next(hidden, None):
+            yield Note(f"{source} may lack some data: {unfinished} is left of a download that has not finished.", True)
+        texts = [file for file in self.data if not known_format(file)]
+        if texts and len(texts) < len(self.data) and _size(texts) < _size(self.data) / 2:
+            message = f"{source}: beside its records, {listed(texts)} are trained on as text. A glob leaves them out."
+            yield Note(message, True)
         start = len(f"{root}/".replace("//", "/"))
         names = {file: str(file.absolute())[start:] for file in self.data if known_format(file)}
         held_out = [file for file, name in names.items() if _HELD_OUT.search(name) and not _TRAINING.search(name)]
@@ -88,44 +109,82 @@ class Selection(NamedTuple):
             )
 
 
-def select_data(files: Sequence[Path], named: Collection[Path] = ()) -> Selection:
-    """A card that is `named` is data. So are the files of a source that has no others, such as `*.yaml`."""
-    if unfinished := next(filter(_is_unfinished, files), None):
-        raise InputError(f"{unfinished} is left of a download that has not finished. Finish it, or delete the file.")
+def select_data(files: Sequence[Path], are_named: bool = False) -> Selection:
+    """Of files that `are_named` one by one, only indices and caches are no data.
+
+    The files of a source that has no other kind, such as `*.yaml`, are data too.
+    """
     folders: dict[Path, list[Path]] = defaultdict(list)
     for file in files:
         folders[file.parent].append(file)
-    depth = len(Path(os.path.commonpath([folder.absolute() for folder in folders])).parts)
+    root = Path(os.path.commonpath([folder.absolute() for folder in folders]))
     rest = [
         file
         for folder, held in folders.items()
-        if not _is_a_tools(folder, folder.absolute().parts[depth:])
+        if not _is_a_tools(root, folder.absolute().relative_to(root))
         for file in _without_caches(folder, held)
-        if not (_is_index(file) or _is_mask(file) or _is_picture(file))
+        if not (_is_index(file) or _is_mask(file) or _is_unfinished(file))
     ]
-    if any(known_format(file) and not _is_tooling(file) for file in rest):
-        rest = _without_originals([file for file in rest if not (_is_card(file) or _is_tooling(file))])
-    else:
-        # Further down in a corpus of text, a README is a document like any other.
-        rest = [file for file in rest if not (_is_card(file) and len(file.absolute().parts) == depth + 1)]
-    rest += [file for file in named if _is_card(file)]
-    kept = {*(rest or [file for file in files if not _is_index(file)] or files)}
+    kept = set(rest if are_named else _without_cards(rest, root))
+    if not kept and len({file.suffix for file in files}) > 1:
+        raise InputError(
+            f"{root} holds no data, only files such as {files[0].name}. A data set's script is never run. "
+            "To train on these files, name them with a glob of one suffix."
+        )
+    kept = kept or set(files)
     return Selection([file for file in files if file in kept], [file for file in files if file not in kept])
 
 
-def _is_a_tools(folder: Path, below_the_source: Sequence[str]) -> bool:
-    if "_delta_log" in below_the_source:
+def _without_cards(files: list[Path], root: Path) -> list[Path]:
+    # Among other .json files, nothing tells a description from data.
+    if any(file.suffix != ".json" for file in files if not (_is_card(file) or _is_tooling(file))):
+        files = [file for file in files if not _is_description(file)]
+    if _is_a_data_set(files) or any(_is_the_hubs_card(file) for file in files if file.absolute().parent == root):
+        others = [file for file in files if not (_is_card(file) or _is_tooling(file) or file.parent.name == "urls")]
+        return _without_originals(others)
+    # Further down in a corpus of text, a README is a document like any other.
+    return [file for file in files if not (_is_card(file) and file.absolute().parent == root)]
+
+
+def _is_a_data_set(files: Sequence[Path]) -> bool:
+    """Of records or token ids, and not a corpus of text or code that has some records among its files."""
+    held = [file for file in files if known_format(file)]
+    texts = [file for file in files if not (known_format(file) or _is_card(file))]
+    has_ids = any(known_format(file) is Format.IDS for file in held)
+    return bool(held) and (has_ids or len(texts) <= _FEW_SCRIPTS or _size(texts) <= _size(held))
+
+
+def _is_the_hubs_card(file: Path) -> bool:
+    """It begins with a header of YAML."""
+    if file.name != "README.md":
+        return False
+    with file.open("rb") as card:
+        return card.read(3) == b"---"
+
+
+def _size(files: Sequence[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
+
+
+def _is_a_tools(root: Path, folder: Path) -> bool:
+    if "_delta_log" in folder.parts:
         raise InputError(
-            f"{folder} is the log of a Delta table, whose folder also keeps deleted rows. Save the table as Parquet."
+            f"{root} holds a Delta table, whose folder also keeps deleted rows. Save the table as plain Parquet."
         )
-    is_log = below_the_source and folder.name in _DATATROVE_FOLDERS and (folder.parent / "executor.json").exists()
-    return bool(is_log or _TOOL_FOLDERS.intersection(below_the_source))
+    return any(
+        each.name in _TOOL_FOLDERS
+        or (each.name in _FOLDERS_BESIDE and (root / each.parent / _FOLDERS_BESIDE[each.name]).exists())
+        for each in (folder, *folder.parents)
+    )
 
 
 def _without_caches(folder: Path, files: list[Path]) -> list[Path]:
-    """In a folder from `save_to_disk`, state.json lists the data."""
+    if any(file.name.endswith("_shuffled.ds") for file in files):
+        # datatrove deletes these once it has shuffled them, unless it is killed first.
+        return [file for file in files if not file.name.endswith("_unshuffled.ds")]
     if not ((state := folder / "state.json").exists() and (folder / "dataset_info.json").exists()):
         return files
+    # In a folder from `save_to_disk`, it lists the data.
     fields = read_json_object(state)
     try:
         names = [str(entry["filename"]) for entry in fields["_data_files"]]
@@ -147,4 +206,8 @@ def _without_originals(files: list[Path]) -> list[Path]:
     ids = [file for file in files if file not in others]
     stems = {(file.parent, file.name[: cut.start()]) for file in ids for cut in re.finditer(r"[._]", file.name)}
     stems |= {(folder, "input") for folder, stem in stems if stem == "train"}
-    return [file for file in files if file not in others or (file.parent, file.name.split(".")[0]) not in stems]
+    return [file for file in files if file not in others or (file.parent, _stem(file)) not in stems]
+
+
+def _stem(file: Path) -> str:
+    return Path(file.stem).stem if file.suffix.lower() in COMPRESSIONS else file.stem

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import zstandard
 
-from meshwright.data.read.formats import COMPRESSIONS
+from meshwright.data.read.formats import COMPRESSIONS, refuse_lfs_pointer
 from meshwright.errors import InputError
 
 BLOCK_BYTES = 2**16
@@ -32,6 +32,7 @@ def read_blocks(path: Path, on_bytes: Callable[[int], None]) -> Iterator[bytes]:
     """`on_bytes` hears of the file's own bytes, as they are stored."""
     try:
         with path.open("rb") as file:
+            refuse_lfs_pointer(path, file.peek())
             compression, named = compression_of(file.peek(4)), COMPRESSIONS.get(path.suffix.lower())
             if named and not compression:
                 raise InputError(f"{path} is not a {named} file, in spite of its name. Fetch it again, or rename it.")

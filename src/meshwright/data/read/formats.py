@@ -47,6 +47,11 @@ def inner_suffix(path: Path) -> str:
     return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
+def refuse_lfs_pointer(path: Path, head: bytes) -> None:
+    if head.startswith(b"version https://git-lfs.github.com/spec/"):
+        raise InputError(f"{path} is a pointer of Git LFS. Fetch the file with `git lfs pull`.")
+
+
 def known_format(path: Path) -> Format | None:
     """None for text, and for what is refused."""
     return _FORMATS.get(inner_suffix(path))

@@ -18,7 +18,7 @@ def local_source(source: str) -> str:
     name, revision, glob = match[1], match[2], (match[3] or "").rstrip("/")
     # In the hub's patterns, `*` also stands for a slash.
     wanted, last = glob.replace("**/", "*") or "*", glob.rpartition("/")[2]
-    deeper = ["*/" * (glob.count("/") + 1) + "*"] if "**" not in glob and "." in last and "*" in last else []
+    deeper = ["*/" * (glob.count("/") + 1) + "*"] if "**" not in glob and re.search(r"\*.*\.[a-z]\w*$", last) else []
     # A token file's type is in its index, or its metadata.
     stem = wanted.removesuffix(".bin").removesuffix(".idx")
     folder = download_from_hub(

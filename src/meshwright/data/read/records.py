@@ -18,7 +18,8 @@ def field_problem(field: str, names: Sequence[str]) -> str:
     if field in names:
         return f"the field {field!r} is given {names.count(field)} times. Keep one"
     listed = ", ".join(repr(name[:40]) for name in names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
-    return (
-        f"there is no field {field!r}{f', only {listed}' if names else ''}. "
-        "Name the one with the text in --text-field or data.text_field"
+    return f"there is no field {field!r}{f', only {listed}' if names else ''}. " + (
+        "Token ids are read from token files: save them end to end with numpy.save"
+        if "input_ids" in names
+        else "Name the one with the text in --text-field or data.text_field, or leave the file out with a glob"
     )

@@ -15,7 +15,7 @@ import pyarrow.parquet
 from meshwright.config.files import encoding_of
 from meshwright.data.read import records
 from meshwright.data.read.compression import BLOCK_BYTES, BrokenCompression, compression_of, read_blocks
-from meshwright.data.read.formats import Format, format_of, inner_suffix
+from meshwright.data.read.formats import Format, format_of, inner_suffix, refuse_lfs_pointer
 from meshwright.errors import InputError
 
 _BATCH_ROWS, _BATCH_BYTES = 64, 2**22
@@ -51,6 +51,7 @@ def read_table_texts(path: Path, field: str, on_bytes: Callable[[int], None]) ->
 def _unpacked(path: Path) -> Iterator[Path]:
     """A table is not read once from its beginning to its end, so it cannot be unpacked as it is read."""
     # The name proves nothing: pandas' manual calls a file with compressed pages df.parquet.gzip.
+    refuse_lfs_pointer(path, _head(path))
     if not compression_of(_head(path)):
         yield path
         return
@@ -62,7 +63,7 @@ def _unpacked(path: Path) -> Iterator[Path]:
 
 def _head(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(8)
+        return file.read(64)
 
 
 def _open(path: Path) -> pyarrow.NativeFile:

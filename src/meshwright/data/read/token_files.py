@@ -8,6 +8,7 @@ from tokenize import TokenError
 import numpy as np
 
 from meshwright.config.files import read_text
+from meshwright.data.read.formats import refuse_lfs_pointer
 from meshwright.data.read.megatron import INTEGER_TYPES, beside, megatron_shard
 from meshwright.data.read.shards import Shard, Stamp
 from meshwright.errors import InputError
@@ -23,7 +24,6 @@ _LLM_C_MAGICS = {20240326, 20240327, 20240328, 20240520, 20240522, 20240527, 202
 # lit-gpt's packed files: a magic word, a version, Megatron's code of the type and the count of tokens.
 _PACKED = struct.Struct("<7sQBQ")
 _NO_IDS = {
-    rb"version https://git-lfs": "is a pointer of Git LFS. Fetch the file with `git lfs pull`",
     rb"PK\x03\x04|\x80[\x04\x05]\x95|\x80\x02\x8a\x0a": "is an archive or a pickle. Save its ids with numpy.save",
     rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd": "is compressed, and cannot be read in place. Unpack it",
 }
@@ -46,6 +46,7 @@ def open_shard(path: Path, token_dtype: str | None) -> Shard:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
     if head.startswith(np.lib.format.MAGIC_PREFIX[: len(head)]) and (head or suffix == ".npy"):
         return npy_shard(path)
+    refuse_lfs_pointer(path, head)
     for magic, problem in _NO_IDS.items():
         if re.match(magic, head):
             raise InputError(f"{path} {problem}.")
@@ -87,14 +88,16 @@ def _bare_shard(path: Path, head: bytes, stamp: Stamp, name: str) -> Shard:
             f"{path} has no header, and its {stamp.size:,} bytes are no whole number of {name}. "
             "Set data.token_dtype to its type, or copy the file again."
         )
-    first = np.frombuffer(head, dtype)
-    if len(first) >= _FEWEST_JUDGED and first[1::2].max() <= (_HIGH_HALF if first.max() > 4 * _HIGH_HALF else 0):
+    # The high half of a negative id, such as an ignored label, is -1.
+    first = np.frombuffer(head, f"<u{dtype.itemsize}")
+    low, high = first[::2], np.where(first[1::2] == np.iinfo(first.dtype).max, 0, first[1::2])
+    is_judged = len(first) >= _FEWEST_JUDGED and dtype.itemsize < 8 and low.any()
+    if is_judged and high.max() <= (_HIGH_HALF if low.max() > 4 * _HIGH_HALF else 0):
         wider = {1: "uint16", 2: "uint32"}.get(dtype.itemsize, "int64")
-        if first.any() and dtype.itemsize < 8:
-            raise InputError(
-                f"{path} has no header, and read as {name} every second id is 0 or nearly, as the halves of wider ids "
-                f"would be. Set data.token_dtype={wider}. If those are the ids, save them with numpy.save."
-            )
+        raise InputError(
+            f"{path} has no header, and read as {name} every second id is 0 or nearly, as the halves of wider ids "
+            f"would be. Set data.token_dtype={wider}. If those are the ids, save them with numpy.save."
+        )
     return Shard(path.absolute(), stamp.size // dtype.itemsize, dtype.str, 0, stamp, is_bare=True)
 
 

@@ -1,6 +1,7 @@
 """The files of a Hugging Face tokenizer: what they say, and their copy in a trained model's folder."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -57,6 +58,12 @@ class TokenizerFolder:
         """Whether the files lead transformers to a class with rules of its own."""
         name = self.config.get("tokenizer_class") or self.model_config.get("tokenizer_class")
         return name not in _NO_CLASS or bool(self.model_config.get("model_type"))
+
+    @property
+    def obeys_template_keys(self) -> bool:
+        """Whether transformers 4 follows `add_bos_token` and `add_eos_token` for it, as only some classes do."""
+        family = self.config.get("tokenizer_class") or self.model_config.get("model_type")
+        return bool(re.search(r"(?i)llama|mistral|phi3|gemma|gpt_?neox|cohere", str(family)))
 
     @property
     def sentencepiece(self) -> str | None:

@@ -14,7 +14,7 @@ import xxhash
 from meshwright.config.files import read_text
 from meshwright.data.tokenize import auto
 from meshwright.data.tokenize.base import Tokenizer
-from meshwright.data.tokenize.folder import DEFINITION, GENERIC_CLASS, TokenizerFolder, write_files
+from meshwright.data.tokenize.folder import DEFINITION, TokenizerFolder, write_files
 from meshwright.errors import InputError
 from meshwright.notices import Note
 
@@ -34,6 +34,7 @@ class HubTokenizer(Tokenizer):
         self._folder = folder
         self._changes: dict[str, Any] = {}
         """What the config makes otherwise than tokenizer.json has it, by its key."""
+        self._unheeded: list[str] = []
         try:
             self._backend = _build_backend(definition, folder.config)
             self.own_end_id = self._find_end_id()
@@ -89,6 +90,9 @@ class HubTokenizer(Tokenizer):
         wanted, token = self._folder.config.get(key := f"add_{kind}_token"), self._id_of(f"{kind}_token")
         if not isinstance(wanted, bool) or token is None or wanted == (token in ids):
             return ids
+        if not self._folder.obeys_template_keys:
+            self._unheeded.append(f"{key}={json.dumps(wanted)}")
+            return ids
         self._changes[key] = wanted
         others = [each for each in ids if each != token]
         return others if not wanted else [token, *others] if kind == "bos" else [*others, token]
@@ -135,6 +139,11 @@ class HubTokenizer(Tokenizer):
                 f"In {source.path}, tokenizer_config.json has {' and '.join(overruled)}, and {DEFINITION} says "
                 "otherwise. The config is followed, as by transformers 4. Version 5 may not follow it."
             )
+        if self._unheeded:
+            yield (
+                f"In {source.path}, tokenizer_config.json has {' and '.join(self._unheeded)}, which transformers does "
+                f"not apply to this class of tokenizer. Nor is it applied here: the template in {DEFINITION} stands."
+            )
         if source.config.get("auto_map"):
             yield f"{source.path} names code for its tokenizer. That is never run, and may give other ids."
         if (named := source.special("eos_token")) and self._is_end_new and self.chosen_end_id is None:
@@ -172,10 +181,10 @@ class HubTokenizer(Tokenizer):
         config = saved.portable_config()
         if self.own_end_id is not None:
             config["eos_token"] = config.get("eos_token") or self.token(self.own_end_id)
-        if config["tokenizer_class"] != GENERIC_CLASS:
-            for kind, ids in (("bos", self.prefix), ("eos", self._whole_suffix)):
-                if (token := self._id_of(f"{kind}_token")) is not None:
-                    config[f"add_{kind}_token"] = token in ids
+        for kind, ids in (("bos", self.prefix), ("eos", self._whole_suffix)):
+            key, token = f"add_{kind}_token", self._id_of(f"{kind}_token")
+            if token is not None and (key in config or saved.obeys_template_keys):
+                config[key] = token in ids
         write_files(folder, saved.files, config)
 
 

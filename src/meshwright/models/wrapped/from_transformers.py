@@ -56,22 +56,30 @@ def read_config(origin: Origin) -> Any:
 
 
 def unread_keys(origin: Origin) -> list[str]:
-    """The keys, dotted, that no code of this model, or of any config, so much as names."""
-    return list(_unnamed(json.loads(origin.config), read_config(origin)))
+    """The keys, dotted, that the code of this model does not read."""
+    return list(_unread(json.loads(origin.config), read_config(origin)))
 
 
-def _unnamed(keys: dict[str, Any], config: Any) -> Iterator[str]:
-    shared = (transformers.configuration_utils, transformers.modeling_rope_utils, transformers.masking_utils)
-    files = [*Path(inspect.getfile(type(config))).parent.glob("*.py"), *(Path(inspect.getfile(m)) for m in shared)]
-    own = {word for file in files for word in re.findall(r"\w+", file.read_text(encoding="utf-8"))}
-    if "text_config" in keys and "text_config" in config.sub_configs:
-        # The text model's keys are named in the same files, and are not passed on to it.
-        own -= {*config.text_config.to_dict()} - {each.name for each in fields(config)} - {"model_type"}
+def _unread(keys: dict[str, Any], config: Any) -> Iterator[str]:
+    """A config keeps any key that it is given, so only the model's source tells which are read."""
+    source = Path(inspect.getfile(type(config)))
+    code = "".join(file.read_text(encoding="utf-8") for file in source.parent.glob("[cm]*.py"))
+    own = config if "text_config" in keys else getattr(config, "text_config", None) or config
+    read = {each.name for each in (*fields(config), *fields(own))} | {"model_type", "quantization_config"}
+    read |= {*config.attribute_map, *config.attribute_map.values()}
+    if "text_config" not in keys:
+        read |= {*re.findall(r"""(?:config\.|config, ["']|kwargs\.\w+\(["']|attr\(self, ["'])(\w+)""", code)}
+        read |= {*re.findall(r"self\.(\w+)", source.read_text(encoding="utf-8"))}
+    of_rope = {*re.findall(r"\w+", code + inspect.getsource(transformers.modeling_rope_utils))}
+    if "rope_parameters" in read:
+        read |= {"rope_theta", "rope_scaling", "original_max_position_embeddings"}
     for key, value in keys.items():
         if key in config.sub_configs and isinstance(value, dict):
-            yield from (f"{key}.{inner}" for inner in _unnamed(value, getattr(config, key)))
-        elif value is not None and key not in own:
+            yield from (f"{key}.{inner}" for inner in _unread(value, getattr(config, key)))
+        elif key not in read and not key.startswith("_"):
             yield key
+        elif key == "rope_scaling" and isinstance(value, dict):
+            yield from (f"{key}.{inner}" for inner in value if inner not in of_rope)
 
 
 def _names_code(key: str) -> bool:
