@@ -85,10 +85,10 @@ def test_a_missing_tensor(refusal, model_folder):
     assert "lacks model.layers.3.mlp.up_proj.weight" in refusal("model.source=model")
 
 
-def test_pickled_weights_do_not_turn_into_random_ones(refusal, model_folder, tmp_path):
+def test_unreadable_weights_do_not_turn_into_random_ones(refusal, model_folder, tmp_path):
     shutil.copytree(model_folder("llama"), "model")
     (tmp_path / "model/model.safetensors").rename("model/pytorch_model.bin")
-    assert "never unpickles" in refusal("model.source=model")
+    assert "weights-only loader" in refusal("model.source=model")
 
 
 def test_a_sliding_window_that_transformers_would_ignore(refusal, tmp_path):

@@ -1,6 +1,7 @@
 """Attempts at a run on the pool's ranks: the real loop, without the cost of a launcher."""
 
-from contextlib import nullcontext, suppress
+from contextlib import chdir, nullcontext, suppress
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -39,7 +40,7 @@ class _Killed(Exception):
     pass
 
 
-def _attempt_on_rank(device, work, stop_at, die_at, plant):
+def _attempt_on_rank(device, work, folder, stop_at, die_at, plant):
     store, size = dist.PrefixStore("attempt", dist.distributed_c10d._get_default_store()), dist.get_world_size()
     run_loop, loops = Loop.run, []
 
@@ -55,7 +56,7 @@ def _attempt_on_rank(device, work, stop_at, die_at, plant):
     unstarted = Watchdog(store, dist.get_rank(), size, 10, None, None)
     noted = patch.object(Loop, "run", lambda loop, *rest: (loops.append(loop), run_loop(loop, *rest)))
     try:
-        with suppress(_Killed), noted, plant() if plant else nullcontext():
+        with chdir(folder), suppress(_Killed), noted, plant() if plant else nullcontext():
             work(RankContext(device, size, store, unstarted, SimpleNamespace(is_set=is_stop_requested)))
     except MeshwrightError as error:
         return error
@@ -78,7 +79,7 @@ class PoolLauncher:
         pass
 
     def run(self, work):
-        for error in self._pool.run(self.count, _attempt_on_rank, work, *self._blows):
+        for error in self._pool.run(self.count, _attempt_on_rank, work, Path.cwd(), *self._blows):
             if error:
                 raise error
 
