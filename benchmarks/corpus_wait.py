@@ -64,7 +64,16 @@ def command_s(folder: Path, scratch: Path) -> float:
         f"model.source=tiny model.config.vocab_size={VOCAB} data.token_dtype=uint32 data.seq_len=16 train.steps=1"
     )
     places = f"data.train={folder}", f"data.cache_dir={scratch / 'cache'}", f"run.dir={scratch / 'run'}"
-    command = [sys.executable, "-m", "meshwright", "train", *settings.split(), *places, "run.device=cpu"]
+    command = [
+        sys.executable,
+        "-m",
+        "meshwright",
+        "train",
+        *settings.split(),
+        *places,
+        "run.device=cpu",
+        "train.compile=false",
+    ]
     begun = time.perf_counter()
     subprocess.run(command, check=True, capture_output=True)
     return time.perf_counter() - begun

@@ -11,7 +11,10 @@ from meshwright.errors import InputError
 MD5 = "0123456789abcdef" * 2
 # The data, and what lies beside it.
 LAYOUTS = {
-    "hub": ("data/train-00000.parquet", "README.md LICENSE dataset_infos.json set.py logo.png data/README.md"),
+    "hub": (
+        "data/train-00000.parquet",
+        "sheet.pdf README.md LICENSE dataset_infos.json set.py logo.png data/README.md",
+    ),
     "hub of texts": ("a.txt deep/README.md", "README.md LICENSE.txt"),
     "code": ("a.py b.sh c.yaml setup.toml", "__pycache__/a.pyc"),
     "datasets' cache": ("json-train.arrow", f"dataset_info.json cache-{MD5[:16]}_00001_of_00004.arrow LICENSE"),
@@ -32,6 +35,7 @@ LAYOUTS = {
     "hub's cache": ("snapshots/abc/a.parquet", "snapshots/abc/README.md refs/main blobs/123"),
     "texts and their statistics": ("notice-to-mariners.md license_plates.md", "corpus_stats.json"),
     "records of any name": ("about.json index.json", "README_zh.txt"),
+    "a text and its script": ("input.txt", "prepare.py readme.md"),
     "arrays": ("tokens.npy", "offsets.npy tokens_lengths.npy"),
     "nanogpt": ("train.bin", "input.txt meta.pkl prepare.py readme.md"),
 }

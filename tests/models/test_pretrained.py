@@ -208,3 +208,8 @@ def test_a_larger_vocabulary_keeps_the_old_rows_and_starts_the_new_as_their_mean
         open_pretrained(source.folder, replace(source.spec, vocab=100))
     with pytest.raises(InputError, match=r"has shape \[(37, 24|37|24, 37)\]"):
         open_pretrained(source.folder, replace(source.spec, mlp_width=101))
+
+
+def test_a_tied_model_that_was_saved_without_its_head(source, tensors, tmp_path):
+    load_model(source.folder).model.save_pretrained(tmp_path)
+    assert_holds(tmp_path, replace(source.spec, tied_embedding=True), tensors)

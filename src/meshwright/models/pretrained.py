@@ -75,7 +75,7 @@ class PretrainedWeights:
 
     def notes(self) -> Iterator[Note]:
         if renamed := next((name for name, tensor in self.tensors.items() if tensor.key != name), None):
-            yield Note(f"The weights' names have a prefix: {self.tensors[renamed].key} is read as {renamed}.")
+            yield Note(f"The weights' names differ by a prefix: {self.tensors[renamed].key} is read as {renamed}.")
         shapes = {name: shape for group in self.arrangement.trained for name, shape in group.tensors.items()}
         if grown := [name for name in shapes if self.tensors[name].shape != shapes[name]]:
             yield Note(
@@ -166,8 +166,9 @@ def _without_prefix(stored: dict[str, StoredTensor], model: ModelSpec) -> tuple[
     unwrapped = {_WRAPPERS.sub("", name): tensor for name, tensor in stored.items()}
     stored = unwrapped if len(unwrapped) == len(stored) else stored
     shared, tried = os.path.commonprefix(list(stored)), []  # noqa: RUF071
-    for length in (0, *(dot.end() for dot in re.finditer(r"\.", shared))):
-        tensors = {name[length:]: tensor for name, tensor in stored.items()}
+    # A model that was saved without its head lacks a prefix instead.
+    for added, length in (("", 0), *(("", dot.end()) for dot in re.finditer(r"\.", shared)), ("model.", 0)):
+        tensors = {added + name[length:]: tensor for name, tensor in stored.items()}
         arrangement = model.arrange({name: tensor.shape for name, tensor in tensors.items()})
         missing = sum(name not in tensors for group in arrangement.trained for name in group.tensors)
         tried.append((missing, tensors, arrangement))

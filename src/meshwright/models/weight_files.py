@@ -23,12 +23,14 @@ INDEX_FILE = "model.safetensors.index.json"
 FORMATS = {SINGLE_FILE: "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
 _FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _SIGN = re.compile(
-    r"(?i).*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|npz|distcp|nemo|ot|tflite|keras|pdparams)(\..*)?"
-    r"|(model|weights|checkpoint).*\.(tar|tgz|gz|zip|zst|pkl)"
+    r"(?i).*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|npz|distcp|nemo|ot|tflite|keras|pdi?params|engine)(\..*)?"
+    r"|(model|weights|checkpoint).*\.(tar|tgz|gz|zip|zst|pkl|npy)"
     r"|latest(_checkpointed_iteration\.txt|\.txt)?|trainer_state\.json|adapter_config\.json"
 )
 # Further down, a .bin or an .npz is as likely to be data.
-_DEEP_SIGN = re.compile(r"(?i).*\.(safetensors|pt|pth|ckpt|gguf|onnx|distcp|incomplete)|.*model.*\.bin")
+_DEEP_SIGN = re.compile(
+    r"(?i).*\.(safetensors|pt|pth|ckpt|gguf|onnx|distcp|incomplete)|.*model.*\.bin|(?-i:_(CHECKPOINT_)?METADATA)"
+)
 _DEEPEST = 4
 
 
@@ -137,7 +139,9 @@ def tensors_in(path: Path) -> Iterator[StoredTensor]:
                 shape, dtype = file.get_slice(key).get_shape(), file.get_slice(key).get_dtype()
                 yield StoredTensor(path, key, tuple(shape), dtype, dtype in _FLOAT_TYPES)
     except (OSError, SafetensorError) as error:
-        raise InputError(f"{path} is missing, cut short or not safetensors ({error}). Fetch it again.") from error
+        raise InputError(
+            f"{path} is missing, cut short or not safetensors ({error}). Fetch it again; Git needs `git lfs pull`."
+        ) from error
 
 
 @functools.lru_cache(maxsize=1)

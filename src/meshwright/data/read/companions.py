@@ -51,10 +51,11 @@ _is_card = _names(
 # Among text files these may be the corpus. Beside records or token ids they made it, or describe it.
 _is_tooling = _names(
     r"""
-    .*\.(py|sh|slurm|ipynb|ya?ml|toml|log|lock|md5|sha\d+|svg|pik)  requirements\.txt  checksums?\.txt
+    .*\.(py|sh|slurm|ipynb|ya?ml|toml|log|lock|md5|sha\d+|svg|pdf|pik)  tmp\w{8}  requirements\.txt  checksums?\.txt
     nohup\.out  slurm-[\d_]+\.out  wget-log(\.\d+)?  (.*-)?merges\.txt  tokenizer\.model
     """
 )
+_is_script = _names(r".*\.(py|sh|ipynb)")
 _is_description = _names(
     r"""
     (.*[-_.])?(meta|metadata|manifest|stats|statistics|info|index|config|vocab)\.json
@@ -147,11 +148,14 @@ def _without_cards(files: list[Path], root: Path) -> list[Path]:
 
 
 def _is_a_data_set(files: Sequence[Path]) -> bool:
-    """Of records or token ids, and not a corpus of text or code that has some records among its files."""
+    """Records, token ids, or .txt files with the script that made them; and not code that has some of those."""
     held = [file for file in files if known_format(file)]
     texts = [file for file in files if not (known_format(file) or _is_card(file))]
+    if not held:
+        others = [file for file in texts if file.suffix != ".txt"]
+        return 0 < len(others) <= _FEW_SCRIPTS and len(others) < len(texts) and all(map(_is_script, others))
     has_ids = any(known_format(file) is Format.IDS for file in held)
-    return bool(held) and (has_ids or len(texts) <= _FEW_SCRIPTS or _size(texts) <= _size(held))
+    return has_ids or len(texts) <= _FEW_SCRIPTS or _size(texts) <= _size(held)
 
 
 def _is_the_hubs_card(file: Path) -> bool:
