@@ -21,6 +21,7 @@ from meshwright.errors import InputError
 _BATCH_ROWS, _BATCH_BYTES = 64, 2**22
 _WIDEST_CHAR = 4
 CSV_BLOCK_BYTES = 2**24
+_CSV_FORM = "The first row names the columns, with commas between the cells of a .csv, and tabs in a .tsv."
 # Some writers leave text unmarked, as binary.
 _TEXT_TYPES = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view")
 
@@ -44,7 +45,8 @@ def read_table_texts(path: Path, field: str, on_bytes: Callable[[int], None]) ->
         reason = " ".join(str(error).split()).rstrip(".")[:300]
         if "straddl" in reason:
             reason = f"a row exceeds {CSV_BLOCK_BYTES:,} bytes. Save it as JSON Lines"
-        raise InputError(f"Cannot read {path} as {found.value}: {reason}.") from error
+        form = f" {_CSV_FORM}" * (found is Format.CSV)
+        raise InputError(f"Cannot read {path} as {found.value}: {reason}.{form}") from error
 
 
 @contextmanager
@@ -118,7 +120,7 @@ def _csv_batches(file: Path, path: Path, field: str) -> _Batches:
 
     schema, done = open_csv().schema, 0
     if len(schema) == 1 and field != schema.names[0] and field in re.split(r"\W+", schema.names[0]):
-        raise InputError(f"{path} has another separator than its suffix says. Use commas in .csv, and tabs in .tsv.")
+        raise InputError(f"{path} has another separator than its suffix says. {_CSV_FORM}")
     _check_column(schema, path, field)
     _check_quotes(file, path, delimiter)
     # The other columns are not converted, so a type that their first rows suggest cannot fail later.
