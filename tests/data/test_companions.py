@@ -114,7 +114,7 @@ def test_code_stays_a_corpus_beside_a_few_records_and_stray_text_beside_many_is_
     (tmp_path / "sample.jsonl").write_text('"more than the code"')
     assert [str(note).partition(":")[2] for note in select(tmp_path, names).notes("set")] == [
         " passed over 3 file(s) that are no data: a.py, b.py, c.py.",
-        " set: beside its records, d.txt are trained on as text. A glob leaves them out.",
+        " set is mostly records, and its text is read too: d.txt. A glob leaves that out.",
     ]
 
 

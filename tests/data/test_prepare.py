@@ -208,6 +208,19 @@ def test_a_folder_that_the_first_release_made_with_a_card_is_still_done(tmp_path
     assert "An earlier release prepared" in capsys.readouterr().err
 
 
+def test_what_the_first_release_left_unfinished_with_a_card_begins_again(
+    tmp_path, prepare, monkeypatch, corpus, capsys
+):
+    (tmp_path / "in/README.md").write_text("A card.")
+    every = sorted(str(file) for file in (tmp_path / "in").iterdir())
+    interrupt(lambda: prepare(*every), monkeypatch, 5)
+    with pytest.raises(InputError, match="unfinished work on other files"):
+        prepare("in/c.jsonl")
+    prepare()
+    assert "Beginning again" in capsys.readouterr().err
+    assert tokens(tmp_path / "out") == as_bytes(corpus)
+
+
 def test_each_input_is_judged_alone_and_a_file_that_is_named_is_read(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("one/README.md", "one/a.py", "two/README.md", "two/b.jsonl", "stats.json", "c.py", "_SUCCESS"):

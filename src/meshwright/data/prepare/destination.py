@@ -27,11 +27,11 @@ def prepare_folder(
         _check_usable(out)
         found = [(source, find_files(local_source(source), apart_from=out)) for source in inputs]
         files = _select_inputs(found)
-        preparation = Preparation(files, load_tokenizer(tokenizer, end_id), text_field)
+        preparation = Preparation(files, loaded := load_tokenizer(tokenizer, end_id), text_field)
 
-        def as_first_released(manifest: Manifest) -> Preparation:
+        def as_first_released() -> Preparation:
             every = [file for _, held in found for file in held]
-            return Preparation(every, load_tokenizer(tokenizer, end_id, manifest.tokenizer_fingerprint), text_field)
+            return Preparation(every, load_tokenizer(tokenizer, end_id, loaded.plain_fingerprint), text_field)
 
         out.mkdir(parents=True, exist_ok=True)
         with FileLock(out / _LOCK, blocking=False):
@@ -40,7 +40,7 @@ def prepare_folder(
             else:
                 counts = Counter(format_of(file).value for file in files)
                 tell(f"Reading {' and '.join(f'{count:,} {name}' for name, count in counts.items())} file(s).")
-                manifest = preparation.write(out)
+                manifest = preparation.write(out, as_first_released)
             (out / _LOCK).unlink()
         return manifest
     except Timeout as error:
@@ -83,12 +83,10 @@ def _select_inputs(found: Sequence[tuple[str, list[Path]]]) -> list[Path]:
     return files
 
 
-def _check_is_the_same(
-    out: Path, preparation: Preparation, as_first_released: Callable[[Manifest], Preparation]
-) -> Manifest:
+def _check_is_the_same(out: Path, preparation: Preparation, as_first_released: Callable[[], Preparation]) -> Manifest:
     manifest, shards = read_prepared(out, cache_root(None))
     is_the_same = manifest.inputs == preparation.key
-    if not is_the_same and not manifest.tokenizer_content and manifest.inputs == as_first_released(manifest).key:
+    if not is_the_same and not manifest.tokenizer_content and manifest.inputs == as_first_released().key:
         tell(
             f"warning: An earlier release prepared {out}. It read cards as data, and did not apply all that "
             "tokenizer_config.json says. The folder stays as it is; for today's tokens, choose another --out."

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -56,10 +56,13 @@ class Preparation:
         """It changes with anything that would change the tokens."""
         return self._keys[-1]
 
-    def write(self, folder: Path) -> Manifest:
-        """Into a folder that is empty or unfinished, and that no other process writes to."""
+    def write(self, folder: Path, formerly: Callable[[], "Preparation"] | None = None) -> Manifest:
+        """Into a folder that is empty or unfinished, and that no other process writes to.
+
+        `formerly` is what the same command meant to an earlier release, whose unfinished work may be replaced.
+        """
         writer = TokenWriter(folder, self._tokenizer.vocab_size)
-        marks = [self._resume(folder, writer)]
+        marks = [self._resume(folder, writer, self._read_marks(folder, formerly))]
 
         def save(purpose: str | None = self._purpose) -> float:
             writer.sync()
@@ -98,20 +101,19 @@ class Preparation:
             tell(str(note))
         return notes
 
-    def _resume(self, folder: Path, writer: TokenWriter) -> _Mark:
-        marks = self._read_marks(folder)
+    def _resume(self, folder: Path, writer: TokenWriter, marks: Sequence[_Mark]) -> _Mark:
         for mark in reversed(marks):
             same_input = self._keys[mark.place.file : mark.place.file + 1] == [mark.inputs]
             if same_input and writer.rewind(mark.tokens, mark.fingerprint):
                 tell(f"Resuming after {mark.tokens:,} tokens, in {self._files[mark.place.file]}.")
                 return mark
         if marks:
-            tell(f"Beginning again: the input or the unfinished tokens in {folder} have changed.")
+            tell(f"Beginning again: the input, how it is read, or the unfinished tokens in {folder} have changed.")
         beginning = _Mark()
         writer.rewind(beginning.tokens, beginning.fingerprint)
         return beginning
 
-    def _read_marks(self, folder: Path) -> list[_Mark]:
+    def _read_marks(self, folder: Path, formerly: Callable[[], "Preparation"] | None) -> list[_Mark]:
         try:
             journal = _Journal.model_validate_json((folder / JOURNAL).read_bytes())
         except FileNotFoundError:
@@ -121,7 +123,8 @@ class Preparation:
                 f"{folder / JOURNAL} is damaged, or from another version of Meshwright. Delete its folder."
             ) from error
         marks = [mark for mark in journal.marks if mark.tokens]
-        if marks and journal.purpose not in (None, self._purpose):
+        is_anothers = marks and journal.purpose not in (None, self._purpose)
+        if is_anothers and not (formerly and journal.purpose == formerly()._purpose):
             raise InputError(
                 f"{folder} holds unfinished work on other files, or with another tokenizer, end token or text field. "
                 "Finish it with the command that began it, delete it, or choose another --out."

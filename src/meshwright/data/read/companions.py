@@ -97,7 +97,7 @@ class Selection(NamedTuple):
             yield Note(f"{source} may lack some data: {unfinished} is left of a download that has not finished.", True)
         texts = [file for file in self.data if not known_format(file)]
         if texts and len(texts) < len(self.data) and _size(texts) < _size(self.data) / 2:
-            message = f"{source}: beside its records, {listed(texts)} are trained on as text. A glob leaves them out."
+            message = f"{source} is mostly records, and its text is read too: {listed(texts)}. A glob leaves that out."
             yield Note(message, True)
         start = len(f"{root}/".replace("//", "/"))
         names = {file: str(file.absolute())[start:] for file in self.data if known_format(file)}
