@@ -98,6 +98,8 @@ def test_a_key_of_version_4_overrules_what_version_5_stored_in_its_place(open_wi
     opened = open_with(as_transformers_reads(small("gpt_neox")).to_dict(), "rotary_emb_base=7 rotary_pct=0.5")
     rope = as_transformers_reads(opened.config).rope_parameters
     assert (rope["rope_theta"], rope["partial_rotary_factor"]) == (7, 0.5)
+    opened = open_with(small("gpt_neox", rotary_emb_base=5), "rope_theta=9 rotary_emb_base=7")
+    assert as_transformers_reads(opened.config).rope_parameters["rope_theta"] == 7
 
 
 @pytest.mark.parametrize(

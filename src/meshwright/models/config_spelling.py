@@ -33,7 +33,7 @@ def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
     # Version 5 stores what these imply, and then goes by that alone.
     if changes.keys() & {"use_sliding_window", "max_window_layers", "sliding_window_pattern"}:
         result.pop("layer_types", None)
-    if "rope_parameters" in config:
+    if "rope_parameters" in config or changes.keys() & _NEOX_NAMES:
         changes = {_NEOX_KEYS.get(key, key): value for key, value in changes.items()}
     for key in ("rope_scaling", "rope_parameters"):
         if not isinstance(changes.get(key) or {}, dict):
