@@ -61,6 +61,18 @@ def test_a_wgrad_that_overwrites_is_rejected():
     assert list(CHOICE.rejected) == ["oneDNN bf16 wgrad"]
 
 
+def test_fp8_keeps_off_onednn_and_leaves_it_to_other_gemms():
+    real, was_enabled = torch._scaled_mm, []
+
+    def watched(*args, **keys):
+        was_enabled.append(torch.backends.mkldnn.enabled)
+        return real(*args, **keys)
+
+    with patch.object(torch, "_scaled_mm", watched):
+        Fp8Gemm().fprop(*normal((40, 24), (50, 24)))
+    assert (was_enabled, torch.backends.mkldnn.enabled) == ([False], True)
+
+
 def test_without_its_kernel_fp8_gives_the_same_numbers():
     x, weight = normal((40, 24), (50, 24))
     expected = Fp8Gemm().fprop(x, weight)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,6 +40,17 @@ def fp32_on_onednn() -> Iterator[None]:
         yield
     finally:
         matmul.fp32_precision = usual
+
+
+@contextmanager
+def without_onednn() -> Iterator[None]:
+    """For fp8. Wherever there is AMX, torch gives that to oneDNN, which may have only its scalar reference kernel."""
+    backend: Any = torch.backends.mkldnn
+    usual, backend.enabled = backend.enabled, False
+    try:
+        yield
+    finally:
+        backend.enabled = usual
 
 
 def bf16_wgrad(grad: Tensor, dy: Tensor, x: Tensor) -> None:

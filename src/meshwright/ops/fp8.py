@@ -5,6 +5,7 @@ those so far below the largest that they lose digits.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from meshwright.ops.choice import CHOICE
+from meshwright.ops.cpu_gemm import without_onednn
 from meshwright.ops.fusion import fused
 from meshwright.ops.gemm import Cast, Operand, first_result
 
@@ -102,6 +104,7 @@ def _product(
     """left @ right.T, which is the one arrangement that the kernel has."""
     assert left is not None
     assert right is not None
-    if CHOICE.allows(SCALED_MM):
+    if not CHOICE.allows(SCALED_MM):
+        return torch.mm(left.to(dtype) * left_scale, (right.to(dtype) * right_scale).t(), out=out)
+    with nullcontext() if left.is_cuda else without_onednn():
         return torch._scaled_mm(left, right.t(), left_scale, right_scale, out_dtype=dtype, use_fast_accum=fast, out=out)
-    return torch.mm(left.to(dtype) * left_scale, (right.to(dtype) * right_scale).t(), out=out)
