@@ -17,7 +17,7 @@ from meshwright.trainer.inspection import inspect_checkpoints
 from tests.support import modules
 from tests.support.attempts import Run, events, numbers
 from tests.support.oracle import batches, load_model, summed_loss
-from tests.support.program import MESHWRIGHT, ROOT, read_lines, run, save_tokens
+from tests.support.program import MESHWRIGHT, ROOT, Program, read_lines, save_tokens
 from tests.support.tiers import first_tier
 from tests.support.zoo import save_small_model
 
@@ -120,6 +120,7 @@ def test_without_transformers_the_error_names_the_extra(tmp_path, monkeypatch):
         open_model_source(RunConfig(model={"source": config}).model)
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.slow
 def test_the_example_is_compiled_verified_and_trained_from_its_own_folder(tmp_path):
     shutil.copy(ROOT / "examples/own_model.py", tmp_path)
@@ -136,8 +137,9 @@ def test_the_example_is_compiled_verified_and_trained_from_its_own_folder(tmp_pa
         "layout.schedule=zero-bubble",
         "train.compile=true",
     ]
-    run(*MESHWRIGHT, "verify", *words, cwd=tmp_path)
-    run(*MESHWRIGHT, "train", *words, "train.steps=8", cwd=tmp_path)
+    for command in (["verify"], ["train", "train.steps=8"]):
+        with Program(*MESHWRIGHT, *command, *words, cwd=tmp_path) as program:
+            program.finish(timeout_s=400)
     folder = tmp_path / "runs/own_model-build"
     assert events(folder, "kernel_rejected") == []
     assert "wrapped layers" in events(folder, "kernels")[0]
