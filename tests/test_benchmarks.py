@@ -9,6 +9,7 @@ import pytest
 from benchmarks.bare_step import BareStep, Shape, disagreement
 from benchmarks.kernel_profile import microseconds_by_name
 from benchmarks.pytorch_side import PyTorchStep
+from tests.support.tiers import first_tier
 
 SHAPE = Shape(32, 2, 96, heads=4, kv_heads=2, vocab=64, seq_len=16)
 
@@ -19,7 +20,7 @@ def _both_sides(device, settings):
     return [[side() for _ in range(3)] for side in (ours, PyTorchStep(ours, compiled=False))]
 
 
-@pytest.mark.parametrize("settings", ["layout.dp=2 layout.zero=3", "layout.tp=2", "layout.pp=2"])
+@pytest.mark.parametrize("settings", first_tier(["layout.dp=2 layout.zero=3", "layout.tp=2", "layout.pp=2"], every=3))
 def test_stock_pytorch_does_the_same_work(pool, settings):
     for ours, theirs in pool.run(2, _both_sides, settings):
         assert disagreement(ours, theirs) < 1e-4

@@ -172,6 +172,7 @@ def test_a_listed_file_or_a_tile_cannot_stand_in_for_another(run, folder):
     assert_caught(run, "listed twice")
 
 
+@pytest.mark.slow
 def test_no_malformed_manifest_gives_a_traceback(run, folder, tmp_path):
     whole = manifest_of(folder)
     # These settings are only ever shown.

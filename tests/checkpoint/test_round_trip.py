@@ -216,7 +216,7 @@ def save_behind_three_steps(rank):
     return rank.state()
 
 
-@pytest.mark.parametrize("layout", [Layout(), Layout(tp=2, dp=2, zero=0)], ids=str)
+@pytest.mark.parametrize("layout", first_tier([Layout(), Layout(tp=2, dp=2, zero=0)], every=2), ids=str)
 def test_a_save_that_training_overtakes_equals_a_synchronous_one(on, run, layout):
     at_step_1 = on(layout, train_and_save)
     synchronous = contents(run.checkpoints.set_aside(1))

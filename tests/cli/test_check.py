@@ -33,6 +33,7 @@ def test_a_wasteful_layout_fails_with_its_cause(words, settings, cause):
     assert cause in run(*MESHWRIGHT, *words, *settings.split(), status=3).stdout.partition("FAILED")[2]
 
 
+@pytest.mark.slow
 def test_tensor_groups_across_nodes_fail(tmp_path, words):
     layout = ["layout.tp=2", "layout.dp=2", "layout.order=dp,tp,cp,pp", "data.seq_len=128"]
     leader = on_hosts(tmp_path, "aabb", *words, *layout, status=None)[0]

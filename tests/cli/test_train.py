@@ -12,6 +12,7 @@ import torch
 from tests.support.cases import assert_close_by_norm
 from tests.support.oracle import batches, load_model, summed_loss, train_reference
 from tests.support.program import MESHWRIGHT, read_lines, run, save_tokens
+from tests.support.tiers import first_tier
 
 
 @pytest.fixture
@@ -23,11 +24,14 @@ def text_folder(tmp_path):
 
 @pytest.mark.parametrize(
     ("model", "layout"),
-    [
-        ("mistral", ["layout.tp=4", "layout.dp=2", "layout.zero=3"]),
-        ("qwen2-tied", ["layout.tp=4", "layout.pp=2"]),
-        ("llama3-tied", ["layout.cp=2", "layout.pp=2", "layout.schedule=interleaved"]),
-    ],
+    first_tier(
+        [
+            ("mistral", ["layout.tp=4", "layout.dp=2", "layout.zero=3"]),
+            ("qwen2-tied", ["layout.tp=4", "layout.pp=2"]),
+            ("llama3-tied", ["layout.cp=2", "layout.pp=2", "layout.schedule=interleaved"]),
+        ],
+        every=3,
+    ),
 )
 def test_a_run_and_its_exported_model_equal_the_oracle(tmp_path, model_folder, model, layout):
     data, source, run_dir = save_tokens(tmp_path / "tokens.npy", 10 * 32 + 1), model_folder(model), tmp_path / "run"
@@ -48,6 +52,7 @@ def test_a_run_and_its_exported_model_equal_the_oracle(tmp_path, model_folder, m
     assert not (run_dir / "model" / "tokenizer.json").exists()
 
 
+@pytest.mark.slow
 def test_the_run_folder_and_its_settings_repeat_the_run_on_another_layout(tmp_path, text_folder):
     import transformers
 
@@ -82,6 +87,7 @@ def test_the_run_folder_and_its_settings_repeat_the_run_on_another_layout(tmp_pa
     assert [line["loss"] for line in again] == pytest.approx([line["loss"] for line in metrics], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_can_train_twice(tmp_path, text_folder):
     (script := tmp_path / "script.py").write_text(
         "import meshwright\n"

@@ -11,6 +11,7 @@ def words(tmp_path):
     return ["verify", "model.source=tiny", data, "data.seq_len=16", "layout.tp=2", f"run.dir={tmp_path / 'run'}"]
 
 
+@pytest.mark.slow
 def test_under_torchrun_a_healthy_layout_is_reported_once_and_nothing_is_written(tmp_path, words):
     done = run(*torchrun(free_port(), 1, 0, 2), "-m", "meshwright", *words)
     assert done.stdout.count("OK: the loss, the gradient norm and all 39 gradients agree") == 1

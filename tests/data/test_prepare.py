@@ -83,6 +83,7 @@ def interrupt(prepare, monkeypatch, batches, error=KeyboardInterrupt):
     return str(raised.value)
 
 
+@pytest.mark.slow
 def test_after_sigkill_the_same_command_makes_the_tokenizers_own_tokens(tmp_path, corpus, make_tokenizer, open_data):
     folder = make_tokenizer()
     words = ["prepare", "in", "--tokenizer", folder, "--out", "out"]

@@ -47,7 +47,7 @@ FP32_TOLERANCE = 5e-5
             ("llama", Layout(tp=2, pp=2, tp_chunks=3, schedule="zero-bubble")),
             *[("llama3-tied", Layout(pp=2, dp=4, zero=zero, zero_group=2)) for zero in (1, 3)],
         ],
-        every=3,
+        every=5,
     ),
     ids=str,
 )
@@ -71,6 +71,7 @@ def test_a_wrapped_model(ranks, tmp_path, model_type, precision, tolerance):
     assert_near_oracle(observe(ranks, case), case.expected(), tolerance)
 
 
+@pytest.mark.slow
 def test_dropout_is_the_same_on_another_layout(ranks, model_folder):
     one, split = (
         observe(ranks, Case(model_folder("llama"), layout, random_steps(batch=4), dropout=0.2))
@@ -101,7 +102,7 @@ def test_bf16_runs_on_cudnn_and_stays_near_the_oracle(ranks, model_folder, layou
     assert ranks.run(layout.devices, _what_a_step_uses, case) == [("nccl", {"cudnn"})] * layout.devices
 
 
-@pytest.mark.parametrize("setting", ["one_pass_update", "cuda_graphs"])
+@pytest.mark.parametrize("setting", first_tier(["one_pass_update", "cuda_graphs"], every=2))
 @pytest.mark.parametrize("layout", [Layout(micro_batch=2), Layout(dp=2)], ids=str)
 def test_a_fast_path_equals_the_plain_one(ranks, model_folder, layout, setting):
     plain = Case(model_folder("qwen3"), layout, random_steps(3, batch=4), clip=0.5)
@@ -112,7 +113,10 @@ def test_a_fast_path_equals_the_plain_one(ranks, model_folder, layout, setting):
 
 @pytest.mark.parametrize(
     ("layout", "precision"),
-    [(Layout(micro_batch=2), "bf16"), (Layout(dp=2, zero=0), "fp32"), (Layout(dp=2, recompute="full"), "fp8")],
+    first_tier(
+        [(Layout(micro_batch=2), "bf16"), (Layout(dp=2, zero=0), "fp32"), (Layout(dp=2, recompute="full"), "fp8")],
+        every=3,
+    ),
     ids=str,
 )
 def test_replaying_a_recorded_micro_batch_gives_the_same_bits(emulated_ranks, model_folder, layout, precision):
@@ -139,7 +143,9 @@ def test_an_odd_vocabulary_misaligns_no_gemm(emulated_ranks, model_folder, tp):
         assert (calls["mm"], calls["addmm"], calls["misaligned GEMM"]) == (10, 5, 0)
 
 
-@pytest.mark.parametrize("layout", [Layout(micro_batch=2), Layout(tp=2, cp=2, pp=2, tp_chunks=2)], ids=str)
+@pytest.mark.parametrize(
+    "layout", first_tier([Layout(micro_batch=2), Layout(tp=2, cp=2, pp=2, tp_chunks=2)], every=2), ids=str
+)
 def test_fp8_stays_within_its_rounding_of_the_oracle(ranks, model_folder, layout):
     if torch.cuda.is_available() and torch.cuda.get_device_capability(0) < (8, 9):
         pytest.skip("this card has no fp8")
@@ -161,9 +167,8 @@ def _masked_steps_without_a_wait(device, case):
     return result.loss.item()
 
 
-@pytest.mark.parametrize(
-    "layout", first_tier([Layout(micro_batch=2), Layout(cp=2, micro_batch=2, recompute="full")], every=2), ids=str
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [Layout(micro_batch=2), Layout(cp=2, micro_batch=2, recompute="full")], ids=str)
 def test_the_document_mask_in_both_precisions(ranks, model_folder, layout):
     assert_matches_oracle(ranks, Case(model_folder("llama"), layout, document_steps(), mask_at=END), FP32_TOLERANCE)
     source = model_folder(

@@ -11,7 +11,6 @@ import torch
 from tests.support.attempts import events, numbers
 from tests.support.oracle import batches, load_model, summed_loss
 from tests.support.program import MESHWRIGHT, ROOT, Program, read_lines, run
-from tests.support.tiers import first_tier
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900)]
 
@@ -36,7 +35,8 @@ def test_a_run_learns_and_leaves_a_model(on_cards, tmp_path):
     assert (settings["train"]["compile"], settings["train"]["one_pass_update"]) == (True, True)
 
 
-@pytest.mark.parametrize("precision", first_tier(["bf16", "fp32"], every=2))
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
 def test_a_deterministic_run_resumes_bit_for_bit_from_overlapped_saves(on_cards, tmp_path, precision):
     words = ["model.source=tiny", f"data.train={textwrap.__file__}", "data.seq_len=512", "model.dropout=0.1"]
     words += ["train.global_batch=2"]

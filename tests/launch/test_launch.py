@@ -48,6 +48,7 @@ def test_two_torchrun_nodes_and_srun_tasks_equal_a_local_launch(tmp_path, words)
     assert losses("tasks") == losses("run")
 
 
+@pytest.mark.slow
 def test_bad_input_under_torchrun_is_told_once(words):
     program = run(*torchrun(free_port(), 1, 0, 3), "-m", "meshwright", *words, "layout.tp=2", status=1)
     assert program.stderr.count("needs a multiple of 2 ranks, and there are 3") == 1

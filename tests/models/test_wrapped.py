@@ -54,13 +54,13 @@ def assert_exact(pool, case):
         assert step_traffic(workload, case.layout, rank) == counted
 
 
-@pytest.mark.parametrize("model_type", first_tier(UNLIKE, every=7))
+@pytest.mark.parametrize("model_type", first_tier(UNLIKE, every=14))
 def test_unlike_types_under_a_pipeline_and_zero_3(pool, small, model_type):
     assert_exact(pool, small(model_type, Layout(pp=2, dp=2, zero=3, micro_batch=2)))
 
 
 @pytest.mark.parametrize(
-    "model_type", first_tier(["gemma2", "gemma3_text", "olmo2", "phi3", "deepseek_v3", "phi"], every=2)
+    "model_type", first_tier(["gemma2", "gemma3_text", "olmo2", "phi3", "deepseek_v3", "phi"], every=6)
 )
 def test_tensor_and_context_parallelism(pool, small, model_type):
     changes = {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0} if model_type == "gemma2" else {}
@@ -80,7 +80,7 @@ def test_tensor_and_context_parallelism(pool, small, model_type):
             ("mixtral", Layout(tp=2, dp=2, zero=3, schedule="zero-bubble", recompute="full", **NO_SP)),
             ("gpt2", Layout(dp=4, zero=3, zero_group=2, recompute="selective")),
         ],
-        every=2,
+        every=8,
     ),
     ids=str,
 )

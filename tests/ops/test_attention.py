@@ -45,6 +45,7 @@ def test_merging_survives_scores_that_overflow_exp():
     assert_merged_blocks_are_right((dout, 60 * q, k, v), 1e-4)
 
 
+@pytest.mark.slow
 @each_precision
 @pytest.mark.parametrize("shape", [(2, 150, 4, 2, 64), (1, 64, 2, 2, 64), (1, 14, 2, 1, 64)], ids=str)
 def test_the_tiled_kernel(shape, dtype, tolerance, monkeypatch):

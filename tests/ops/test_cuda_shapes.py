@@ -33,6 +33,7 @@ def test_attention_fits_the_shapes_that_torch_declares(shape):
     assert [(grad.shape, grad.dtype) for grad in grads] == [(x.shape, x.dtype) for x in (q, k, v)]
 
 
+@pytest.mark.slow
 def test_the_server_that_forks_the_ranks_never_touches_cuda():
     """A process forked after the driver has started cannot use it, and even `is_available` starts it."""
     program = (

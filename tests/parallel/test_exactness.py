@@ -43,7 +43,7 @@ def test_one_process(pool, model_folder, model):
             ("qwen2-tied", Layout(tp=2, tp_chunks=5, sequence_parallel=False)),
             *[("llama3-tied", Layout(dp=4, zero=zero, zero_group=2)) for zero in (1, 2, 3)],
         ],
-        every=2,
+        every=3,
     ),
     ids=str,
 )
@@ -82,7 +82,7 @@ def _every_option_has_effect(c):
 
 @pytest.mark.parametrize(
     "options",
-    first_tier(pairwise(_OPTIONS, _every_option_has_effect), every=2),
+    first_tier(pairwise(_OPTIONS, _every_option_has_effect), every=4),
     ids=lambda c: "-".join(map(str, c.values())),
 )
 def test_every_pair_of_options(pool, model_folder, options):
@@ -101,7 +101,7 @@ def test_every_pair_of_options(pool, model_folder, options):
             ("llama-biases", {"zero": 0, "sequence_parallel": False, "order": ("dp", "pp", "tp", "cp")}),
             ("qwen3", {"zero": 3, "zero_group": 2, "tp_chunks": 2, "schedule": "zero-bubble"}),
         ],
-        every=2,
+        every=4,
     ),
 )
 def test_all_four_axes_on_sixteen_ranks(pool, model_folder, model, options):

@@ -21,7 +21,7 @@ STATE = ("weight", "exp_avg", "exp_avg_sq")
             (Layout(tp=2, dp=2, zero=0), "fp32"),
             (Layout(dp=4, zero=3, zero_group=2), "fp32"),
         ],
-        every=2,
+        every=4,
     ),
     ids=str,
 )
@@ -56,13 +56,16 @@ def test_a_skipped_update_keeps_the_state_and_the_evidence(pool, model_folder, o
 
 @pytest.mark.parametrize(
     "layout",
-    [
-        Layout(),
-        Layout(tp=4, tp_chunks=5),
-        Layout(tp=2, sequence_parallel=False, recompute="full"),
-        Layout(cp=2, dp=2, zero=3, zero_group=2),
-        Layout(tp=2, pp=2, schedule="zero-bubble"),
-    ],
+    first_tier(
+        [
+            Layout(),
+            Layout(tp=4, tp_chunks=5),
+            Layout(tp=2, sequence_parallel=False, recompute="full"),
+            Layout(cp=2, dp=2, zero=3, zero_group=2),
+            Layout(tp=2, pp=2, schedule="zero-bubble"),
+        ],
+        every=2,
+    ),
     ids=str,
 )
 def test_fp8_stays_within_its_rounding_of_the_oracle(pool, model_folder, layout):

@@ -55,6 +55,7 @@ def measure(pool, tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_each_zero_stage_shards_what_it_promises(measure):
     results = [measure(seq_len=4, batch=4, precision="bf16", dp=4, zero=zero) for zero in range(4)]
     # bf16 weights 2, fp32 gradient 4, and fp32 master and moments 12.
@@ -63,6 +64,7 @@ def test_each_zero_stage_shards_what_it_promises(measure):
     assert max(added for _, added in results) < 8 * 4 * PARAMETERS / LAYERS
 
 
+@pytest.mark.slow
 def test_no_whole_gradient_waits_through_the_next_forward_pass(measure):
     one, two = (measure(batch=batch, dp=2, zero=2)[1] for batch in (2, 4))
     assert two - one < 4 * 64 * HIDDEN / 2  # Half of the embedding's gradient, which is the last to be reduced.
@@ -73,6 +75,7 @@ def test_zero_shards_over_context_ranks_too(measure):
     assert resident / PARAMETERS == pytest.approx(16 / 4, rel=0.02)
 
 
+@pytest.mark.slow
 def test_each_axis_divides_weights_or_activations(measure):
     state, activations = measure()
     assert state / PARAMETERS == pytest.approx(16, rel=0.01)

@@ -100,7 +100,9 @@ def test_the_last_micro_batch_reaches_the_reduction_in_bf16(pool, model_folder, 
     assert_matches_oracle(pool, case, tolerance=0.05)
 
 
-@pytest.mark.parametrize("layout", [Layout(), Layout(tp=2, cp=2, pp=2, zero=3, recompute="selective")], ids=str)
+@pytest.mark.parametrize(
+    "layout", first_tier([Layout(), Layout(tp=2, cp=2, pp=2, zero=3, recompute="selective")], every=2), ids=str
+)
 def test_bf16_is_as_near_to_fp32_as_transformers_own_bf16(pool, model_folder, layout):
     case = Case(model_folder("qwen3"), layout, random_steps(1, batch=4), precision="bf16")
     exact, model = case.expected().grads, load_model(case.source).bfloat16()
@@ -154,7 +156,7 @@ def seeded_run(pool, model_folder):
             Layout(tp=2, cp=3, micro_batch=2),
             Layout(tp=2, pp=2, schedule="zero-bubble", recompute="full"),
         ],
-        every=3,
+        every=5,
     ),
     ids=str,
 )

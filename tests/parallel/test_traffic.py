@@ -6,6 +6,7 @@ from meshwright.comm.ledger import Traffic
 from meshwright.models.source import open_model_source
 from meshwright.spec.layout import Layout
 from tests.support.cases import Case, observe, random_steps
+from tests.support.tiers import first_tier
 
 LAYERS, MICRO_BATCHES, SEQ_LEN, HIDDEN = 5, 4, 24, 24
 STREAM_BYTES = SEQ_LEN * HIDDEN * 4
@@ -41,7 +42,9 @@ def test_plain_tensor_parallelism_has_four_all_reduces_a_layer(ledgers):
         assert ledger.bytes[Traffic("tp", "all_reduce", "layers")] == 4 * LAYERS * MICRO_BATCHES * STREAM_BYTES
 
 
-@pytest.mark.parametrize(("recompute", "scatters", "gathers"), [("none", 4, 6), ("selective", 4, 6), ("full", 5, 8)])
+@pytest.mark.parametrize(
+    ("recompute", "scatters", "gathers"), first_tier([("none", 4, 6), ("selective", 4, 6), ("full", 5, 8)], every=3)
+)
 def test_sequence_parallelism_scatters_and_gathers_instead(ledgers, recompute, scatters, gathers):
     calls = calls_over(ledgers(tp=2, recompute=recompute)[0], "tp")
     assert ("all_reduce", "layers") not in calls

@@ -21,7 +21,7 @@ from tests.support.trace import build_trainer, run_step, traced_peak
 SMALL = Llama(layers=3, hidden=128, heads=6, kv_heads=3, head_dim=16, mlp_width=389, vocab=1001, tied_embedding=True)
 
 
-@pytest.mark.parametrize(("workload", "layout", "device_type"), first_tier(QUICK.values(), every=3), ids=QUICK)
+@pytest.mark.parametrize(("workload", "layout", "device_type"), first_tier(QUICK.values(), every=6), ids=QUICK)
 def test_the_peak_is_within_5_percent_of_a_traced_rank(workload, layout, device_type):
     predicted, tp_index = (
         peak_memory(workload, layout, device_type),
@@ -38,9 +38,8 @@ def _measure_on_rank(device, workload, layout):
         return live.current, live.least_peak(lambda: run_step(workload, mesh, trainer), repeats=4)
 
 
-@pytest.mark.parametrize(
-    "layout", first_tier([Layout(tp=2, dp=2, zero=0), Layout(pp=2, cp=2, zero=3), Layout(dp=3)], every=3), ids=str
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [Layout(tp=2, dp=2, zero=0), Layout(pp=2, cp=2, zero=3), Layout(dp=3)], ids=str)
 def test_real_ranks_agree_with_the_trace_and_the_prediction(pool, layout):
     workload = Workload(SMALL, 256, 2 * layout.dp)
     predicted, ranks = (

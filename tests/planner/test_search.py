@@ -15,6 +15,7 @@ from meshwright.models.source import open_model_source
 from meshwright.planner.request import make_request
 from meshwright.planner.search import price, search
 from meshwright.spec.layout import Layout, check_layout, divisors, simplest_layout
+from tests.support.tiers import first_tier
 
 
 def request_for(model, devices, batch, seq_len, **layout):
@@ -36,7 +37,7 @@ def every_layout(request, virtual_stages=(1, 2, 3, 4), orders=("tp,cp,pp,dp", "t
 
 
 @pytest.mark.parametrize(
-    "job", [("llama3-8b", 4, 8, 8192), ("llama3-70b", 24, 12, 4096), ("llama3-8b", 16, 2, 131_072)]
+    "job", first_tier([("llama3-8b", 4, 8, 8192), ("llama3-70b", 24, 12, 4096), ("llama3-8b", 16, 2, 131_072)], every=3)
 )
 def test_the_search_is_as_good_as_trying_everything(job):
     request = request_for(*job)

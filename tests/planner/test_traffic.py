@@ -84,7 +84,7 @@ def _count_on_rank(device, workload, layout):
     return traffic, counter.get_total_flops()
 
 
-@pytest.mark.parametrize(("model", "micro_batches", "layout"), first_tier(CASES, every=4), ids=str)
+@pytest.mark.parametrize(("model", "micro_batches", "layout"), first_tier(CASES, every=8), ids=str)
 def test_bytes_and_flops_are_those_of_a_real_step(pool, model, micro_batches, layout):
     precision = "bf16" if layout.devices > 2 else "fp32"
     workload = Workload(MODELS[model], 12, micro_batches * layout.dp * layout.micro_batch, precision)

@@ -114,6 +114,7 @@ def test_a_spike_of_one_step_survives_thinning():
     assert (kept[31_337], kept[77_777], min(kept), max(kept)) == (50, -50, 0, 99_999)
 
 
+@pytest.mark.slow
 def test_a_long_run_gives_a_small_page_that_keeps_its_one_error(tmp_path):
     noise = random.Random(0).random
     metrics = [line | {"loss": noise(), "grad_norm": noise(), "mfu": noise()} for line in steps(100_000)]

@@ -18,7 +18,6 @@ from tests.support import modules
 from tests.support.attempts import Run, events, numbers
 from tests.support.oracle import batches, load_model, summed_loss
 from tests.support.program import MESHWRIGHT, ROOT, Program, read_lines, save_tokens
-from tests.support.tiers import first_tier
 from tests.support.zoo import save_small_model
 
 
@@ -32,11 +31,10 @@ def tensors_of(folder):
     return load_file(folder / "model.safetensors")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "init"),
-    first_tier(
-        [("gemma3", "pretrained"), ("mixtral", "random"), ("deepseek_v3", "pretrained"), ("gemma3", "random")], every=4
-    ),
+    [("gemma3", "pretrained"), ("mixtral", "random"), ("deepseek_v3", "pretrained"), ("gemma3", "random")],
 )
 def test_a_run_resumes_on_another_layout_and_exports_under_the_source_s_names(new_run, tmp_path, model_type, init):
     source = save_small_model(model_type, tmp_path / "source")

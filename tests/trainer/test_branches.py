@@ -50,6 +50,7 @@ def _recording(path):
         yield
 
 
+@pytest.mark.slow
 def test_three_changes_of_mixture_and_of_layout_repeat_no_sample_and_batch_shows_each(new_run, tmp_path):
     run, record = new_run("run", "train.steps=40", "data.allow_change=true"), partial(_recording, tmp_path / "seen")
     run.attempt("data.train=web.npy:2,code.npy:1,books.npy:1", stop_at=7, plant=record)

@@ -52,6 +52,7 @@ def test_a_run_masks_without_a_host_read_and_counts_the_attention_that_is_left(
     assert len(run.events("verdict") + run.events("low_mfu")) == 1
 
 
+@pytest.mark.slow
 def test_verify_compares_masked_steps(pool, job, first_loss):
     verdict = verdict_of(pool, job)
     assert verdict.cause is None

@@ -85,6 +85,7 @@ def test_a_save_in_every_step_changes_nothing_and_keeps_the_newest(new_run):
     assert (often.saved_steps(), len(often.events("checkpoint")), plain.saved_steps()) == ([15, 16], STEPS, [])
 
 
+@pytest.mark.slow
 def test_more_steps_extend_a_finished_run_and_fewer_are_refused(new_run):
     whole, extended = new_run("optimizer.schedule=constant").attempt(), new_run("optimizer.schedule=constant")
     assert numbers(extended.attempt("train.steps=7").attempt().attempt().path) == numbers(whole.path)
@@ -162,6 +163,7 @@ def test_data_that_is_changed_on_purpose_is_read_from_its_beginning(new_run, tmp
     assert "allow_change = false" in (run.path / "run.toml").read_text()
 
 
+@pytest.mark.slow
 def test_a_run_that_never_saves_says_that_it_begins_again_and_guards_its_model(new_run, uninterrupted, tmp_path):
     run = new_run("checkpoint.every=never").attempt(die_at=4)
     with pytest.raises(InputError, match="holds another run"):
@@ -248,6 +250,7 @@ def test_a_save_that_is_stuck_is_reported_with_its_rank(new_run):
     assert run.events("checkpoint_slow")[0].endswith(" 1.")
 
 
+@pytest.mark.slow
 def test_an_earlier_finish_neither_hides_lost_checkpoints_nor_is_overwritten(new_run):
     run = new_run().attempt("train.steps=4")
     with pytest.raises(InputError, match="is from step 9"):
@@ -264,6 +267,7 @@ def test_weights_that_the_last_update_ruined_reach_no_model_and_no_checkpoint(ne
     assert (run.saved_steps(), (run.path / "model").exists()) == ([], False)
 
 
+@pytest.mark.slow
 def test_auto_measures_a_save_and_gives_its_reasons(new_run):
     measured = new_run("layout.dp=2").attempt()
     assert measured.saved_steps() == [3, STEPS]

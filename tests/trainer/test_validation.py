@@ -65,7 +65,7 @@ def loss_of_the_exported_model(run, held_out, end_id=None):
             "pp=2 dp=2 zero=3 micro_batch=2 schedule=interleaved virtual_stages=2",
             "pp=3 tp=2 micro_batch=2 schedule=zero-bubble sequence_parallel=false",
         ],
-        every=3,
+        every=6,
     ),
 )
 def test_it_is_the_loss_that_transformers_gives(new_run, held_out, layout):

@@ -74,7 +74,7 @@ def with_memory(job, memory_bytes):
             ("tp=2", ["data.seq_len=1"]),
             ("tp=2", ["data.seq_len=1", "train.precision=bf16"]),
         ],
-        every=4,
+        every=7,
     ),
 )
 def test_a_healthy_layout_agrees(pool, make_job, layout, settings):
@@ -114,6 +114,7 @@ def skip_the_sum_over_replica_group(bucket):
     pass
 
 
+@pytest.mark.slow
 def test_a_missing_sum_over_tied_stages(pool, make_job, model_folder):
     job = make_job("pp=2", f"model.source={model_folder('llama', tie_word_embeddings=True)}")
     assert verdict_of(pool, job).cause is None
@@ -145,7 +146,8 @@ def clip_each_ranks_own_gradient(trainer, batch):
         return real_step(trainer, batch)
 
 
-@pytest.mark.parametrize("step", first_tier([clip_then_reduce, clip_each_ranks_own_gradient], every=2))
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [clip_then_reduce, clip_each_ranks_own_gradient])
 def test_clipping_before_the_reduction(pool, make_job, step):
     verdict = verdict_of(pool, make_job("dp=2 zero=0", "optimizer.clip=0.1"), (Trainer, "step", step))
     assert verdict.cause.startswith("clipping before the reduction")
@@ -158,6 +160,7 @@ def average_over_ranks(parameters):
         bucket.owned_grad /= parameters._mesh.data.size
 
 
+@pytest.mark.slow
 def test_a_wrong_divisor_shows_although_clipping_hides_it_from_the_gradients(pool, make_job):
     job = make_job("dp=2", "optimizer.clip=0.1")
     verdict = verdict_of(pool, job, (ShardedParameters, "finish_reduction", average_over_ranks))
@@ -201,6 +204,7 @@ def step_with_other_labels(trainer, batch):
     return real_step(trainer, batch)
 
 
+@pytest.mark.slow
 def test_other_tokens_are_blamed_on_the_forward_pass(pool, make_job):
     verdict = verdict_of(pool, make_job("dp=2"), (Trainer, "step", step_with_other_labels))
     assert verdict.cause.startswith("the forward pass")
@@ -212,6 +216,7 @@ def poison_one_rank(parameters):
         parameters.buckets[0].owned_grad[0] = torch.nan
 
 
+@pytest.mark.slow
 def test_nan_is_a_difference(pool, make_job):
     verdict = verdict_of(pool, make_job("tp=2"), (ShardedParameters, "finish_reduction", poison_one_rank))
     assert verdict.cause is not None

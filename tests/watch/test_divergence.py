@@ -53,7 +53,7 @@ def test_a_slow_climb_is_named_across_restarts_and_a_checkpoint_before_it_is_spa
     assert len(run.saved_steps()) <= 1 + MOST_SPARED
 
 
-@pytest.mark.parametrize("change", ["run.dir=branch", "train.global_batch=4", "data.seq_len=16"])
+@pytest.mark.parametrize("change", first_tier(["run.dir=branch", "train.global_batch=4", "data.seq_len=16"], every=3))
 def test_a_blow_up_right_after_a_branch_or_a_change_is_named_and_can_be_undone(new_run, pool, change):
     run = new_run("optimizer.lr=3e-3 optimizer.schedule=constant checkpoint.every=2 checkpoint.keep=1 train.steps=64")
     run.attempt(stop_at=40)
@@ -73,7 +73,8 @@ RECIPES = [
 CHANGES = ["none", "a mixture with noise", "only noise", "a new warm-up"]
 
 
-@pytest.mark.parametrize(("change", "recipe"), first_tier(itertools.product(CHANGES, RECIPES), every=11))
+@pytest.mark.slow
+@pytest.mark.parametrize(("change", "recipe"), list(itertools.product(CHANGES, RECIPES)))
 def test_healthy_runs_raise_none(new_run, tmp_path, change, recipe):
     """Noise lifts the loss by as much as a divergence would."""
     run, noise = new_run(f"{recipe} train.steps=200 train.seed={len(change)}"), save_tokens(tmp_path / "n.npy", 10**5)

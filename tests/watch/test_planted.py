@@ -182,6 +182,7 @@ def slow_storage_on_rank_1():
         yield
 
 
+@pytest.mark.slow
 def test_a_slow_loader_is_no_straggler(new_run):
     run = new_run("layout.dp=2").attempt(plant=slow_storage_on_rank_1)
     assert run.events("slow_loader")[0].startswith("In steps 2 to 9, rank 1 waited")
@@ -284,7 +285,7 @@ HEALTHY = [
 ]
 
 
-@pytest.mark.parametrize("layout", first_tier(HEALTHY, every=10))
+@pytest.mark.parametrize("layout", first_tier(HEALTHY, every=20))
 def test_a_healthy_run_raises_no_alarm(new_run, layout):
     number = HEALTHY.index(layout)
     extras = f"train.precision={'bf16' if number % 3 else 'fp32'} train.seed={number} model.dropout={number % 2 / 10}"
