@@ -37,10 +37,11 @@ def every_layout(request, virtual_stages=(1, 2, 3, 4), orders=("tp,cp,pp,dp", "t
 
 
 @pytest.mark.parametrize(
-    "job", first_tier([("llama3-8b", 4, 8, 8192), ("llama3-70b", 24, 12, 4096), ("llama3-8b", 16, 2, 131_072)], every=3)
+    ("model", "devices", "batch", "seq_len"),
+    first_tier([("llama3-8b", 4, 8, 8192), ("llama3-70b", 24, 12, 4096), ("llama3-8b", 16, 2, 131_072)], every=3),
 )
-def test_the_search_is_as_good_as_trying_everything(job):
-    request = request_for(*job)
+def test_the_search_is_as_good_as_trying_everything(model, devices, batch, seq_len):
+    request = request_for(model, devices, batch, seq_len)
     best_s = min(p.step_time_s for p in (price(request, layout) for layout in every_layout(request)) if p.fits)
     found = search(request, 5)
     assert all(priced.fits for priced in found)
