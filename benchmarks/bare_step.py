@@ -19,7 +19,7 @@ from meshwright.models.source import open_model_source
 from meshwright.ops.choice import CHOICE
 from meshwright.ops.device import synchronize
 from meshwright.spec.layout import check_layout, simplest_layout
-from meshwright.spec.partition import even_share
+from meshwright.spec.params import even_share
 from meshwright.trainer.batch import Batch, cut_micro_batches
 from meshwright.trainer.compiling import decide_compiling
 from meshwright.trainer.step import Trainer

@@ -3,7 +3,8 @@ from itertools import combinations, pairwise, product
 import pytest
 
 from meshwright.models.llama.spec import Llama, head_share
-from meshwright.spec.partition import even_share, stage_blocks, width_share, zigzag_positions
+from meshwright.spec.params import even_share
+from meshwright.spec.partition import stage_blocks, width_share, zigzag_positions
 
 
 def model_of(layers=2, heads=2, kv_heads=1, vocab=101):

@@ -13,7 +13,7 @@ from meshwright.models.pretrained import open_pretrained
 from meshwright.models.source import open_model_source
 from meshwright.spec.layout import Layout, check_layout
 from meshwright.spec.params import whole_box
-from meshwright.spec.partition import even_share
+from meshwright.spec.params import even_share
 from meshwright.trainer.batch import Batch, cut_micro_batches
 from meshwright.trainer.step import Trainer
 from tests.support.oracle import load_model, train_reference
@@ -52,6 +52,7 @@ class Case:
     mask_at: int | None = None
     model: dict = field(default_factory=dict)
     """Further settings of that section."""
+    moe: dict = field(default_factory=lambda: {"balance": "none"})
     spec: object = None
     """The opened model, which spares every rank the probe of a wrapped one."""
 
@@ -60,6 +61,7 @@ class Case:
             model={"source": self.source, "dropout": self.dropout, **self.model},
             data={"seq_len": self.steps[0][0][0].shape[1]},
             train={"precision": self.precision, "seed": self.seed, **self.train},
+            moe=self.moe,
             optimizer=OPTIMIZER | {"clip": self.clip, "schedule": "constant"},
         )
 

@@ -73,12 +73,25 @@ LOOK_ALIKES = {
         },
     ),
 }
+_EXPERTS = {"num_hidden_layers": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 11}
+MIXTURES = {
+    "mixtral": ("mixtral", {"num_hidden_layers": 3, "num_local_experts": 5, "sliding_window": 9}),
+    "qwen3-moe": ("qwen3_moe", _EXPERTS | {"num_experts": 9, "num_experts_per_tok": 3, "norm_topk_prob": True}),
+    "qwen2-moe": (
+        "qwen2_moe",
+        _EXPERTS | {"num_experts": 7, "shared_expert_intermediate_size": 19, "mlp_only_layers": [1]},
+    ),
+    "granite-moe": (
+        "granitemoe",
+        _MULTIPLIERS | {"num_hidden_layers": 3, "tie_word_embeddings": True, "attention_bias": True},
+    ),
+}
 
 
 def save_random_model(name, folder, **changes):
     import transformers
 
-    family, keys = (MODELS | LOOK_ALIKES)[name]
+    family, keys = (MODELS | LOOK_ALIKES | MIXTURES)[name]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(_SIZES | keys | changes))
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -101,7 +114,7 @@ def load_model(folder):
         else transformers.AutoModelForCausalLM
     )
     model, report = kind.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager", output_loading_info=True
     )
     for module in model.modules():
         # It is built frozen, and loading forgets that.

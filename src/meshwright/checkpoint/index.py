@@ -1,6 +1,6 @@
 """Which files hold a box of a parameter.
 
-The index lists buckets and how they are cut, not every rank's pieces, so it does not grow with dp x cp.
+The index lists buckets and how they are cut, not every rank's pieces, so it does not grow with the data groups.
 """
 
 from collections import defaultdict
@@ -16,10 +16,10 @@ from meshwright.spec.params import Box
 def describe_groups(model: ModelSpec, layout: Layout, seq_len: int) -> list[GroupRecord]:
     """For a checkpoint in which file r is rank r's."""
     groups = []
-    for ranks in layout.groups(["dp", "cp"]):
-        plans = plan_buckets(
-            model, layout, seq_len, layout.coordinate(ranks[0], "tp"), layout.coordinate(ranks[0], "pp")
-        )
+    kinds = (False, True) if model.experts else (False,)
+    for is_expert, ranks in ((kind, ranks) for kind in kinds for ranks in layout.data_groups(kind)):
+        place = layout.coordinate(ranks[0], "tp"), layout.coordinate(ranks[0], "pp"), layout.ep_index(ranks[0])
+        plans = plan_buckets(model, layout, seq_len, *place)
         buckets = [
             BucketRecord(
                 slices=[
@@ -29,9 +29,9 @@ def describe_groups(model: ModelSpec, layout: Layout, seq_len: int) -> list[Grou
                 part_size=plan.part_size,
             )
             for plan in plans
-            if plan.is_first_copy
+            if plan.is_first_copy and plan.key.is_expert == is_expert
         ]
-        by_part = sorted(range(len(ranks)), key=layout.part_index)
+        by_part = sorted(range(len(ranks)), key=layout.sharding(is_expert).part_index)
         groups.append(GroupRecord(files=[ranks[index] for index in by_part], buckets=buckets))
     return groups
 

@@ -45,7 +45,7 @@ class ShardWriter:
         self._tiles = {
             f"{name}:{kind}@{tile.rows.start},{tile.columns.start}": values[tile.within(box)]
             for kind, name, box, values in pieces
-            for tile in box.tiles(*TILE_SHAPE)
+            for tile in box.tiles(*_tile_shape(box))
         }
         self._blank = b"-" * (_DIGITS * len(self._tiles))
         headers = {key: TensorHeader(values.shape) for key, values in self._tiles.items()}
@@ -136,3 +136,8 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise DamagedCheckpoint(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def _tile_shape(box: Box) -> tuple[int, int]:
+    """A row that is longer than a whole tile, as an expert's is, is cut by itself."""
+    return (1, math.prod(TILE_SHAPE)) if len(box.columns) > math.prod(TILE_SHAPE) else TILE_SHAPE

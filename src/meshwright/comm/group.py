@@ -127,6 +127,17 @@ class Group:
                 return self._scatter_then_sum(whole, out, exchange)
             return Pending(out, [_reduce_scatter(out, whole, group=self._handle, async_op=True)], exchange, whole)
 
+    def all_to_all(
+        self, rows: Tensor, sent: list[int], received: list[int], purpose: str, home: Tensor | None = None
+    ) -> Pending:
+        """Consecutive rows go to each rank, and come from each. Rows that return to their tokens arrive in `home`."""
+        if self.size == 1:
+            return Pending(rows if home is None else home.copy_(rows))
+        out = rows.new_empty(sum(received), *rows.shape[1:]) if home is None else home
+        with self._entering("all_to_all", purpose, *((rows, out) if home is None else (out, rows))) as exchange:
+            work = dist.all_to_all_single(out, rows, received, sent, group=self._handle, async_op=True)
+            return Pending(out, [work], exchange, rows)
+
     def send(self, tensor: Tensor, peer: int, purpose: str) -> Pending:
         with self._entering("send", purpose, tensor, peer=peer) as exchange:
             return Pending(tensor, [dist.isend(tensor, self.ranks[peer], self._handle)], exchange)

@@ -52,7 +52,7 @@ class Stopwatch:
         return read
 
 
-Operation = Literal["all_reduce", "reduce_scatter", "all_gather", "reduce", "send", "receive"]
+Operation = Literal["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "reduce", "send", "receive"]
 
 
 class Traffic(NamedTuple):
@@ -65,7 +65,11 @@ class Traffic(NamedTuple):
 
 
 class Ledger:
-    """Calls and bytes by kind. A collective counts the bytes of its whole tensor; a transfer counts at its sender."""
+    """Calls and bytes by kind.
+
+    A collective counts the bytes of its whole tensor, and a transfer counts at its sender. An all-to-all counts, in
+    both directions, at the rank whose tokens travel, so that the routing does not change the figure.
+    """
 
     def __init__(self) -> None:
         self.calls: Counter[Traffic] = Counter()

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,6 +26,17 @@ def another_connection(store: dist.Store) -> dist.Store:
     return store.clone()  # type: ignore[attr-defined, no-any-return]
 
 
+class DataGroups(NamedTuple):
+    """The groups over which ZeRO cuts and sums a bucket."""
+
+    data: Group
+    """The ranks with the same weights and different tokens."""
+    zero: Group
+    """The ranks of `data` that share one state, cut by ZeRO."""
+    replica: Group
+    """The ranks of `data` that hold the same cut of it."""
+
+
 @dataclass(frozen=True)
 class Mesh:
     layout: Layout
@@ -35,11 +47,16 @@ class Mesh:
     cp: Group
     pp: Group
     data: Group
-    """dp x cp: the ranks with the same weights and different tokens."""
     zero: Group
-    """The ranks of `data` that share one state, cut by ZeRO."""
     replica: Group
-    """The ranks of `data` that hold the same cut of it."""
+    """These three are the `DataGroups` of dp x cp."""
+    ep: Group
+    expert_data: Group
+    expert_zero: Group
+    expert_replica: Group
+    """And these are those of this rank's experts."""
+    sequence: Group
+    """tp x cp: the ranks that route the tokens of the same sequences."""
     kv: Group
     """The tensor ranks that hold copies of the same KV head."""
     tied: Group
@@ -56,6 +73,11 @@ class Mesh:
     def barrier(self) -> None:
         """The host waits too."""
         self.world.all_reduce(torch.zeros(1, device=self.device), "barrier").wait().item()
+
+    def data_groups(self, is_expert: bool) -> DataGroups:
+        if is_expert:
+            return DataGroups(self.expert_data, self.expert_zero, self.expert_replica)
+        return DataGroups(self.data, self.zero, self.replica)
 
     def replica_group(self, name: str) -> Group:
         """The group that a parameter's `replicated_over` names."""
@@ -120,8 +142,9 @@ def build_mesh(layout: Layout, model: ModelSpec, device: torch.device, ledger: L
     join = partial(join_groups, ledger=ledger)
     tensor_groups, pipelines = layout.groups(["tp"]), layout.groups(["pp"])
     kv_holders = dict.fromkeys(model.kv_holders(layout.tp, index) for index in range(layout.tp))
-    data = join("data", layout.groups(["dp", "cp"]))
-    zero, replica = _split_data_group(layout, data)
+    data, zero, replica = _join_data_groups("", layout, layout.data_groups(False), ledger)
+    of_experts = layout.data_groups(True) if model.experts else []
+    expert_data, expert_zero, expert_replica = _join_data_groups("expert_", layout.sharding(True), of_experts, ledger)
     return Mesh(
         layout,
         device,
@@ -133,17 +156,25 @@ def build_mesh(layout: Layout, model: ModelSpec, device: torch.device, ledger: L
         data=data,
         zero=zero,
         replica=replica,
+        ep=join("ep", layout.expert_groups()),
+        expert_data=expert_data,
+        expert_zero=expert_zero,
+        expert_replica=expert_replica,
+        sequence=join("sequence", layout.groups(["tp", "cp"]) if model.experts else []),
         kv=join("kv", [[ranks[index] for index in holders] for ranks in tensor_groups for holders in kv_holders]),
         tied=join("tied", [sorted({ranks[0], ranks[-1]}) for ranks in pipelines if model.tied]),
     )
 
 
-def _split_data_group(layout: Layout, data: Group) -> tuple[Group, Group]:
-    """Into ZeRO's group and the replicas'. Unless sharding is hybrid, one of them is all of it."""
+def _join_data_groups(prefix: str, layout: Layout, wholes: Sequence[list[int]], ledger: Ledger) -> DataGroups:
+    """Unless sharding is hybrid, ZeRO's group or the replicas' is all of the data group."""
+    data = join_groups(f"{prefix}data", wholes, ledger)
     if not layout.is_hybrid:
-        alone = join_groups("alone", [], data.ledger)
-        return (data, alone) if layout.zero_shards > 1 else (alone, data)
-    size, wholes = layout.zero_shards, layout.groups(["dp", "cp"])
+        alone = join_groups("alone", [], ledger)
+        return DataGroups(data, data, alone) if layout.zero_shards > 1 else DataGroups(data, alone, data)
+    size = layout.zero_shards
     neighbours = [ranks[first : first + size] for ranks in wholes for first in range(0, len(ranks), size)]
     alike = [ranks[shard::size] for ranks in wholes for shard in range(size)]
-    return join_groups("zero", neighbours, data.ledger), join_groups("replica", alike, data.ledger)
+    return DataGroups(
+        data, join_groups(f"{prefix}zero", neighbours, ledger), join_groups(f"{prefix}replica", alike, ledger)
+    )

@@ -36,6 +36,7 @@ AXES = ("tp", "cp", "pp", "dp")
 Precision = Literal["fp32", "bf16", "fp8"]
 WeightPrecision = Literal["fp32", "bf16"]
 Recompute = Literal["none", "selective", "full"]
+BalanceForm = Literal["sequence", "bias", "none"]
 PipelineSchedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
 
 
@@ -110,11 +111,17 @@ class OptimizerSettings(Section):
         return self
 
 
+class MoeSettings(Section):
+    balance: Annotated[BalanceForm, AnyCase] | None = None
+    balance_weight: Real | None = None
+
+
 class LayoutSettings(Section):
     tp: Count | None = None
     cp: Count | None = None
     pp: Count | None = None
     dp: Count | None = None
+    ep: Count | None = None
     micro_batch: Count | None = None
     zero: Annotated[Whole, Field(le=3)] | None = None
     zero_group: Count | None = None
@@ -129,7 +136,8 @@ class LayoutSettings(Section):
     @classmethod
     def _name_each_axis_once(cls, order: tuple[str, ...] | None) -> tuple[str, ...] | None:
         if order is not None and sorted(order) != sorted(AXES):
-            raise ValueError(f"it must name each axis once, nearest first, such as {','.join(AXES)}")
+            why_not = ". ep is not named: it takes the nearest ranks of a stage" * ("ep" in order)
+            raise ValueError(f"it must name each axis once, nearest first, such as {','.join(AXES)}{why_not}")
         return order
 
     @model_validator(mode="after")
@@ -197,6 +205,7 @@ class RunConfig(Section):
     data: DataSettings = DataSettings()
     train: TrainSettings = TrainSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
+    moe: MoeSettings = MoeSettings()
     layout: LayoutSettings = LayoutSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     run: RunSettings = RunSettings()

@@ -41,16 +41,17 @@ class Contents(NamedTuple):
 
 def read_whole(read: Reader, name: str, shape: tuple[int, ...]) -> Tensor:
     """On the host. The device holds one band of it at a time."""
-    whole = torch.empty(whole_box(shape).shape)
-    for band in whole_box(shape).bands(_BAND_ELEMENTS):
-        whole[band.rows.start : band.rows.stop] = read(name, band)
+    box = whole_box(shape)
+    whole = torch.empty(box.shape)
+    for band in box.bands(_BAND_ELEMENTS):
+        whole[band.within(box)] = read(name, band)
     return whole.view(shape)
 
 
 def export_order(contents: Contents) -> Iterator[tuple[str, Box]]:
     """The reads that `write_weights` makes. Ranks that serve them must follow the same order."""
     for group in contents.groups:
-        for name in group.params * (1 if group.converted else len(group.tensors)):
+        for name in group.params * (1 if group.converted or group.stacked else len(group.tensors)):
             yield from ((name, band) for band in whole_box(contents.shapes[name]).bands(_BAND_ELEMENTS))
 
 

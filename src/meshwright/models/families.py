@@ -8,17 +8,22 @@ from meshwright.errors import InputError
 from meshwright.models.config_keys import INERT_KEYS, ConfigKeys, NotHandTuned
 from meshwright.models.granite import read_granite
 from meshwright.models.llama.config import read_llama, read_mistral, read_qwen2, read_qwen3
+from meshwright.models.moe.families import read_granite_moe, read_mixtral, read_qwen2_moe, read_qwen3_moe
 from meshwright.models.phi3 import read_phi3
 from meshwright.spec.model import ModelSpec
 
 FAMILIES: dict[str, Callable[[ConfigKeys], ModelSpec]] = {
     "granite": read_granite,
+    "granitemoe": read_granite_moe,
     "llama": read_llama,
     "ministral": partial(read_mistral, architecture="MinistralForCausalLM"),
     "mistral": read_mistral,
+    "mixtral": read_mixtral,
     "phi3": read_phi3,
     "qwen2": read_qwen2,
+    "qwen2_moe": read_qwen2_moe,
     "qwen3": read_qwen3,
+    "qwen3_moe": read_qwen3_moe,
 }
 
 

@@ -40,10 +40,23 @@ class PretrainedWeights:
                 self._converted = self._convert(group)
             whole = whole_box(shapes[name])
             return self._converted[name].reshape(whole.shape)[box.within(whole)]
+        if group.stacked:
+            return self._read_stacked(group, box)
         first = sum(shapes[earlier][0] for earlier in group.params[: group.params.index(name)])
         return self.read(
             next(iter(group.tensors)), box._replace(rows=range(first + box.rows.start, first + box.rows.stop))
         )
+
+    def _read_stacked(self, group: Stored, box: Box) -> Tensor:
+        """Only the tensors of the experts in `box` are opened."""
+        names, piece = list(group.tensors), whole_box(next(iter(group.tensors.values())))
+        width, runs = whole_box(self._model.shapes[group.params[0]]).shape[1], []
+        for row in box.rows:
+            start, stop = row * width + box.columns.start, row * width + box.columns.stop
+            for number in range(start // piece.size, -(-stop // piece.size)):
+                span = max(0, start - number * piece.size), min(piece.size, stop - number * piece.size)
+                runs += [self.tensors[names[number]].read(part).flatten().float() for part in piece.cover(*span)]
+        return torch.cat(runs).view(box.shape)
 
     def read(self, tensor: str, box: Box) -> Tensor:
         """A row beyond a stored vocabulary is the mean of its rows, so a new token begins as an average one."""
@@ -149,7 +162,7 @@ def _open(folder: Path, model: ModelSpec) -> PretrainedWeights:
     weights = PretrainedWeights(tensors, arrangement, model)
     for group in arrangement.trained:
         first, *others = group.tensors
-        for other in () if group.converted else others:
+        for other in () if group.converted or group.stacked else others:
             bands = whole_box(trained[first]).bands(_BAND_ELEMENTS)
             if not all(torch.equal(weights.read(other, band), weights.read(first, band)) for band in bands):
                 remedy = (

@@ -22,12 +22,11 @@ class NormalWeights:
         if len(shape) == 1:
             return torch.full(box.shape, 0.0 if name.endswith(".bias") else 1.0)
         values = np.empty(box.shape, dtype=np.float32)
-        for shared in box.tiles(_TILE_ROWS, _TILE_COLUMNS):
-            row, column = (
-                shared.rows.start // _TILE_ROWS * _TILE_ROWS,
-                shared.columns.start // _TILE_COLUMNS * _TILE_COLUMNS,
-            )
-            tile = Box(range(row, row + _TILE_ROWS), range(column, column + _TILE_COLUMNS)).overlap(whole_box(shape))
+        # A row of stacked matrices is a whole expert.
+        height, width = (_TILE_ROWS, _TILE_COLUMNS) if len(shape) == 2 else (1, _TILE_ROWS * _TILE_COLUMNS)
+        for shared in box.tiles(height, width):
+            row, column = shared.rows.start // height * height, shared.columns.start // width * width
+            tile = Box(range(row, row + height), range(column, column + width)).overlap(whole_box(shape))
             # numpy, because torch's CPU generator keeps 32 bits of a seed, and a large model's tiles would repeat.
             generator = np.random.default_rng(xxhash.xxh3_128_intdigest(f"{self._seed}/{name}/{row}/{column}".encode()))
             values[shared.within(box)] = generator.standard_normal(tile.shape, dtype=np.float32)[shared.within(tile)]

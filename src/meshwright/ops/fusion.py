@@ -23,16 +23,25 @@ _INDUCTOR_OPTIONS: dict[str, Any] = {
     # The static launcher holds the GIL while a full queue blocks it, which stops a healthy rank's heartbeat.
     "use_static_cuda_launcher": False,
 }
+_TAKE_ANY_ROWS: set[Callable[..., Any]] = set()
 _interceptor: ContextVar[Interceptor | None] = ContextVar("interceptor", default=None)
 
 
 @functools.cache
 def compiled_form(function: Callable[P, R], on_cpu: bool) -> Callable[P, R]:
-    if on_cpu:
+    if on_cpu and function not in _TAKE_ANY_ROWS:
         return traced(function)
     config = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, _MOST_GRAPHS)
-    return torch.compile(function, fullgraph=True, dynamic=False, options=_INDUCTOR_OPTIONS)
+    compiled = torch.compile(function, fullgraph=True, dynamic=False, options=_INDUCTOR_OPTIONS)
+
+    def with_dynamic_rows(*args: Any) -> R:
+        for tensor in args:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        # Dynamo would make a graph of its own for no row and for one.
+        return (compiled if len(args[0]) > 1 else function)(*args)  # type: ignore[call-arg]
+
+    return with_dynamic_rows if function in _TAKE_ANY_ROWS else compiled  # type: ignore[return-value]
 
 
 @functools.cache
@@ -53,7 +62,7 @@ def fused(function: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate
 
     @functools.wraps(function)
     def dispatch(first: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.compiler.is_compiling() or not CHOICE.compiles_on(first.device):
+        if torch.compiler.is_compiling() or not CHOICE.compiles_on(first.device) or not first.numel():
             return function(first, *args, **kwargs)
         if not CHOICE.allows(name):
             # The fused functions inside it have not been checked on their own.
@@ -64,6 +73,12 @@ def fused(function: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate
         return chosen(first, *args, **kwargs)
 
     return dispatch
+
+
+def fused_for_any_rows(function: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate[Tensor, P], R]:
+    """For tensors whose common number of rows depends on the routing. One kernel serves for every number."""
+    _TAKE_ANY_ROWS.add(function)
+    return fused(function)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from meshwright.comm.mesh import Mesh
 from meshwright.parallel.masks import AttentionMasks, Documents
 from meshwright.parallel.tensor import TensorParallel
 from meshwright.parallel.zero import ShardedParameters
+from meshwright.spec.experts import Balance
 from meshwright.spec.model import ModelSpec
 
 T = TypeVar("T")
@@ -71,6 +72,7 @@ class Rank:
     dtype: torch.dtype
     dropout: float
     seed: int
+    balance: Balance
     read_buffers: Callable[[], Mapping[str, Tensor]] = dict
     """Those of the pretrained weights."""
     _built: dict[Hashable, Any] = field(default_factory=dict)

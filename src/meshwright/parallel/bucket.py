@@ -6,7 +6,7 @@
     working weights whole     whole     whole     part
 
 A buffer that is kept only in part is made whole for the moment that a block needs it. The parts are cut over
-the mesh's `zero` group, and each is the same on all ranks of a `replica` group. A frozen bucket's gradient is empty,
+its `zero` group, and each is the same on all ranks of a `replica` group. A frozen bucket's gradient is empty,
 and so are its moments.
 """
 
@@ -32,11 +32,12 @@ _SAMPLE_STRIDE = 251
 
 class Bucket:
     def __init__(self, plan: BucketPlan, mesh: Mesh, dtype: torch.dtype) -> None:
-        self.plan, self._zero, self._replica, self._device = plan, mesh.zero, mesh.replica, mesh.device
+        self.plan, self._device = plan, mesh.device
+        data, self._zero, self.replica = mesh.data_groups(plan.key.is_expert)
         self._replica_group = mesh.replica_group(plan.replicated_over) if plan.replicated_over else None
-        self.part = plan.part(mesh.layout.part_index(mesh.data.index))
-        """The slice that only this rank of dp x cp saves and counts in the gradient norm."""
-        self.span = plan.part(mesh.zero.index * mesh.replica.size, mesh.replica.size)
+        self.part = plan.part(mesh.layout.sharding(plan.key.is_expert).part_index(data.index))
+        """The slice that only this rank of its data group saves and counts in the gradient norm."""
+        self.span = plan.part(self._zero.index * self.replica.size, self.replica.size)
         """Where `master` and `owned_grad` lie in the whole bucket."""
         owned_size = self.span.stop - self.span.start
 
@@ -61,11 +62,11 @@ class Bucket:
 
     @property
     def has_replicas(self) -> bool:
-        return self._replica.size > 1
+        return self.replica.size > 1
 
     def own_part(self, owned: Tensor) -> Tensor:
         """Of a buffer shaped like `master`, this rank's `part`."""
-        return owned[self.plan.part(self._replica.index)]
+        return owned[self.plan.part(self.replica.index)]
 
     def unique_pieces(self, owned: Tensor) -> Iterator[tuple[Param, Box, Tensor]]:
         """The boxes in a buffer shaped like `master` that only this rank saves. All ranks' cover the model once."""
@@ -143,9 +144,9 @@ class Bucket:
         """Once a step, after the last reduction. If a replica group's sum follows, each rank takes only its part."""
         if self._replica_sum is None:
             self._replica_sum = (
-                self._replica.reduce_scatter(self.owned_grad, "gradients", self.own_part(self.owned_grad))
+                self.replica.reduce_scatter(self.owned_grad, "gradients", self.own_part(self.owned_grad))
                 if self._replica_group
-                else self._replica.all_reduce(self.owned_grad, "gradients")
+                else self.replica.all_reduce(self.owned_grad, "gradients")
             )
         return self._replica_sum
 
@@ -153,7 +154,7 @@ class Bucket:
         """After the sums over dp x cp. Each element is summed by one group, so its replicas agree bit for bit."""
         if self._replica_group:
             part = self._replica_group.all_reduce(self.own_part(self.owned_grad), "copies").wait()
-            self._replica.all_gather(part, "gradients", self.owned_grad).wait()
+            self.replica.all_gather(part, "gradients", self.owned_grad).wait()
 
     def unique_grad_squares(self) -> Tensor:
         return sum_of_squares(self.own_part(self.owned_grad)) * self.plan.is_first_copy

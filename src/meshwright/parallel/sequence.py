@@ -12,7 +12,7 @@ from torch import Tensor
 
 from meshwright.comm.group import Group, Pending
 from meshwright.ops.gemm import Operand
-from meshwright.spec.partition import sequence_share
+from meshwright.spec.partition import sequence_share, sequence_tokens
 
 Rows = TypeVar("Rows", Tensor, Operand)
 
@@ -57,11 +57,15 @@ class SequenceParallel:
     def stream_rows(self, tokens: int) -> int:
         return sequence_share(tokens, self._parts, self._chunks)
 
+    def own_tokens(self, tokens: int) -> int:
+        """How many of this rank's rows are no padding. They come first."""
+        return sequence_tokens(tokens, self._parts, self._chunks, self.group.index) if self.is_split else tokens
+
     def own_rows(self, per_token: Tensor) -> Tensor:
         """This rank's rows, from a tensor that has all of them."""
         if self._parts == 1:
             return per_token
-        padded = _pad(per_token, self._parts * self.stream_rows(len(per_token)))
+        padded = pad_rows(per_token, self._parts * self.stream_rows(len(per_token)))
         return padded.view(self._chunks, self._parts, -1, *padded.shape[1:])[:, self.group.index].flatten(0, 1)
 
     def gather(self, stream: Tensor, purpose: str) -> Arrival:
@@ -94,7 +98,7 @@ class SequenceParallel:
             if self._parts == 1:
                 sums.append(self.group.all_reduce(gemm(chunk, out), purpose))
             else:
-                term = _pad(gemm(chunk, None), size) if len(chunk) else like.new_zeros(size, width)
+                term = pad_rows(gemm(chunk, None), size) if len(chunk) else like.new_zeros(size, width)
                 sums.append(self.group.reduce_scatter(term, purpose, out))
         return Arrival(stream, sums)
 
@@ -102,7 +106,7 @@ class SequenceParallel:
         return -(-tokens // (self._chunks * self._parts)) * self._parts
 
 
-def _pad(per_token: Tensor, rows: int) -> Tensor:
+def pad_rows(per_token: Tensor, rows: int) -> Tensor:
     """Padding rows never reach a matrix product, and their gradients are zero."""
     missing = rows - len(per_token)
     return torch.cat([per_token, per_token.new_zeros(missing, *per_token.shape[1:])]) if missing else per_token

@@ -42,6 +42,26 @@ class AttentionCost(NamedTuple):
         return (2 * window - window**2 // max(1, seq_len)) if causal else 2 * window
 
 
+class ExpertsCost(NamedTuple):
+    """A layer's router and routed experts. Each tensor rank routes its own share of the tokens."""
+
+    count: int
+    top_k: int
+    up: LinearCost
+    down: LinearCost
+    """Both are one expert's, which no axis splits."""
+    tp: int = 1
+
+    @property
+    def router_macs(self) -> int:
+        return self.count * self.up.inputs
+
+    @property
+    def macs(self) -> int:
+        """For a token that this rank routes."""
+        return self.router_macs + self.top_k * sum(each.inputs * each.outputs for each in (self.up, self.down))
+
+
 class Pointwise(NamedTuple):
     """The elements that norms, activations and the like read and write for a token."""
 
@@ -64,10 +84,15 @@ class BlockCost(NamedTuple):
     """Multiply-adds for a token in the forward pass, beside those of `linears` and `attention`."""
     autograd: bool = False
     """Whether autograd makes the backward pass. It then recomputes the whole block, and hides no tensor traffic."""
+    experts: ExpertsCost | None = None
+
+    @property
+    def dense_macs(self) -> int:
+        return self.other_macs + sum(linear.inputs * linear.outputs for linear in self.linears)
 
     @property
     def matmul_macs(self) -> int:
-        return self.other_macs + sum(linear.inputs * linear.outputs for linear in self.linears)
+        return self.dense_macs + (self.experts.macs // self.experts.tp if self.experts else 0)
 
     def macs(self, seq_len: int, causal: bool = True) -> int:
         """For a token, forward."""
@@ -93,7 +118,7 @@ class BlockSpec(Protocol):
     """It is hashable, and equal blocks compare equal, so that each kind is priced once."""
 
     def params(self, tp: int, tp_index: int) -> list[Param]:
-        """Named from the block's prefix on. Matrices that are multiplied as one are neighbours."""
+        """Named from the block's prefix on. Matrices that are multiplied as one are neighbours. Experts are whole."""
 
     def cost(self, seq_len: int, tp: int, tp_index: int) -> BlockCost: ...
 

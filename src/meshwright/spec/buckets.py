@@ -1,4 +1,4 @@
-"""How one rank's parameters are packed into flat buckets, and how ZeRO cuts those over dp x cp."""
+"""How one rank's parameters are packed into flat buckets, and how ZeRO cuts those over their data group."""
 
 import math
 from collections import defaultdict
@@ -25,17 +25,22 @@ class BucketKey(NamedTuple):
     """A block, the name of a table that has a bucket to itself, or `VECTORS` for those of the whole rank."""
     replicated_over: ReplicaGroup | None
     rule: Rule
+    is_expert: bool = False
 
     @classmethod
     def of(cls, param: Param, block: int, model: ModelSpec) -> "BucketKey":
         if param.is_vector:
             return cls(VECTORS, param.replicated_over, "frozen" if param.rule == "frozen" else "adam")
         is_table = param.name in model.tied or param.row_alignment > 1
-        return cls(param.name if is_table else block, param.replicated_over, param.rule)
+        return cls(param.name if is_table else block, param.replicated_over, param.rule, param.is_expert)
 
     def zero(self, layout: Layout) -> int:
         """Vectors are too small to be worth a collective in every layer, so they stay whole between steps."""
-        return min(layout.zero_in_effect, 1 if self.owner == VECTORS else 3)
+        return min(layout.sharding(self.is_expert).zero_in_effect, 1 if self.owner == VECTORS else 3)
+
+    def parts(self, layout: Layout) -> int:
+        sharding = layout.sharding(self.is_expert)
+        return sharding.dp * sharding.cp
 
 
 def padded_size(elements: int, parts: int) -> int:
@@ -55,7 +60,7 @@ class BucketPlan:
     blocks: frozenset[int]
     """The blocks that use it."""
     parts: int
-    """One for each rank of dp x cp."""
+    """One for each rank of its data group: dp x cp, or an expert's replicas."""
     zero: int
     is_first_copy: bool
     """Whether this is the copy that counts in the norm and goes into a checkpoint."""
@@ -96,22 +101,24 @@ class BucketPlan:
                 start += box.size
 
 
-def plan_buckets(model: ModelSpec, layout: Layout, seq_len: int, tp_index: int, pp_index: int) -> list[BucketPlan]:
-    """A bucket for each block's matrices, and one for all of the rank's vectors, in order of first use."""
+def plan_buckets(
+    model: ModelSpec, layout: Layout, seq_len: int, tp_index: int, pp_index: int, ep_index: int = 0
+) -> list[BucketPlan]:
+    """A bucket for each block's matrices, one for its experts, and one for all vectors, in order of first use."""
     members: dict[BucketKey, dict[str, Param]] = defaultdict(dict)
     blocks: dict[BucketKey, set[int]] = defaultdict(set)
     for stage in stage_blocks(model, seq_len, layout.stages)[pp_index :: layout.pp]:
         for block in stage:
             for param in model.params(block, layout.tp, tp_index, layout.pp):
                 key = BucketKey.of(param, block, model)
-                members[key][param.name] = param
+                members[key][param.name] = param.on_expert_rank(layout.ep, ep_index)
                 blocks[key].add(block)
 
-    parts, kv_index = layout.dp * layout.cp, model.kv_holders(layout.tp, tp_index).index(tp_index)
+    kv_index = model.kv_holders(layout.tp, tp_index).index(tp_index)
     is_first = {None: True, "tp": tp_index == 0, "tied": pp_index == 0, "kv": kv_index == 0}
     return [
         BucketPlan(
-            key, (*own.values(),), frozenset(blocks[key]), parts, key.zero(layout), is_first[key.replicated_over]
+            key, (*own.values(),), frozenset(blocks[key]), key.parts(layout), key.zero(layout), is_first[key.replicated_over]
         )
         for key, own in members.items()
     ]

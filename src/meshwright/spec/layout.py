@@ -8,6 +8,8 @@ from meshwright.config.settings import AXES, LayoutSettings, PipelineSchedule, R
 from meshwright.errors import InputError
 from meshwright.spec.model import ModelSpec
 
+_STAGE_AXES = ("tp", "cp", "dp")
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -25,10 +27,16 @@ class Layout:
     zero_group: int | None = None
     """How many neighbouring ranks of dp x cp share one sharded state. None means all."""
     tp_chunks: int = 1
+    ep: int = 1
+    """It regroups the ranks of a stage: every `ep` neighbours hold all experts once."""
 
     @property
     def devices(self) -> int:
         return self.tp * self.cp * self.pp * self.dp
+
+    @property
+    def stage_ranks(self) -> int:
+        return self.tp * self.cp * self.dp
 
     @property
     def stages(self) -> int:
@@ -57,6 +65,15 @@ class Layout:
     def is_hybrid(self) -> bool:
         return self.zero_shards > 1 and self.replicas > 1
 
+    def sharding(self, is_expert: bool) -> "Layout":
+        """The layout as ZeRO sees a parameter. For an expert, its replicas take the place of dp x cp."""
+        if not is_expert:
+            return self
+        # A state stays within the ranks that `zero_group` spans with their tensor groups.
+        span = (self.zero_group or self.dp * self.cp) * self.tp
+        shards = span // math.gcd(span, self.ep)
+        return Layout(self.ep, 1, self.pp, self.stage_ranks // self.ep, zero=self.zero, zero_group=shards)
+
     def part_index(self, data_index: int) -> int:
         """A bucket has a part for each rank of dp x cp. The replicas of a shard divide it among themselves."""
         replica, shard = divmod(data_index, self.zero_shards)
@@ -78,6 +95,20 @@ class Layout:
         firsts = self._offsets(axis for axis in self.order if axis not in axes)
         return [[first + offset for offset in offsets] for first in firsts]
 
+    def ep_index(self, rank: int) -> int:
+        below = self.stride("pp")
+        return (rank // (below * self.pp) * below + rank % below) % self.ep
+
+    def expert_groups(self) -> list[list[int]]:
+        stages = self.groups(_STAGE_AXES)
+        return [ranks[first : first + self.ep] for ranks in stages for first in range(0, len(ranks), self.ep)]
+
+    def data_groups(self, is_expert: bool) -> list[list[int]]:
+        """The ranks that hold the same slices and see different tokens."""
+        if not is_expert:
+            return self.groups(["dp", "cp"])
+        return [ranks[index :: self.ep] for ranks in self.groups(_STAGE_AXES) for index in range(self.ep)]
+
     def _offsets(self, axes: Iterable[str]) -> list[int]:
         offsets = [0]
         for axis in axes:
@@ -91,6 +122,7 @@ class Layout:
 
     def __str__(self) -> str:
         parts = [f"{axis}={self.degree(axis)}" for axis in AXES]
+        parts += [f"ep={self.ep}"] * (self.ep > 1)
         parts += [f"micro_batch={self.micro_batch}", f"zero={self.zero}", f"recompute={self.recompute}"]
         if self.is_hybrid:
             parts.append(f"zero_group={self.zero_group}")
@@ -111,12 +143,19 @@ def divisors(number: int) -> list[int]:
 
 
 def devices_named(settings: LayoutSettings) -> int:
-    """The product of the degrees that are set."""
+    """The fewest devices with the degrees that are set."""
+    named = _product(settings)
+    if settings.dp:
+        return named
+    return math.lcm(named, (settings.ep or 1) * (settings.pp or 1))
+
+
+def _product(settings: LayoutSettings) -> int:
     return math.prod(getattr(settings, axis) or 1 for axis in AXES)
 
 
 def check_device_count(settings: LayoutSettings, devices: int) -> None:
-    named, all_set = devices_named(settings), all(getattr(settings, axis) for axis in AXES)
+    named, all_set = _product(settings), all(getattr(settings, axis) for axis in AXES)
     if devices % named or (all_set and devices != named):
         degrees = " x ".join(f"{axis}={getattr(settings, axis)}" for axis in AXES if getattr(settings, axis))
         raise InputError(
@@ -138,6 +177,8 @@ def check_layout(layout: Layout, model: ModelSpec, seq_len: int, global_batch: i
     """Refuse a layout that cannot run this model and batch."""
     if refusal := model.refusal(layout):
         raise InputError(refusal)
+    if layout.ep > 1:
+        _check_expert_axis(layout, model)
     if layout.pp > model.layers:
         raise InputError(
             f"layout.pp={layout.pp} exceeds the model's {model.layers} layers. Use pp={model.layers} or less."
@@ -185,6 +226,20 @@ def check_layout(layout: Layout, model: ModelSpec, seq_len: int, global_batch: i
             f"layout.dp={layout.dp} with layout.micro_batch={layout.micro_batch} needs train.global_batch to be a "
             f"multiple of {per_round}, and {global_batch} is not. "
             f"Use {other}, or global_batch={math.ceil(global_batch / per_round) * per_round}."
+        )
+
+
+def _check_expert_axis(layout: Layout, model: ModelSpec) -> None:
+    if not model.experts:
+        raise InputError(f"layout.ep={layout.ep} splits experts, and {model.lacks_experts}. Leave it out.")
+    count, ranks = model.experts.count, layout.stage_ranks
+    if layout.ep > count:
+        raise InputError(f"layout.ep={layout.ep} exceeds the model's {count} experts. Use ep={count} or less.")
+    if ranks % layout.ep:
+        sizes = _nearest("ep", [ep for ep in divisors(ranks) if ep <= count], layout.ep)
+        raise InputError(
+            f"layout.ep={layout.ep} adds no ranks, and must divide those of a pipeline stage: tp x cp x dp is {ranks}. "
+            f"Use {sizes}, or {math.lcm(ranks, layout.ep) * layout.pp} ranks."
         )
 
 

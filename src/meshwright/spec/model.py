@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self
 
 from meshwright.config.settings import RunConfig
 from meshwright.spec.block import BlockSpec
+from meshwright.spec.experts import Experts
 from meshwright.spec.params import Arrangement, Param, Shapes, Stored
 
 if TYPE_CHECKING:
@@ -35,6 +36,16 @@ class ModelSpec(ABC):
     def fp32_stream(self) -> bool:
         """Whether what passes between blocks is fp32 in every precision."""
         return False
+
+    @property
+    def experts(self) -> Experts | None:
+        """Those that the engine dispatches."""
+        return None
+
+    @property
+    def lacks_experts(self) -> str:
+        """Why `experts` is None, as the end of a sentence."""
+        return "this model has none"
 
     @property
     @abstractmethod

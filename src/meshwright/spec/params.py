@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 ReplicaGroup = Literal["tp", "kv", "tied"]
@@ -52,10 +52,11 @@ class Box(NamedTuple):
         return (Box(rows, columns) for rows in _cells(self.rows, height) for columns in _cells(self.columns, width))
 
     def bands(self, most_elements: int) -> Iterator["Box"]:
-        """This box as bands of whole rows, each of a bounded size."""
+        """This box in pieces of a bounded size, in order. They are whole rows, unless one row is too large."""
         height = max(1, most_elements // len(self.columns))
         for row in range(0, len(self.rows), height):
-            yield Box(self.rows[row : row + height], self.columns)
+            for column in range(0, len(self.columns), most_elements):
+                yield Box(self.rows[row : row + height], self.columns[column : column + most_elements])
 
 
 def _cells(span: range, size: int) -> list[range]:
@@ -63,6 +64,13 @@ def _cells(span: range, size: int) -> list[range]:
         range(max(at, span.start), min(at + size, span.stop))
         for at in range(span.start // size * size, span.stop, size)
     ]
+
+
+def even_share(size: int, parts: int, index: int) -> range:
+    """Share `index` of `size` items. The first shares are the larger ones, by one item."""
+    base, extra = divmod(size, parts)
+    start = index * base + min(index, extra)
+    return range(start, start + base + (index < extra))
 
 
 def whole_box(shape: tuple[int, ...]) -> Box:
@@ -82,6 +90,17 @@ class Param:
     row_alignment: int = 1
     """Its bucket holds rows of zeros after it, up to a multiple of this."""
     rule: Rule = "adamw"
+    is_expert: bool = False
+    """Whether it has a row for each expert. Then ep cuts it, and the ranks with the same experts share its state."""
+
+    @classmethod
+    def of_experts(cls, name: str, shape: tuple[int, ...]) -> "Param":
+        return cls(name, shape, whole_box(shape), is_expert=True)
+
+    def on_expert_rank(self, ep: int, ep_index: int) -> "Param":
+        if not self.is_expert:
+            return self
+        return replace(self, box=self.box._replace(rows=even_share(self.shape[0], ep, ep_index)))
 
     @classmethod
     def replicated(cls, name: str, shape: tuple[int, ...], tp: int) -> "Param":
@@ -106,6 +125,8 @@ class Stored(NamedTuple):
     tensors: Shapes
     converted: bool = False
     """Whether transformers rearranges them. Otherwise each tensor is the parameters' rows, one after the other."""
+    stacked: bool = False
+    """Whether the tensors are instead equal pieces of the one parameter, end to end, as experts are often kept."""
 
 
 class Arrangement(NamedTuple):

@@ -6,16 +6,10 @@ from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 
 from meshwright.spec.model import ModelSpec
+from meshwright.spec.params import even_share
 
 LOSS_CHUNK_TOKENS = {"cuda": 8192, "cpu": 512}
 """How many tokens' logits exist at once. Unfused, the CPU holds several fp32 copies of them."""
-
-
-def even_share(size: int, parts: int, index: int) -> range:
-    """Share `index` of `size` items. The first shares are the larger ones, by one item."""
-    base, extra = divmod(size, parts)
-    start = index * base + min(index, extra)
-    return range(start, start + base + (index < extra))
 
 
 def width_share(size: int, parts: int, index: int) -> range:
@@ -28,6 +22,12 @@ def width_share(size: int, parts: int, index: int) -> range:
 def sequence_share(tokens: int, parts: int, chunks: int) -> int:
     """A rank's rows under sequence parallelism, where each chunk is padded so that it splits evenly."""
     return tokens if parts == 1 else -(-tokens // (parts * chunks)) * chunks
+
+
+def sequence_tokens(tokens: int, parts: int, chunks: int, index: int) -> int:
+    """How many of those rows are tokens on that rank. Any padding comes after them."""
+    rows = -(-tokens // (parts * chunks))
+    return sum(min(rows, max(0, tokens - (chunk * parts + index) * rows)) for chunk in range(chunks))
 
 
 def zigzag_positions(seq_len: int, cp: int, index: int) -> list[int]:

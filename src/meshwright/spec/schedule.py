@@ -11,7 +11,7 @@ from itertools import groupby, product
 from typing import Literal, NamedTuple
 
 from meshwright.config.settings import PipelineSchedule
-from meshwright.spec.partition import even_share
+from meshwright.spec.params import even_share
 
 
 class Phase(IntEnum):

@@ -1,13 +1,18 @@
 """What is to be trained, and one rank's share of it under a layout."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, pairwise
 
-from meshwright.config.settings import Precision
+from meshwright.config.settings import BalanceForm, Precision
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.partition import block_work, even_share, sequence_share, stage_blocks
+from meshwright.spec.params import even_share
+from meshwright.spec.partition import block_work, sequence_share, sequence_tokens, stage_blocks
+
+LOAD_SPREAD = 0.5
+"""The standard deviation of an expert's load in a micro-batch, over the mean. docs/experts.md has its measurement."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,12 @@ class Traits:
     """As `train.one_pass_update`."""
     cuda_graphs: bool = False
     """As `train.cuda_graphs`: the host launches a micro-batch at once."""
+    load_spread: float = LOAD_SPREAD
+    """Of the experts. It is 0 where routing is forced to be even."""
+    overlaps_expert_traffic: bool = True
+    """Else nothing runs beside an all-to-all."""
+    expert_slices: int = 1
+    """Where experts are split by tensor too, each is so many of the model's, and a token is sent once to all."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,7 @@ class Workload:
     precision: Precision = "bf16"
     dropout: bool = False
     traits: Traits = Traits()
+    balance: BalanceForm = "none"
 
     @property
     def item_bytes(self) -> int:
@@ -111,6 +123,20 @@ def stream_rows(workload: Workload, layout: Layout) -> int:
     """The rows of a rank's residual stream."""
     parts = layout.tp if layout.sequence_parallel else 1
     return sequence_share(micro_batch_tokens(workload, layout), parts, layout.tp_chunks)
+
+
+def routed_tokens(workload: Workload, layout: Layout, tp_index: int) -> int:
+    """The tokens of a micro-batch that this tensor rank sends to their experts."""
+    chunks = layout.tp_chunks if layout.splits_sequence else 1
+    return sequence_tokens(micro_batch_tokens(workload, layout), layout.tp, chunks, tp_index)
+
+
+def busiest_load(workload: Workload, experts: int, ep: int) -> float:
+    """The tokens that the busiest rank of an expert group gets, over the mean, for independent normal loads."""
+    most = -(-experts // ep)
+    # The ranks' loads add up to a fixed sum, which narrows their spread. The other factor is near the expected maximum.
+    excess = workload.traits.load_spread * math.sqrt((1 - 1 / ep) / most) * 1.2 * math.sqrt(math.log(ep))
+    return min(ep, most * ep / experts * (1 + excess))
 
 
 def stream_bytes(workload: Workload, layout: Layout) -> int:

@@ -20,7 +20,8 @@ from meshwright.errors import InputError, MeshwrightError
 from meshwright.ops.device import to_device
 from meshwright.parallel.block import MicroBatch
 from meshwright.parallel.masks import DocumentFinder
-from meshwright.spec.partition import even_share, zigzag_positions
+from meshwright.spec.params import even_share
+from meshwright.spec.partition import zigzag_positions
 
 _LOOKS_A_STEP = 4
 

@@ -18,9 +18,11 @@ from meshwright.parallel.block import Rank
 from meshwright.parallel.graphed import GraphedPasses
 from meshwright.parallel.masks import AttentionMasks
 from meshwright.parallel.pipeline import Pipeline
+from meshwright.parallel.routing import Routing, RoutingReport
 from meshwright.parallel.tensor import TensorParallel
 from meshwright.parallel.zero import ShardedParameters
 from meshwright.spec.buckets import plan_buckets
+from meshwright.spec.experts import resolve_balance
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.params import Box, Param
 from meshwright.spec.partition import stage_blocks
@@ -33,6 +35,7 @@ class StepResult(NamedTuple):
     loss: Tensor
     grad_norm: Tensor
     lr: float
+    routing: RoutingReport | None
 
 
 class Trainer:
@@ -44,14 +47,14 @@ class Trainer:
         assert config.train.precision is not None
         self._config, self._mesh, self.dtype = config, mesh, DTYPES[config.train.precision]
         layout, seq_len, train = mesh.layout, config.data.seq_len, config.train
-        buckets = plan_buckets(model, layout, seq_len, mesh.tp.index, mesh.pp.index)
+        buckets = plan_buckets(model, layout, seq_len, mesh.tp.index, mesh.pp.index, mesh.ep.index)
         self.parameters = ShardedParameters(buckets, mesh, self.dtype)
         gemm = Fp8Gemm() if train.precision == "fp8" else PLAIN
         tensor = TensorParallel(mesh.tp, layout.sequence_parallel, layout.tp_chunks, gemm)
         masks, stages = AttentionMasks(mesh.cp, mesh.device), stage_blocks(model, seq_len, layout.stages)
-        self.rank = Rank(
-            model, mesh, self.parameters, tensor, masks, stages, seq_len, self.dtype, config.model.dropout, train.seed
-        )
+        recipe = config.model.dropout, train.seed, resolve_balance(config.moe, model.experts, model.lacks_experts)
+        self.rank = Rank(model, mesh, self.parameters, tensor, masks, stages, seq_len, self.dtype, *recipe)
+        self.routing = self.rank.shared(Routing) if model.experts else None
         if pretrained:
             self.rank.read_buffers = pretrained.buffers
         self.pipeline = Pipeline(self.rank)
@@ -63,7 +66,10 @@ class Trainer:
         """The state changes only in the update, so a checkpoint's copy may go on until then."""
 
     def step(self, batch: Batch) -> StepResult:
-        loss_sum = self._passes.run(batch.micro_batches, loss_scale=1 / batch.global_tokens)
+        loss_scale = 1 / batch.global_tokens
+        if self.routing:
+            self.routing.begin_step(loss_scale)
+        loss_sum = self._passes.run(batch.micro_batches, loss_scale)
         self.parameters.finish_reduction()
         # A norm taken before the reduction differs between ranks, and the replicas drift apart.
         grad_norm = self.parameters.grad_norm()
@@ -71,9 +77,11 @@ class Trainer:
         loss_sum = self._mesh.world.all_reduce(loss_sum * (self._mesh.tp.index == 0), "loss").wait()
         lr = learning_rate(self._config.optimizer, batch.step, self._config.train.steps)
         self.before_update()
+        skip = ~(loss_sum + grad_norm).isfinite()
+        routing = self.routing.finish_step(skip) if self.routing else None
         with self._mesh.ledger.stopwatch.timing("optimizer"):
-            self.optimizer.update(batch.step, lr, grad_norm, skip=~(loss_sum + grad_norm).isfinite())
-        return StepResult(loss_sum / batch.global_tokens, grad_norm, lr)
+            self.optimizer.update(batch.step, lr, grad_norm, skip)
+        return StepResult(loss_sum / batch.global_tokens, grad_norm, lr, routing)
 
     def state(self) -> dict[str, list[Tensor]]:
         """Everything that an update changes, as one fp32 buffer for each bucket. A frozen one's moments are empty."""

@@ -58,27 +58,40 @@ def build_head(spec: HeadSpec, rank: Rank) -> OutputHead:
     return OutputHead(StreamNorm(weight(norm.name), spec.model.norm_eps, rank.tensor), vocabulary)
 
 
+class LayerParts:
+    """What builds the branches of the layer at that index."""
+
+    def __init__(self, spec: LayerSpec, rank: Rank, index: int) -> None:
+        self._spec, self._rank, self._model = spec, rank, spec.model
+        self.prefix, self.positions = spec.model.prefix(index), rank.shared(Positions)
+        self.selective = rank.mesh.layout.recompute == "selective"
+        self.keeps_only_input = rank.mesh.layout.recompute == "full"
+        self.feeds_a_layer = index < spec.model.layers and all(index != stage[-1] for stage in rank.stages)
+
+    def weight(self, *names: str) -> Weight:
+        return self._rank.parameters.weight(*(self.prefix + name for name in names))
+
+    def norm(self, name: str) -> StreamNorm:
+        return StreamNorm(self.weight(name), self._model.norm_eps, self._rank.tensor)
+
+    def linear(self, *matrices: Matrix) -> Linear:
+        bias = self.weight(*(f"{matrix.name}.bias" for matrix in matrices)) if matrices[0].has_bias else None
+        return Linear(self.weight(*(f"{matrix.name}.weight" for matrix in matrices)), bias)
+
+    def branch(self, of: BranchSpec, mixer: Mixer) -> Branch:
+        parts = self.norm(of.norm), self.linear(*of.columns), mixer, self.linear(of.row), self._rank.tensor
+        return Branch(self.prefix + of.name, *parts, self.positions, self.selective, self._model.residual_multiplier)
+
+    def attention(self) -> Branch:
+        model, mesh, gemm = self._model, self._rank.mesh, self._rank.tensor.gemm
+        of = self._spec.attention(mesh.tp.size, mesh.tp.index)
+        heads = len(head_share(model, mesh.tp.size, mesh.tp.index).kv_heads), self._spec.window
+        norms = tuple(map(self.weight, of.mixer_norms)), model.norm_eps
+        return self.branch(of, Attention(gemm, mesh.cp, self.positions, *heads, *norms, self.selective))
+
+
 def build_layer(spec: LayerSpec, rank: Rank, index: int) -> Layer:
-    model, mesh, tensor, positions = spec.model, rank.mesh, rank.tensor, rank.shared(Positions)
-    prefix, selective = model.prefix(index), mesh.layout.recompute == "selective"
-
-    def weight(*names: str) -> Weight:
-        return rank.parameters.weight(*(prefix + name for name in names))
-
-    def linear(*matrices: Matrix) -> Linear:
-        bias = weight(*(f"{matrix.name}.bias" for matrix in matrices)) if matrices[0].has_bias else None
-        return Linear(weight(*(f"{matrix.name}.weight" for matrix in matrices)), bias)
-
-    def branch(of: BranchSpec, mixer: Mixer) -> Branch:
-        parts = StreamNorm(weight(of.norm), model.norm_eps, tensor), linear(*of.columns), mixer, linear(of.row)
-        return Branch(prefix + of.name, *parts, tensor, positions, selective, model.residual_multiplier)
-
-    attention, mlp = spec.branches(mesh.tp.size, mesh.tp.index)
-    heads = len(head_share(model, mesh.tp.size, mesh.tp.index).kv_heads), spec.window
-    norms = tuple(map(weight, attention.mixer_norms)), model.norm_eps
+    parts, (_, mlp) = LayerParts(spec, rank, index), spec.branches(rank.mesh.tp.size, rank.mesh.tp.index)
     return Layer(
-        branch(attention, Attention(tensor.gemm, mesh.cp, positions, *heads, *norms, selective)),
-        branch(mlp, Gate(tensor.gemm)),
-        keeps_only_input=mesh.layout.recompute == "full",
-        feeds_a_layer=index < model.layers and all(index != stage[-1] for stage in rank.stages),
+        parts.attention(), parts.branch(mlp, Gate(rank.tensor.gemm)), parts.keeps_only_input, parts.feeds_a_layer
     )

@@ -59,7 +59,7 @@ class Linear(NamedTuple):
     bias: Weight | None
 
 
-class _BranchSaved(NamedTuple):
+class BranchSaved(NamedTuple):
     x: Tensor
     scale: Tensor
     normed: Operand | None
@@ -79,7 +79,7 @@ class Branch:
     selective_recompute: bool
     multiplier: float
 
-    def column_parallel(self, stream: Tensor | Update, batch: MicroBatch) -> tuple[Operand, _BranchSaved]:
+    def column_parallel(self, stream: Tensor | Update, batch: MicroBatch) -> tuple[Operand, BranchSaved]:
         """As far as the mixer's output, which is all that the backward pass needs."""
         x, normed, scale = self.norm.before_gemm(stream)
         projected = self.tensor.column(normed, self.column.weight, len(batch.tokens))
@@ -87,10 +87,10 @@ class Branch:
             projected += self.column.bias.value
         mixed, saved = self.mixer.forward(projected, batch)
         if self.selective_recompute:
-            return mixed, _BranchSaved(x, scale, None, saved, None)
-        return mixed, _BranchSaved(x, scale, for_wgrad(normed), saved, for_wgrad(mixed))
+            return mixed, BranchSaved(x, scale, None, saved, None)
+        return mixed, BranchSaved(x, scale, for_wgrad(normed), saved, for_wgrad(mixed))
 
-    def row_parallel(self, mixed: Operand, saved: _BranchSaved, batch: MicroBatch) -> Update:
+    def row_parallel(self, mixed: Operand, saved: BranchSaved, batch: MicroBatch) -> Update:
         bias = self.row.bias.value if self.row.bias else None
         dropout = self.positions.dropout(batch, self.name)
         return Update(saved.x, self.tensor.row(mixed, self.row.weight), bias, dropout, self.multiplier)
@@ -99,7 +99,7 @@ class Branch:
         self,
         dy: Tensor,
         prepared: Operand,
-        saved: _BranchSaved,
+        saved: BranchSaved,
         batch: MicroBatch,
         deferred: list[DeferredWgrad] | None,
     ) -> Tensor:
@@ -127,13 +127,13 @@ class Layer:
     feeds_a_layer: bool
     """On the same stage. Its last addition is then left to that layer's first norm."""
 
-    def forward(self, x: Tensor | Update, batch: MicroBatch) -> tuple[Tensor | Update, Tensor | list[_BranchSaved]]:
+    def forward(self, x: Tensor | Update, batch: MicroBatch) -> tuple[Tensor | Update, Tensor | list[BranchSaved]]:
         mixed, saved = self._until_last_gemm(x, batch)
         update = self.mlp.row_parallel(mixed, saved[-1], batch)
         return update if self.feeds_a_layer else add_branch(*update), saved[0].x if self.keeps_only_input else saved
 
     def backward(
-        self, dy: Tensor, saved: Tensor | list[_BranchSaved], batch: MicroBatch, deferred: DeferredWgrads | None
+        self, dy: Tensor, saved: Tensor | list[BranchSaved], batch: MicroBatch, deferred: DeferredWgrads | None
     ) -> Tensor:
         if isinstance(saved, Tensor):
             saved = self._until_last_gemm(saved, batch)[1]
@@ -149,7 +149,7 @@ class Layer:
             )
         return dy
 
-    def _until_last_gemm(self, x: Tensor | Update, batch: MicroBatch) -> tuple[Operand, list[_BranchSaved]]:
+    def _until_last_gemm(self, x: Tensor | Update, batch: MicroBatch) -> tuple[Operand, list[BranchSaved]]:
         """Recomputation can leave that one out."""
         mixed, attention_saved = self.attention.column_parallel(x, batch)
         mixed, mlp_saved = self.mlp.column_parallel(self.attention.row_parallel(mixed, attention_saved, batch), batch)

@@ -12,7 +12,7 @@ class LayerTensors(StreamTensors):
         self, workload: Workload, layout: Layout, device_type: DeviceType, cost: BlockCost, qk_norm: bool
     ) -> None:
         super().__init__(workload, layout, device_type)
-        (attention,), (_, _, up, down) = cost.attention, cost.linears
+        (attention,), mlp = cost.attention, cost.linears[2:]
         self._heads, self._qk_norm, self._fp8 = attention.heads, qk_norm, workload.precision == "fp8"
         self._slides = (attention.window or workload.seq_len) < workload.seq_len
         self._operand = 1 if self._fp8 else self.item
@@ -20,7 +20,9 @@ class LayerTensors(StreamTensors):
         self._stream_operand = self.stream if layout.splits_sequence else self.stream_count * self._operand
         self._q_count = self.tokens * attention.heads * attention.head_dim
         self._kv_count = 2 * self.tokens * attention.kv_heads * attention.head_dim
-        self._up_count, self._mlp_count = self.tokens * up.outputs, self.tokens * down.inputs
+        self._up_count, self._mlp_count = (
+            (self.tokens * mlp[0].outputs, self.tokens * mlp[1].inputs) if mlp else (0, 0)
+        )
 
     def memory(self) -> BlockMemory:
         saved = self.attention_saved() + self.mlp_saved()

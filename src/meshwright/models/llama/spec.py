@@ -24,7 +24,8 @@ from meshwright.spec.block import AttentionCost, BlockCost, BlockMemory, BlockSp
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.params import Box, Param, ReplicaGroup
-from meshwright.spec.partition import even_share, width_share
+from meshwright.spec.params import even_share
+from meshwright.spec.partition import width_share
 from meshwright.spec.workload import Workload
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
 OUTPUT = "lm_head.weight"
+MLP_NORM = "post_attention_layernorm.weight"
 HEAD_NORMS = ("self_attn.q_norm.weight", "self_attn.k_norm.weight")
 
 
@@ -73,8 +75,10 @@ class Llama(ModelSpec):
 
     @cached_property
     def blocks(self) -> tuple[BlockSpec, ...]:
-        windows = (None if layer in self.full_attention_layers else self.sliding_window for layer in range(self.layers))
-        return (EmbeddingSpec(self), *(LayerSpec(self, window) for window in windows), HeadSpec(self))
+        return (EmbeddingSpec(self), *map(self.layer, range(self.layers)), HeadSpec(self))
+
+    def layer(self, number: int) -> "LayerSpec":
+        return LayerSpec(self, None if number in self.full_attention_layers else self.sliding_window)
 
     @cached_property
     def _hash(self) -> int:
@@ -165,28 +169,29 @@ class LayerSpec:
     model: Llama
     window: int | None
 
-    def branches(self, tp: int, tp_index: int) -> tuple[BranchSpec, BranchSpec]:
+    def branches(self, tp: int, tp_index: int) -> tuple[BranchSpec, ...]:
         """The one statement of a layer's matrices. Its parameters, cost, memory and code all follow it."""
+        return self.attention(tp, tp_index), self.mlp("mlp", self.model.mlp_width, tp, tp_index)
+
+    def attention(self, tp: int, tp_index: int) -> BranchSpec:
         model, (heads, kv_heads, kv_holders) = self.model, head_share(self.model, tp, tp_index)
 
         def of_heads(name: str, count: int, own: range, has_bias: bool, group: ReplicaGroup | None = None) -> Matrix:
             share = range(own.start * model.head_dim, own.stop * model.head_dim)
             return Matrix(f"self_attn.{name}", count * model.head_dim, share, has_bias, group)
 
-        def of_mlp(name: str) -> Matrix:
-            return Matrix(f"mlp.{name}", model.mlp_width, width_share(model.mlp_width, tp, tp_index), model.mlp_bias)
-
         kv = model.kv_heads, kv_heads, model.qkv_bias
         kv_group: ReplicaGroup | None = "kv" if len(kv_holders) > 1 else None
         q = of_heads("q_proj", model.heads, heads, model.qkv_bias)
         qkv = q, of_heads("k_proj", *kv, kv_group), of_heads("v_proj", *kv, kv_group)
         out = of_heads("o_proj", model.heads, heads, model.out_bias)
-        return (
-            BranchSpec("self_attn", "input_layernorm.weight", qkv, out, HEAD_NORMS * model.qk_norm),
-            BranchSpec(
-                "mlp", "post_attention_layernorm.weight", (*map(of_mlp, model.mlp_inputs),), of_mlp("down_proj")
-            ),
-        )
+        return BranchSpec("self_attn", "input_layernorm.weight", qkv, out, HEAD_NORMS * model.qk_norm)
+
+    def mlp(self, module: str, width: int, tp: int, tp_index: int) -> BranchSpec:
+        def matrix(name: str) -> Matrix:
+            return Matrix(f"{module}.{name}", width, width_share(width, tp, tp_index), self.model.mlp_bias)
+
+        return BranchSpec("mlp", MLP_NORM, (*map(matrix, self.model.mlp_inputs),), matrix("down_proj"))
 
     def params(self, tp: int, tp_index: int) -> list[Param]:
         return [param for branch in self.branches(tp, tp_index) for param in self._params_of(branch, tp)]
@@ -206,18 +211,19 @@ class LayerSpec:
 
     @lru_cache(maxsize=4096)  # noqa: B019
     def cost(self, seq_len: int, tp: int, tp_index: int) -> BlockCost:
-        model, (attention, mlp) = self.model, self.branches(tp, tp_index)
+        model, (attention, *mlps) = self.model, self.branches(tp, tp_index)
         hidden, linears = model.hidden, []
-        for branch in (attention, mlp):
+        for branch in (attention, *mlps):
             linears += [LinearCost(hidden, branch.channels, "column"), LinearCost(len(branch.row.share), hidden, "row")]
         heads, kv_heads, _ = head_share(model, tp, tp_index)
         # Beside the two norms with their residual sums, there are the rotation and the activation.
-        rotation, activation = 2 * attention.channels, mlp.channels + len(mlp.row.share)
+        rotation, projected = 2 * attention.channels, sum(mlp.channels for mlp in mlps)
+        activation = projected + sum(len(mlp.row.share) for mlp in mlps)
         return BlockCost(
             tuple(linears),
             (AttentionCost(len(heads), len(kv_heads), model.head_dim, self.window),),
             forward=Pointwise(9 * hidden, rotation + activation, 5),
-            backward=Pointwise(12 * hidden, rotation + activation + mlp.channels, 8),
+            backward=Pointwise(12 * hidden, rotation + activation + projected, 8),
             selective=Pointwise(4 * hidden, activation, 3),
         )
 

@@ -19,7 +19,7 @@ from meshwright.models.wrapped.anatomy import LayerKind, Member, Split, Trace
 from meshwright.spec.block import BlockCost, BlockMemory, LinearCost, Pointwise
 from meshwright.spec.layout import Layout
 from meshwright.spec.params import Param, whole_box
-from meshwright.spec.partition import even_share
+from meshwright.spec.params import even_share
 from meshwright.spec.workload import Workload, micro_batch_tokens
 
 if TYPE_CHECKING:

@@ -1,0 +1,65 @@
+"""Grouped GEMMs: consecutive rows, each run of them multiplied by its own expert's matrix."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshwright.ops.choice import CHOICE
+from meshwright.ops.device import to_device
+from meshwright.ops.gemm import PLAIN
+
+GROUPED_KERNEL, GEMM_LOOP = "torch._grouped_mm", "a GEMM for each expert"
+_HAS_THE_KERNEL = (9, 10)
+"""The major compute capabilities. Elsewhere torch itself loops, and makes the host wait to do so."""
+_ALIGNMENT = 8
+
+
+class Groups(NamedTuple):
+    """How many rows each expert has. They add up to all rows, so a kernel leaves none unwritten."""
+
+    sizes: list[int]
+    ends: Tensor
+
+    @classmethod
+    def of(cls, sizes: list[int], device: torch.device) -> "Groups":
+        return cls(sizes, to_device(torch.tensor(list(accumulate(sizes)), dtype=torch.int32), device))
+
+    def filled(self) -> Iterator[tuple[int, slice]]:
+        """Each expert that has rows, and those."""
+        stops = enumerate(zip(self.sizes, accumulate(self.sizes), strict=True))
+        return ((expert, slice(stop - size, stop)) for expert, (size, stop) in stops if size)
+
+
+def kernel_for(x: Tensor, other_width: int) -> str:
+    if not (x.is_cuda and x.dtype == torch.bfloat16 and len(x) and CHOICE.allows(GROUPED_KERNEL)):
+        return GEMM_LOOP
+    is_aligned = x.shape[1] % _ALIGNMENT == other_width % _ALIGNMENT == 0
+    is_built = torch.cuda.get_device_capability(x.device)[0] in _HAS_THE_KERNEL and not torch.version.hip
+    return GROUPED_KERNEL if is_aligned and is_built else GEMM_LOOP
+
+
+def grouped_mm(x: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
+    """[rows, inputs] by [experts, inputs, outputs]."""
+    if kernel_for(x, matrices.shape[2]) == GROUPED_KERNEL:
+        return torch._grouped_mm(x, matrices, groups.ends)
+    out = x.new_empty(len(x), matrices.shape[2])
+    for expert, rows in groups.filled():
+        PLAIN.dgrad(x[rows], matrices[expert], out[rows])
+    return out
+
+
+def grouped_wgrad(grad: Tensor, left: Tensor, right: Tensor, groups: Groups) -> None:
+    """grad[expert] += left[rows].T @ right[rows], where `grad` is fp32."""
+    if kernel_for(left, right.shape[1]) == GEMM_LOOP:
+        for expert, rows in groups.filled():
+            PLAIN.wgrad(grad[expert], left[rows], right[rows])
+        return
+    products = torch._grouped_mm(left.t(), right, groups.ends)
+    for expert, size in enumerate(groups.sizes):
+        if not size:
+            # The kernel may leave it unwritten (pytorch/pytorch#172439).
+            products[expert].zero_()
+    grad += products
