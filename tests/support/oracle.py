@@ -114,7 +114,11 @@ def load_model(folder):
         else transformers.AutoModelForCausalLM
     )
     model, report = kind.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager", output_loading_info=True
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
     for module in model.modules():
         # It is built frozen, and loading forgets that.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import xxhash
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, field_validator, model_validator
 
 from meshwright.data.sample.state import DataState, Natural
 from meshwright.errors import InputError
@@ -59,6 +59,8 @@ class RunState(_Record):
     """A fingerprint of the pretrained weights that the run began with."""
     loss: float | None = None
     """Of that step. The run's metrics have it too, which tells the run's own checkpoint from another's."""
+    routing_bias: dict[str, list[FiniteFloat]] | None = None
+    """Of each sparse layer in turn, by its name in an export."""
 
     @field_validator("settings")
     @classmethod
@@ -104,6 +106,7 @@ class StoredRecord(_Record):
     params: Annotated[tuple[str, ...], Field(min_length=1)]
     tensors: Annotated[dict[str, tuple[_Positive, ...]], Field(min_length=1)]
     converted: bool
+    stacked: bool = False
 
 
 class ModuleRecord(_Record):

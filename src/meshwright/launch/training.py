@@ -45,6 +45,7 @@ def agreed_job(config: RunConfig, ranks: Ranks, saved: Saved | None = None) -> J
         "data": {"seq_len", "skip_steps"},
         "train": True,
         "optimizer": True,
+        "moe": True,
         "layout": True,
     }
     ranks.agree_on("the settings", job.config.model_dump_json(include=shared | {"checkpoint": True}))  # type: ignore[arg-type]
@@ -203,7 +204,7 @@ def verify_on(ranks: Ranks, config: RunConfig) -> tuple[Job, Scope, Verdict | No
     scope = choose_scope(job.request, job.layout)
     ranks.agree_on("the part of the job that fits one device", repr(scope))
     if ranks.is_leader and ranks.count == 1:
-        tell("warning: one rank splits nothing. Set layout.tp, .cp, .pp or .dp, or give --nproc.")
+        tell("warning: one rank splits nothing. Set layout.tp, .cp, .pp, .dp or .ep, or give --nproc.")
     text = ranks.run(partial(_verify, job, scope))
     return job, scope, Verdict.from_json(text) if ranks.is_leader else None
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from meshwright.errors import RunError
 from meshwright.models.config_spelling import in_both_spellings
 from meshwright.models.pretrained import PretrainedWeights
+from meshwright.models.routing_bias import Biases, write_bias_file
 from meshwright.models.source import PROCESSOR_FILES, ModelSource
 from meshwright.models.weight_files import INDEX_FILE, SINGLE_FILE, close_pickles
 from meshwright.models.wrapped.anatomy import Origin
@@ -37,6 +38,7 @@ class Contents(NamedTuple):
     """Of the model whose code converts any of the groups."""
     carried: Path | None = None
     """A folder that `write_carried` has filled."""
+    routing_bias: Biases | None = None
 
 
 def read_whole(read: Reader, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -75,7 +77,10 @@ def write_weights(folder: Path, contents: Contents, read: Reader, dtype: torch.d
         _Entry({name: TensorHeader(shape, *kind) for name, shape in group.tensors.items()}, values_of(group))
         for group in contents.groups
     ]
-    entries += _carried_entries(contents.carried / CARRIED_FILE) if contents.carried else []
+    biases = dict(contents.routing_bias or {})
+    entries += _carried_entries(contents.carried / CARRIED_FILE, biases) if contents.carried else []
+    if others := {name: bias for name, bias in biases.items() if all(name not in each.headers for each in entries)}:
+        write_bias_file(folder, others)
     # The widest come first, so that every tensor is aligned. The order of the reads stays.
     _write_files(folder, sorted(entries, key=lambda entry: -next(iter(entry.headers.values())).item_bytes))
     for path in contents.carried.glob(PROCESSOR_FILES) if contents.carried else ():
@@ -87,12 +92,15 @@ class _Entry(NamedTuple):
     values: Iterator[Tensor]
 
 
-def _carried_entries(path: Path) -> Iterator[_Entry]:
+def _carried_entries(path: Path, biases: Biases) -> Iterator[_Entry]:
     with safe_open(path, framework="pt") as file:
         for name in file.keys():  # noqa: SIM118
             # It is mapped, and not yet read.
-            tensor = file.get_tensor(name)
-            header = TensorHeader(tuple(tensor.shape), file.get_slice(name).get_dtype(), tensor.element_size())
+            tensor, kind = file.get_tensor(name), file.get_slice(name).get_dtype()
+            if name in biases:
+                # In bf16 most of a bias's values would fall together.
+                tensor, kind = torch.tensor(biases[name], dtype=torch.float32).view(tensor.shape), "F32"
+            header = TensorHeader(tuple(tensor.shape), kind, tensor.element_size())
             yield _Entry({name: header}, iter([tensor]))
 
 

@@ -11,6 +11,7 @@ import xxhash
 from torch import Tensor
 
 from meshwright.errors import InputError
+from meshwright.models.routing_bias import BIAS_FILE, read_bias_file
 from meshwright.models.weight_files import StoredTensor, close_pickles, list_tensors, tensors_in
 from meshwright.models.wrapped.spec import Wrapped
 from meshwright.notices import Note
@@ -32,6 +33,7 @@ class PretrainedWeights:
         self.tensors, self.arrangement, self._model = tensors, arrangement, model
         self._groups = {name: group for group in arrangement.trained for name in group.params}
         self._converted: dict[str, Tensor] = {}
+        self.bias_file: dict[int, list[float]] = {}
 
     def __call__(self, name: str, box: Box) -> Tensor:
         group, shapes = self._groups[name], self._model.shapes
@@ -89,6 +91,8 @@ class PretrainedWeights:
     def notes(self) -> Iterator[Note]:
         if renamed := next((name for name, tensor in self.tensors.items() if tensor.key != name), None):
             yield Note(f"The weights' names differ by a prefix: {self.tensors[renamed].key} is read as {renamed}.")
+        if self.bias_file:
+            yield Note(f"The routers start with the bias in {BIAS_FILE}, which transformers does not read.")
         shapes = {name: shape for group in self.arrangement.trained for name, shape in group.tensors.items()}
         if grown := [name for name in shapes if self.tensors[name].shape != shapes[name]]:
             yield Note(
@@ -109,6 +113,13 @@ class PretrainedWeights:
                 )
         close_pickles()
         return buffers
+
+    def routing_biases(self) -> dict[int, Tensor]:
+        """By block, those that there are."""
+        own = self._model.experts.biases if self._model.experts else ()
+        buffers = self.buffers() if own else {}
+        stored = {block: buffers[name].flatten().float() for block, name in own if name in buffers}
+        return stored | {block: torch.tensor(bias) for block, bias in self.bias_file.items()}
 
     def _convert(self, group: Stored) -> dict[str, Tensor]:
         return converter_of(self._model).from_files({name: self.whole(name) for name in group.tensors})
@@ -160,6 +171,7 @@ def _open(folder: Path, model: ModelSpec) -> PretrainedWeights:
             f"{folder} holds {_some(extra)}, for which {model.described_by} has no place. Correct one of the two."
         )
     weights = PretrainedWeights(tensors, arrangement, model)
+    weights.bias_file = read_bias_file(folder, model)
     for group in arrangement.trained:
         first, *others = group.tensors
         for other in () if group.converted or group.stacked else others:

@@ -17,6 +17,7 @@ from meshwright.models.config_notes import notes_on_keys, notes_on_overrides
 from meshwright.models.config_spelling import overridden
 from meshwright.models.families import parse_config, read_config
 from meshwright.models.presets import PRESETS
+from meshwright.models.routing_bias import BIAS_FILE
 from meshwright.models.wrapped.anatomy import Origin
 from meshwright.models.wrapped.spec import Wrapped
 from meshwright.notices import Note
@@ -126,6 +127,6 @@ def _find_config(source: str, download: Sequence[str]) -> tuple[dict[str, Any], 
             raise InputError(f"model.source={source} is a file of weights. Give the folder that holds config.json.")
         return read_json_object(path), source, None
     if path.is_dir() or (is_hub_name(source) and path.suffix.lower() != ".json"):
-        folder = locate_folder(source, ["config.json", "generation_config.json", PROCESSOR_FILES, *download])
+        folder = locate_folder(source, ["config.json", "generation_config.json", BIAS_FILE, PROCESSOR_FILES, *download])
         return read_json_object(folder / "config.json"), f"{source}/config.json", folder
     raise InputError(f"model.source={source} is not a file, a folder, a hub name or a preset ({', '.join(PRESETS)}).")

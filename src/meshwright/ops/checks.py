@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from meshwright.ops import cpu_gemm
+from meshwright.ops import cpu_gemm, grouped_gemm
 from meshwright.ops.attention import KERNEL_NAMES, attend, attend_backward, kernel_for
 from meshwright.ops.choice import CHOICE, COMPILER
 from meshwright.ops.fp8 import SCALED_MM, Fp8Gemm
 from meshwright.ops.gemm import FP32_WGRAD, PLAIN, Gemm
+from meshwright.ops.grouped_gemm import Groups
 from meshwright.ops.loss import cross_entropy_in_place, logit_summary, logits_to_gradient
 from meshwright.ops.packed import PACKED_FLASH, Packing, attend_packed, attend_packed_backward, takes_flash
 from meshwright.ops.update import StepScalars, adamw_pass
@@ -60,6 +61,18 @@ class KernelChecks:
 
         last = "torch.mm"
         return self._settle(chosen, last, self._three_gemms(PLAIN, tokens, inputs, outputs))
+
+    def grouped_gemms(self, inputs: int, outputs: int) -> str:
+        """With an expert that has no row, and sizes that align with nothing."""
+        groups = Groups.of([13, 0, 130, 1], self._device)
+        x, weights, dy = self._normal((144, inputs), (4, outputs, inputs), (144, outputs))
+
+        def three_gemms() -> Any:
+            grad = torch.zeros_like(weights, dtype=torch.float32)
+            grouped_gemm.grouped_wgrad(grad, dy, x, groups)
+            return grouped_gemm.grouped_mm(x, weights.mT, groups), grouped_gemm.grouped_mm(dy, weights, groups), grad
+
+        return self._settle(lambda: grouped_gemm.kernel_for(x, outputs), grouped_gemm.GEMM_LOOP, three_gemms)
 
     def fp8_gemms(self, tokens: int, inputs: int, outputs: int) -> str:
         last, work = "torch.mm on widened fp8", self._three_gemms(Fp8Gemm(), tokens, inputs, outputs)

@@ -70,7 +70,8 @@ class Dispatch:
         return self._send(per_token.index_select(0, self._order // self.choice.shape[1]), purpose)
 
     def send_choices(self, per_choice: Tensor, purpose: str) -> list[Arriving]:
-        return self._send(per_choice.flatten()[self._order], purpose)
+        """The same, from a row for each choice of each token."""
+        return self._send(per_choice.index_select(0, self._order), purpose)
 
     def _send(self, copies: Tensor, purpose: str) -> list[Arriving]:
         return [

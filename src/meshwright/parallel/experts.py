@@ -82,7 +82,7 @@ class RoutedExperts:
 
     def send(self, x: Tensor, weights: Tensor, dispatch: Dispatch) -> Sent:
         """Whatever the caller does before `forward` overlaps with the all-to-all."""
-        return Sent(dispatch.send_choices(weights, "routing weights"), dispatch.send_tokens(x, "tokens"))
+        return Sent(dispatch.send_choices(weights.flatten(), "routing weights"), dispatch.send_tokens(x, "tokens"))
 
     def forward(self, sent: Sent, dispatch: Dispatch) -> tuple[Tensor, list[WaveSaved]]:
         """The weighted result of each copy, at the dispatch's `places`."""

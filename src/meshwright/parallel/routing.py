@@ -3,7 +3,7 @@
 Both rest on whole-number counts, of a sequence or of the global batch, so neither depends on the layout.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -54,9 +54,11 @@ class Routing:
     def bias_of(self, block: int) -> Tensor:
         return self.bias[self._rows[block]]
 
-    def load_bias(self, bias: Tensor) -> None:
-        self.bias.copy_(to_device(bias, self.bias.device))
-        self.has_bias = True
+    def load_bias(self, by_block: Mapping[int, Tensor]) -> None:
+        """Once there, a bias stays in use, also where the run no longer moves it."""
+        for block in by_block.keys() & self._rows.keys():
+            self.bias_of(block).copy_(to_device(by_block[block], self.bias.device))
+            self.has_bias = True
 
     def choose(self, block: int, batch: MicroBatch, values: Tensor, scores: Callable[[], Tensor] | None) -> Tensor:
         """The experts with the largest `values`. Given `scores`, the bias is still to be added, and to those."""

@@ -50,11 +50,8 @@ class ExpertsCost(NamedTuple):
     up: LinearCost
     down: LinearCost
     """Both are one expert's, which no axis splits."""
+    router_macs: int = 0
     tp: int = 1
-
-    @property
-    def router_macs(self) -> int:
-        return self.count * self.up.inputs
 
     @property
     def macs(self) -> int:

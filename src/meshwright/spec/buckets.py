@@ -118,7 +118,12 @@ def plan_buckets(
     is_first = {None: True, "tp": tp_index == 0, "tied": pp_index == 0, "kv": kv_index == 0}
     return [
         BucketPlan(
-            key, (*own.values(),), frozenset(blocks[key]), key.parts(layout), key.zero(layout), is_first[key.replicated_over]
+            key,
+            (*own.values(),),
+            frozenset(blocks[key]),
+            key.parts(layout),
+            key.zero(layout),
+            is_first[key.replicated_over],
         )
         for key, own in members.items()
     ]

@@ -8,9 +8,9 @@ from dataclasses import fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
-from meshwright.config.settings import RunConfig
+from meshwright.config.settings import MoeSettings, RunConfig
 from meshwright.spec.block import BlockSpec
-from meshwright.spec.experts import Experts
+from meshwright.spec.experts import Balance, Experts, resolve_balance
 from meshwright.spec.params import Arrangement, Param, Shapes, Stored
 
 if TYPE_CHECKING:
@@ -46,6 +46,9 @@ class ModelSpec(ABC):
     def lacks_experts(self) -> str:
         """Why `experts` is None, as the end of a sentence."""
         return "this model has none"
+
+    def balance(self, settings: MoeSettings) -> Balance:
+        return resolve_balance(settings, self.experts, self.lacks_experts)
 
     @property
     @abstractmethod

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from threading import Event
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from meshwright.comm.mesh import Mesh
 from meshwright.data.sample.stream import Stream
@@ -47,6 +49,8 @@ class Attempt:
     checksums: torch.Tensor = field(init=False)
     reports: StepReports = field(init=False)
     """All ranks' `own_report` and `checksums`."""
+    expert_load: NDArray[np.int64] | None = None
+    """[sparse layers, experts]: the copies of tokens that each got in this step."""
     is_stopping: bool = False
     stopped_by: str | None = None
     """The user's callback that ended the run."""

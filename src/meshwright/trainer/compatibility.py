@@ -47,7 +47,7 @@ def training_differences(job: Job, stored: Mapping[str, Any]) -> Changes:
     return {
         key: change
         for key, change in settings_differences(job, stored).items()
-        if key.startswith(("model.dropout", "model.implementation", "train.", "optimizer.", "data.skip_steps"))
+        if key.startswith(("model.dropout", "model.implementation", "train.", "optimizer.", "moe.", "data.skip_steps"))
         and not key.startswith("train.validat")
     }
 

@@ -46,7 +46,7 @@ def _export(folder: RunFolder, step: int, out: Path, precision: WeightPrecision 
         contents = Contents(checkpoint.model.shapes, checkpoint.model.arrange().trained)
     else:
         assert module is not None
-        groups = [Stored(group.params, group.tensors, group.converted) for group in module.stored]
+        groups = [Stored(**dict(group)) for group in module.stored]
         carried = folder.carried(module.carried) if module.carried else None
         if carried and not (carried / CARRIED_FILE).is_file():
             raise InputError(f"{carried / CARRIED_FILE} is missing. It holds the tensors that training did not change.")
@@ -54,6 +54,7 @@ def _export(folder: RunFolder, step: int, out: Path, precision: WeightPrecision 
         converts = any(group.converted for group in groups)
         origin = transformers_origin(state.config, name, ignored, f"{name} must be converted") if converts else None
         contents = Contents(checkpoint.manifest.shapes, groups, origin, carried)
+    contents = contents._replace(routing_bias=state.routing_bias)
     trained_in = state.settings["train"]["precision"]
     if (dtype := DTYPES.get(precision or trained_in)) is None:
         raise InputError(f"{checkpoint.folder} was trained in {trained_in!r}. Use --precision fp32 or bf16.")

@@ -86,8 +86,13 @@ class FinalModel(LoopCallback):
         job, trainer, folder = run.job, run.trainer, run.folder
         assemble = Assembler(run.mesh, trainer.unique_pieces(trainer.state()["weight"]))
         carried = folder.carried(job.weights.carried) if job.weights.carried else None
+        model, arrangement = job.source.spec, job.weights.arrangement
         contents = Contents(
-            job.source.spec.shapes, job.weights.arrangement.trained, getattr(job.source.spec, "origin", None), carried
+            model.shapes,
+            arrangement.trained,
+            getattr(model, "origin", None),
+            carried,
+            trainer.routing_bias(arrangement),
         )
         if run.mesh.rank > 0:
             for name, band in export_order(contents):

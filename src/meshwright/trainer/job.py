@@ -123,7 +123,7 @@ def resolve_job(
     request, prediction, cautions = plan_job(
         config.replace(train=compiling.settings), source.spec, precision, cluster, devices
     )
-    seq_len = request.workload.seq_len
+    seq_len, balance = request.workload.seq_len, source.spec.balance(config.moe)
     data = open_job_data(config, source, seq_len, saved)
     if data.validation:
         plan_validation(config, data.validation.per_epoch)
@@ -138,6 +138,7 @@ def resolve_job(
             "allow_change": False,
         },
         train={"precision": precision, **compiling.settings},
+        moe=balance.settings() if source.spec.experts else {},
         layout=asdict(prediction.layout),
         run={"device": cluster.device.type, "cluster": _anchored(config.run.cluster)},
     )

@@ -34,6 +34,8 @@ from meshwright.trainer.watching import Watchers
 from meshwright.watch.timings import StepTimer, Timings
 
 _DATA_TROUBLE = "data trouble"
+# A count for each expert of each layer would be most of the metrics file.
+_STEPS_BETWEEN_COUNTS = 100
 
 
 class Loop:
@@ -139,6 +141,12 @@ class Loop:
         run.reports = gather_step_reports(run.mesh, run.own_report, self._last_timings(), run.checksums)
         self._last_timings = self._timer.take()
         run.metrics = self._meter.measure(batch, result, run.reports, run.stream.position_after(step))
+        if result.routing:
+            run.expert_load = result.routing.load.cpu().numpy()
+            is_due = (
+                step == 1 or step % _STEPS_BETWEEN_COUNTS == 0 or run.is_finished or run.reports.combined.wants_stop
+            )
+            run.metrics |= self._meter.measure_experts(result, run.expert_load, with_counts=bool(is_due))
         run.context.watchdog.step_done(run.metrics["step_time_s"])
 
     def _close(self, is_trial: bool) -> None:

@@ -4,7 +4,9 @@ import time
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from meshwright.cluster.presets import datasheet_peak_flops
 from meshwright.comm.mesh import Mesh
@@ -20,6 +22,7 @@ class Meter:
     def __init__(self, mesh: Mesh, model: ModelSpec, seq_len: int, dtype: torch.dtype, local_ranks: int) -> None:
         self._mesh, self._seq_len, self._flops_per_token = mesh, seq_len, flops_per_token(model, seq_len)
         self._causal_flops = cache(partial(flops_per_token, model, seq_len, True))
+        self._sparse_layers = [str(block - 1) for block in model.experts.blocks] if model.experts else []
         name = device_name(mesh.device)
         listed = datasheet_peak_flops(name) if dtype == torch.bfloat16 else None
         own_peak = torch.tensor(listed or measure_matmul_flops(mesh.device, dtype, local_ranks), dtype=torch.float64)
@@ -52,3 +55,14 @@ class Meter:
             "batch_digest": f"{reports.combined.digest:016x}",
             "data_position": position,
         }
+
+    def measure_experts(self, result: StepResult, load: NDArray[np.int64], with_counts: bool) -> dict[str, Any]:
+        """What a mixture of experts adds to the line, by the number of each sparse layer."""
+        assert result.routing is not None
+        busiest = (load.max(1) / load.mean(1)).round(3).tolist()
+        line: dict[str, Any] = {"expert_load": dict(zip(self._sparse_layers, busiest, strict=True))}
+        if result.routing.balance_loss is not None:
+            line["balance_loss"] = result.routing.balance_loss.item()
+        if with_counts:
+            line["expert_tokens"] = dict(zip(self._sparse_layers, load.tolist(), strict=True))
+        return line

@@ -9,6 +9,7 @@ from pathlib import Path
 from meshwright.cluster.nominal import NOMINAL
 from meshwright.data.sample.samples import Samples
 from meshwright.models.export import write_carried
+from meshwright.models.routing_bias import BIAS_FILE
 from meshwright.planner.result import make_plan
 from meshwright.retries import retried
 from meshwright.runlog.events import Event, last_word, latest
@@ -114,6 +115,7 @@ def announce_job(job: Job, folder: RunFolder, start: Start, last_start: Event | 
     folder.log_event("model", "info", message, show=job.source.is_wrapped, implementation=job.source.implementation)
     for is_warning, remark in model.notes(job.layout):
         folder.log_event("model", "warning" if is_warning else "info", remark)
+    _announce_balance(job, folder, start)
     for kind, notes in (("model", job.source.notes), ("init", job.weights.notes), ("tokenizer", job.tokenizer_notes)):
         for note in notes:
             folder.log_event(*Finding.of(kind, note))
@@ -129,8 +131,28 @@ def announce_job(job: Job, folder: RunFolder, start: Start, last_start: Event | 
         folder.log_event("seq_len", "warning", message)
 
 
+def _announce_balance(job: Job, folder: RunFolder, start: Start) -> None:
+    if not (experts := job.source.spec.experts):
+        return
+    form, weight = job.source.spec.balance(job.config.moe)
+    way = {
+        "sequence": f"A loss for each sequence balances them, with the weight {weight:g}",
+        "bias": f"A routing bias balances them, and moves by {weight:g} a step",
+        "none": "Nothing balances them",
+    }
+    layers = f"In {len(experts.blocks)} layer(s), each token goes to {experts.top_k} of {experts.count} experts"
+    folder.log_event("balance", "info", f"{layers}. {way[form]} (moe.balance={form}).")
+    if not experts.biases and (form == "bias" or (start.saved and start.saved.routing_bias)):
+        message = (
+            f"This model's files have no place for a routing bias. An export keeps it in {BIAS_FILE}, which only "
+            "Meshwright reads, so transformers will route the trained model otherwise and its loss there will be higher."
+        )
+        folder.log_event("balance", "warning", message + " moe.balance=sequence avoids that." * (start.step == 0))
+
+
 def _announce_layout(job: Job, folder: RunFolder) -> None:
     cluster, planned = job.request.cluster, [key for key, value in job.request.fixed if value is None]
+    planned = [key for key in planned if key != "ep" or job.source.spec.experts]
     message = f"Layout on {job.layout.devices} {cluster.device.type} rank(s): {job.layout}."
     if planned:
         basis = "nominal speeds" if cluster.name == NOMINAL else f"the cluster {cluster.name}"

@@ -78,6 +78,7 @@ def _load(job: Job, mesh: Mesh, trainer: Trainer, checkpoint: Checkpoint) -> Non
     check_checkpoint(job, checkpoint.manifest, checkpoint.folder)
     checkpoint.check_headers(mesh.rank, mesh.world.size)
     trainer.load_state(functools.partial(_read, checkpoint))
+    trainer.load_routing_bias(checkpoint.manifest.state.routing_bias)
 
 
 def _read(checkpoint: Checkpoint, kind: str, name: str, box: Box) -> torch.Tensor:

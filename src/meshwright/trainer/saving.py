@@ -50,6 +50,7 @@ class Checkpointer(LoopCallback):
             if bucket.plan.is_first_copy and len(buffer)
         ]
         self._copies = HostCopies([part for *_, part in held], mesh.device)
+        self._routing_bias = trainer.routing_bias
         trainer.before_update = self._copies.before_sources_change
         pieces = [
             Piece(kind, param.name, box, copy[offset : offset + box.size].view(box.shape).numpy())
@@ -102,6 +103,7 @@ class Checkpointer(LoopCallback):
         """All ranks call this, when none is busy. It returns as soon as training may go on."""
         self.wait()
         began, job = time.perf_counter(), self._job
+        routing_bias = self._routing_bias(job.weights.arrangement)
         self._copies.start()
         state = RunState(
             step=step,
@@ -112,6 +114,7 @@ class Checkpointer(LoopCallback):
             generation_config=job.generation_config,
             origin=job.weights.origin,
             loss=loss,
+            routing_bias=routing_bias,
         )
         self._loss = loss
         self._pause_s, self._saving_for_s = time.perf_counter() - began, 0.0

@@ -87,6 +87,8 @@ def _check_library_kernels(checks: KernelChecks, config: RunConfig, model: Model
     inner = next((layer.linears[-1].inputs for layer in layers if layer.linears), model.hidden)
     sizes = [_aligned_as(size) for size in (own_positions * mesh.layout.micro_batch, model.hidden, inner)]
     in_use["GEMM"] = checks.gemms(*sizes)
+    if experts := next((layer.experts for layer in layers if layer.experts), None):
+        in_use["experts"] = checks.grouped_gemms(_aligned_as(experts.up.inputs), _aligned_as(experts.up.outputs))
     if config.train.precision == "fp8":
         in_use["fp8"] = checks.fp8_gemms(*sizes)
     return in_use

@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from meshwright.comm.mesh import Mesh
 from meshwright.config.settings import RunConfig
 from meshwright.models.pretrained import PretrainedWeights
+from meshwright.models.routing_bias import Biases, bias_names
 from meshwright.ops.device import DTYPES
 from meshwright.ops.fp8 import Fp8Gemm
 from meshwright.ops.gemm import PLAIN
@@ -22,9 +24,8 @@ from meshwright.parallel.routing import Routing, RoutingReport
 from meshwright.parallel.tensor import TensorParallel
 from meshwright.parallel.zero import ShardedParameters
 from meshwright.spec.buckets import plan_buckets
-from meshwright.spec.experts import resolve_balance
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.params import Box, Param
+from meshwright.spec.params import Arrangement, Box, Param
 from meshwright.spec.partition import stage_blocks
 from meshwright.trainer.batch import Batch
 
@@ -52,11 +53,13 @@ class Trainer:
         gemm = Fp8Gemm() if train.precision == "fp8" else PLAIN
         tensor = TensorParallel(mesh.tp, layout.sequence_parallel, layout.tp_chunks, gemm)
         masks, stages = AttentionMasks(mesh.cp, mesh.device), stage_blocks(model, seq_len, layout.stages)
-        recipe = config.model.dropout, train.seed, resolve_balance(config.moe, model.experts, model.lacks_experts)
+        recipe = config.model.dropout, train.seed, model.balance(config.moe)
         self.rank = Rank(model, mesh, self.parameters, tensor, masks, stages, seq_len, self.dtype, *recipe)
         self.routing = self.rank.shared(Routing) if model.experts else None
         if pretrained:
             self.rank.read_buffers = pretrained.buffers
+        if pretrained and self.routing:
+            self.routing.load_bias(pretrained.routing_biases())
         self.pipeline = Pipeline(self.rank)
         self._passes = GraphedPasses(self.rank) if train.cuda_graphs else self.pipeline
         self.optimizer = (OnePassAdamW if config.train.one_pass_update else AdamW)(
@@ -95,6 +98,17 @@ class Trainer:
                 bucket.fill(buffer, partial(read, kind))
         for bucket in self.parameters.buckets:
             bucket.publish_master()
+
+    def routing_bias(self, arrangement: Arrangement) -> dict[str, list[float]] | None:
+        """The rest of what an update changes, by its names in an export. Every rank has all of it."""
+        if not (self.routing and self.routing.has_bias):
+            return None
+        return dict(zip(bias_names(self.rank.model, arrangement), self.routing.bias.tolist(), strict=True))
+
+    def load_routing_bias(self, biases: Biases | None) -> None:
+        if self.routing and biases:
+            rows = map(torch.tensor, biases.values())
+            self.routing.load_bias(dict(zip(self.routing.experts.blocks, rows, strict=True)))
 
     def unique_pieces(self, buffers: Sequence[Tensor]) -> Iterator[tuple[Param, Box, Tensor]]:
         for bucket, buffer in zip(self.parameters.buckets, buffers, strict=True):

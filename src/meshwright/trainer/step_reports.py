@@ -31,6 +31,7 @@ class StepReports(NamedTuple):
     """Of replicas, with a row for each rank."""
     attended_pairs: NDArray[np.int64]
     """Of each rank, in this step."""
+    peak_memory_bytes: NDArray[np.int64]
 
 
 def gather_step_reports(mesh: Mesh, own: StepReport, timings: Timings, checksums: torch.Tensor) -> StepReports:
@@ -41,6 +42,7 @@ def gather_step_reports(mesh: Mesh, own: StepReport, timings: Timings, checksums
     table = mesh.world.all_gather(row[None], "step reports").wait().cpu().numpy()
     reports, nanoseconds, all_checksums = np.split(table, [len(own), len(numbers)], axis=1)
     combined = StepReport(*reports.max(axis=0).tolist())._replace(digest=int(reports[:, 0].view("uint64").sum()))
+    by_rank = dict(zip(StepReport._fields, reports.T, strict=True))
     return StepReports(
-        combined, nanoseconds / 1e9, all_checksums, reports[:, StepReport._fields.index("attended_pairs")]
+        combined, nanoseconds / 1e9, all_checksums, by_rank["attended_pairs"], by_rank["peak_memory_bytes"]
     )

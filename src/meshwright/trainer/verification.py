@@ -2,6 +2,7 @@
 
 import gc
 from collections import defaultdict
+from dataclasses import fields
 from itertools import compress
 from typing import NamedTuple
 
@@ -26,11 +27,12 @@ from meshwright.trainer.callback import RankContext
 from meshwright.trainer.job import Job
 from meshwright.trainer.self_check import check_kernels
 from meshwright.trainer.step import Trainer
+from meshwright.trainer.verification_routing import Choices
 from meshwright.trainer.verification_scope import Scope, unsplit_precisions
 from meshwright.trainer.verification_verdict import Comparison, Gradient, Pair, Verdict, judge, tolerance_of
 
 _BAND_ELEMENTS = 2**20
-_REPLICA_GROUPS = ("replica", "tp", "kv", "tied")
+_REPLICA_GROUPS = ("replica", "expert_replica", "tp", "kv", "tied")
 
 
 class _Outcome(NamedTuple):
@@ -61,11 +63,12 @@ class Verification:
     def _compare(self, clip: float) -> Comparison | None:
         mesh, model, precision = self._mesh, self._scope.model, self._job.request.workload.precision
         self._begin(f"Running one step at {mesh.layout}.")
-        sides = [self._step(mesh, clip, precision)]
+        choices = Choices(model.experts, self._scope.global_batch, self._job.seq_len) if model.experts else None
+        sides = [self._step(mesh, clip, precision, choices)]
         for each in unsplit_precisions(precision):
             self._begin(f"Running it on one unsplit process, in {each}.")
             if mesh.rank == 0:
-                sides.append(self._step(_mesh_of_one(self._scope.unsplit, mesh.device), clip, each))
+                sides.append(self._step(_mesh_of_one(self._scope.unsplit, mesh.device), clip, each, choices))
         self._begin("Comparing the gradients.")
         frozen = set(model.frozen)
         split, unsplit, groups, gradients = sides[0], sides[-1], _replica_groups(model, mesh.layout), []
@@ -81,9 +84,10 @@ class Verification:
             replicas = (groups.get(name), split.unequal_over[name])
             gradients.append(Gradient(name, box.size, Pair(*norms), distance, rounding, *replicas))
         loss, grad_norm = Pair(split.loss, unsplit.loss), Pair(split.grad_norm, unsplit.grad_norm)
-        return Comparison(loss, grad_norm, gradients, tolerance_of(DTYPES[precision])) if mesh.rank == 0 else None
+        tolerance, agreement = tolerance_of(DTYPES[precision]), choices.agreement if choices else None
+        return Comparison(loss, grad_norm, gradients, tolerance, agreement) if mesh.rank == 0 else None
 
-    def _step(self, mesh: Mesh, clip: float, precision: Precision) -> _Outcome:
+    def _step(self, mesh: Mesh, clip: float, precision: Precision, choices: Choices | None) -> _Outcome:
         job, model, seed = self._job, self._scope.model, self._job.config.train.seed
         plain = {} if mesh is self._mesh else {"one_pass_update": False, "cuda_graphs": False}
         config = job.config.replace(optimizer={"clip": clip}, train={"precision": precision, **plain})
@@ -96,7 +100,11 @@ class Verification:
             # Only a GPU needs the memory that fusing saves, and the reference is better for being plain.
             CHOICE.compile = False
         batch, _ = read_batch(mesh, job.samples, range(self._scope.global_batch), 1, job.mask_at)
+        if choices and trainer.routing:
+            choices.record(trainer.routing, mesh) if mesh is self._mesh else choices.impose(trainer.routing)
         result, buckets = trainer.step(batch), trainer.parameters.buckets
+        if choices and mesh is self._mesh:
+            choices.gather(mesh)
         if config.train.one_pass_update:
             # It has cleared the gradients. After one step, Adam's first moment is a multiple of them.
             for bucket, exp_avg in zip(buckets, trainer.optimizer.exp_avg, strict=True):
@@ -122,9 +130,7 @@ class Verification:
 
 def _mesh_of_one(layout: Layout, device: torch.device) -> Mesh:
     ledger = Ledger()
-    groups = {
-        name: Group(name, [0], 0, None, ledger) for name in ("world", "cp", "pp", "data", "zero", *_REPLICA_GROUPS)
-    }
+    groups = {each.name: Group(each.name, [0], 0, None, ledger) for each in fields(Mesh) if each.type is Group}
     return Mesh(layout, device, ledger, **groups)
 
 
@@ -141,8 +147,8 @@ def _unequal_replicas(mesh: Mesh, model: ModelSpec, buckets: list[Bucket]) -> di
     unequal = torch.zeros(len(rows), len(_REPLICA_GROUPS), dtype=torch.int32, device=mesh.device)
     # All ranks take the groups in one order, so that none waits for another in a circle.
     for column, kind in enumerate(_REPLICA_GROUPS):
-        group = mesh.replica if kind == "replica" else mesh.replica_group(kind)
-        shared = [b for b in buckets if kind in ("replica", b.plan.replicated_over)]
+        group = getattr(mesh, kind)
+        shared = [b for b in buckets if b.replica is group or b.plan.replicated_over == kind]
         if group.size > 1 and (digests := _digests(shared)):
             own = torch.tensor([list(digests.values())], device=mesh.device)
             differs = (group.all_gather(own, "verify").wait() != own).any(dim=0)

@@ -13,6 +13,7 @@ _GROUPS = {
     "kv": "the tp ranks that share a KV head",
     "tied": "the first and last pipeline stages, which share the embedding",
     "replica": "dp x cp",
+    "expert_replica": "the ranks that hold the same experts",
 }
 # The loss is a mean over all tokens and comes before the backward pass, so it carries far less rounding.
 _LOSS_SHARE = 1 / 16
@@ -20,6 +21,8 @@ _LOSS_SHARE = 1 / 16
 _ROUNDINGS = 3
 # Beyond this share of the whole gradient, a precision's distance from fp32 is no rounding.
 _MOST_ROUNDING = 0.75
+# So many choices of experts may differ however few there are.
+_NEAR_TIES = 3
 
 
 def tolerance_of(dtype: torch.dtype) -> float:
@@ -64,6 +67,8 @@ class Comparison:
     gradients: list[Gradient]
     """In backward order, so that a fault shows first where it begins."""
     tolerance: float
+    choices: Pair | None = None
+    """Of experts: those that the two sides share, and all."""
 
     def deviations(self, factor: float = 1.0) -> dict[str, Deviation]:
         """Each gradient's relative distance from `factor` times the unsplit one."""
@@ -95,6 +100,14 @@ class Comparison:
         return self.loss.error <= self.loss_tolerance
 
     @property
+    def choice_tolerance(self) -> float:
+        return max(self.tolerance, _NEAR_TIES / max(1, self.choices.unsplit)) if self.choices else 0.0
+
+    @property
+    def routing_agrees(self) -> bool:
+        return self.choices is None or self.choices.error <= self.choice_tolerance
+
+    @property
     def rounding(self) -> float:
         """Of the whole unsplit gradient. It widens every tolerance, so it needs a limit of its own."""
         return _relative(
@@ -104,7 +117,7 @@ class Comparison:
     @property
     def agrees(self) -> bool:
         norms_agree = self.grad_norm.error <= self.tolerance and self.rounding <= _MOST_ROUNDING
-        return self.loss_agrees and norms_agree and not self.differing()
+        return self.loss_agrees and self.routing_agrees and norms_agree and not self.differing()
 
 
 class Verdict(NamedTuple):
@@ -134,6 +147,8 @@ def judge(real: Comparison, unclipped: Comparison) -> Verdict:
         ("loss", *real.loss, real.loss.error, real.loss_tolerance),
         ("gradient norm", *real.grad_norm, real.grad_norm.error, real.tolerance),
     ]
+    if real.choices and real.choices.unsplit:
+        rows.append(("same choices of experts", *real.choices, real.choices.error, real.choice_tolerance))
     for label, g in [*(("first", g) for g in differing[:1]), ("worst", worst)]:
         rows.append((f"{label}: {g.name}", *g.norm, *deviations[g.name]))
     unequal = [g.name for g in differing if g.unequal_over]
@@ -149,6 +164,8 @@ def _likeliest_cause(found: Comparison) -> str:
             f"the precision or its kernels, and not the layout. One unsplit process's gradient is {found.rounding:.0%} "
             "away from its own in fp32. Use a wider train.precision."
         )
+    if not found.routing_agrees and found.loss_agrees:
+        return "the routing. The layout chooses other experts than one process would, and not only in near ties."
     if found.agrees:
         return "clipping before the reduction. With optimizer.clip=0 everything agrees."
     off, differing = found.off(), found.differing()

@@ -19,6 +19,7 @@ from meshwright.trainer.resume import Start
 from meshwright.trainer.step_reports import StepReports
 from meshwright.watch import curves
 from meshwright.watch.divergence import DivergenceWatcher
+from meshwright.watch.experts import LoadWatcher
 from meshwright.watch.finding import Corruption, Finding
 from meshwright.watch.non_finite import explain_non_finite
 from meshwright.watch.order import check_epochs, position_mismatch
@@ -54,6 +55,10 @@ class Watchers(LoopCallback):
         self._divergence = DivergenceWatcher()
         history, undone = self._read_history(start) if mesh.rank == 0 else ([], {})
         self._curves, self._pace = curves.CurveWatcher(history, undone), PaceWatcher(self._peers(), mesh.device.type)
+        self._load: LoadWatcher | None = None
+        if (model := job.source.spec).experts and mesh.rank == 0:
+            balance, memory_bytes = model.balance(job.config.moe), job.request.cluster.device.memory_bytes
+            self._load = LoadWatcher(model, mesh.layout, job.seq_len, balance, memory_bytes)
         if start.saved:
             self._check_what_was_restored(start.saved, history[-1] if history else None)
 
@@ -99,9 +104,14 @@ class Watchers(LoopCallback):
         timed, self._previous = self._previous, line
         if timed and timed["step"] >= self._first_timed_step and timed["step"] not in job.config.run.profile_steps:
             self._watch_pace(timed, reports)
+        loads = np.ones(self._mesh.world.size)
         if job.mask_at is not None:
             queries = job.request.workload.tokens_per_step // self._mesh.data.size
-            self._previous_loads = relative_load(job.source.spec, job.seq_len, reports.attended_pairs / queries)
+            loads = relative_load(job.source.spec, job.seq_len, reports.attended_pairs / queries)
+        if self._load and run.expert_load is not None:
+            self._tell(self._load.see(step, run.expert_load, reports.peak_memory_bytes, run.is_finished))
+            loads *= self._load.relative_work(run.expert_load)
+        self._previous_loads = loads
 
     def _watch_pace(self, line: Mapping[str, Any], reports: StepReports) -> None:
         window = self._pace.add(line["step"], line["step_time_s"], reports.timings, self._previous_loads)

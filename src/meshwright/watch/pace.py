@@ -37,7 +37,7 @@ class Window:
         self.by_step = np.stack(tables)
         self.by_rank: NDArray[np.float64] = np.median(self.by_step, axis=0)
         self.loads = np.stack(loads) if loads else np.ones(self.by_step.shape[:2])
-        """By step and rank: the most that the documents make of the work, where 1 is the work without a mask."""
+        """By step and rank: the most that documents and routing make of the work. 1 is with no mask and even load."""
         self.load = float(np.median(self.loads.max(axis=1)))
 
     def mean(self, part: str) -> float:
@@ -125,7 +125,8 @@ class PaceWatcher:
             f"In {window.steps} a step took {format_duration(window.step_time_s)}, against "
             f"{format_duration(baseline.step_time_s)} in {baseline.steps}."
         )
-        growth_s = {part: window.mean(part) - baseline.mean(part) for part in ("own", "tp", "cp", "pp", "dp", "world")}
+        parts = ("own", "tp", "cp", "pp", "dp", "ep", "world")
+        growth_s = {part: window.mean(part) - baseline.mean(part) for part in parts}
         preempted_s = (window.mean("preempted") - baseline.mean("preempted")) * len(window.by_rank)
         if preempted_s > lost_s / 4 or (window.is_crowded and growth_s["own"] < lost_s / 2):
             yield Finding("crowded", "info", f"{message} Other processes are taking the cores.")

@@ -31,13 +31,13 @@ class ReplicaWatcher:
     ) -> None:
         """All ranks construct it together. Only `state` needs watching: working weights are remade from it."""
         self._mesh, self._store = mesh, store
-        self._groups = (mesh.replica, mesh.tp, mesh.kv, mesh.tied)
+        self._groups = (mesh.replica, mesh.expert_replica, mesh.tp, mesh.kv, mesh.tied)
         held = [_Replica(kind, *pair) for kind, buffers in state.items() for pair in zip(buckets, buffers, strict=True)]
         self._replicas = [
             [
                 r
                 for r in held
-                if group.size > 1 and (group is mesh.replica or r.bucket.plan.replicated_over == group.name)
+                if group.size > 1 and (group is r.bucket.replica or r.bucket.plan.replicated_over == group.name)
             ]
             for group in self._groups
         ]

@@ -21,6 +21,7 @@ class Timings(NamedTuple):
     cp: float = 0.0
     pp: float = 0.0
     dp: float = 0.0
+    ep: float = 0.0
     world: float = 0.0
     """Waiting for all ranks, at the norm."""
     data: float = 0.0
@@ -60,7 +61,8 @@ class StepTimer:
             seconds["tp"] + seconds["kv"],
             seconds["cp"],
             seconds["pp"] + seconds["tied"],
-            seconds["data"] + seconds["zero"] + seconds["replica"],
+            sum(seconds[kind + group] for kind in ("", "expert_") for group in ("data", "zero", "replica")),
+            seconds["ep"] + seconds["sequence"],
             seconds["world"],
         )
         busy_s = seconds["step"] - sum(waits)

@@ -28,6 +28,7 @@ _REMEDIES = {
     "cp": "Lower layout.cp, or put it nearer in layout.order.",
     "pp": "Lower layout.virtual_stages, and measure the network with `meshwright probe`.",
     "dp": "Lower layout.zero or raise train.global_batch, and measure the network with `meshwright probe`.",
+    "ep": "Lower layout.ep so that its groups stay inside a node, and look at the experts' load in the report.",
     "bubble": "Raise train.global_batch, or lower layout.pp.",
     "optimizer": "Raise layout.zero or train.global_batch.",
     "data": "Move data.train and data.cache_dir to faster storage.",
@@ -96,7 +97,9 @@ def give_verdict(
 
 def _split(window: Window, planned: dict[str, float], has_pipeline: bool) -> dict[str, float]:
     """The mean over ranks. A rank cannot tell why its neighbour is late, so the plan shares that wait out."""
-    parts = {part: window.mean(part) for part in ("compute", "tp", "cp", "dp", "data", "optimizer")}
+    parts = {
+        part: window.mean(part) for part in ("compute", "tp", "cp", "dp", "ep", "data", "optimizer") if part in planned
+    }
     idle_s = window.mean("pp") + window.mean("world")
     traffic_s = idle_s * planned["pp"] / (planned["pp"] + planned["bubble"]) if has_pipeline else 0.0
     parts |= {"pp": traffic_s, "bubble": (idle_s - traffic_s) * has_pipeline}

@@ -20,9 +20,7 @@ class LayerTensors(StreamTensors):
         self._stream_operand = self.stream if layout.splits_sequence else self.stream_count * self._operand
         self._q_count = self.tokens * attention.heads * attention.head_dim
         self._kv_count = 2 * self.tokens * attention.kv_heads * attention.head_dim
-        self._up_count, self._mlp_count = (
-            (self.tokens * mlp[0].outputs, self.tokens * mlp[1].inputs) if mlp else (0, 0)
-        )
+        self._up_count, self._mlp_count = (self.tokens * mlp[0].outputs, self.tokens * mlp[1].inputs) if mlp else (0, 0)
 
     def memory(self) -> BlockMemory:
         saved = self.attention_saved() + self.mlp_saved()

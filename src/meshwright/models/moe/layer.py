@@ -125,7 +125,9 @@ class SparseLayer:
         dy = self._norm.backward(self._experts_backward(dy, own, batch, wgrads, deferred), own.x, own.scale, dy)[0]
         attention, branch = own.attention, self._attention
         del own
-        return branch.norm.backward(branch.backward(dy, dy, attention, batch, wgrads), attention.x, attention.scale, dy)[0]
+        return branch.norm.backward(
+            branch.backward(dy, dy, attention, batch, wgrads), attention.x, attention.scale, dy
+        )[0]
 
     def _until_the_sum(
         self, x: Tensor | Update, batch: MicroBatch, earlier: Routed | None

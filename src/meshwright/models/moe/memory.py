@@ -23,7 +23,7 @@ class ExpertTensors:
     def __init__(self, sizes: StreamTensors, experts: ExpertsCost) -> None:
         workload, layout, item = sizes.workload, sizes.layout, sizes.item
         tokens, waves = routed_tokens(workload, layout, 0), wave_shares(experts.count, layout.ep)
-        copies = tokens * experts.top_k
+        copies, self._recompute = tokens * experts.top_k, layout.recompute
         rows = round(copies * busiest_load(workload, experts.count, layout.ep))
         self.logits = tokens * experts.count * FP32
         self.routing = (3 * copies + (len(waves[0][0]) > 1 and layout.ep > 1) * rows) * _INT64
@@ -45,6 +45,12 @@ class ExpertTensors:
             # A wave's tensors, while the other's are on their way. Those that leave are kept until they have arrived.
             leaving = (1 + sizes.selective) * sent * (len(waves) - 1) + sent
             self.work = incoming + leaving + max(activation, mixed + 2 * arrived) // len(waves) + product
+
+    def added_to(self, layer: BlockMemory) -> BlockMemory:
+        """For a layer with autograd, whose other tensors were traced."""
+        is_redone = self._recompute == "full"
+        kept, work = self.routing + self.saved * (not is_redone), self.work + self.saved * is_redone
+        return BlockMemory(layer.kept + kept, layer.backward_work + work, deferred=layer.deferred + self.deferred)
 
 
 class SparseTensors(LayerTensors):

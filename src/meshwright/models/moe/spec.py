@@ -96,7 +96,7 @@ class SparseLayerSpec(LayerSpec):
     def cost(self, seq_len: int, tp: int, tp_index: int) -> BlockCost:
         model, hidden, width = self.model, self.model.hidden, self.model.expert_width
         up, down = LinearCost(hidden, len(model.mlp_inputs) * width), LinearCost(width, hidden)
-        experts = ExpertsCost(model.expert_count, model.top_k, up, down, tp)
+        experts = ExpertsCost(model.expert_count, model.top_k, up, down, model.expert_count * hidden, tp)
         return super().cost(seq_len, tp, tp_index)._replace(experts=experts)
 
     def memory(self, workload: Workload, layout: Layout, tp_index: int, device_type: DeviceType) -> BlockMemory:

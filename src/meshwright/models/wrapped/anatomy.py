@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from meshwright.spec.block import AttentionCost
+from meshwright.spec.block import AttentionCost, ExpertsCost
 from meshwright.spec.params import Rule
 
 Split = Literal["colwise", "colwise_gather_output", "rowwise", "rowwise_split_input"]
@@ -30,6 +30,22 @@ class Member(NamedTuple):
     rule: Rule
 
 
+class SparseKind(NamedTuple):
+    """A layer's experts module of transformers, whose work the engine takes over, and its router."""
+
+    module: str
+    params: tuple[str, ...]
+    """Those with a row for each expert."""
+    cost: ExpertsCost
+    router: str | None
+    choosing_call: int | None
+    """Which of the router's calls of `topk` chooses the experts."""
+    has_scores: bool
+    """Whether the router gives a score for every expert, as the balance loss needs."""
+    bias: str | None
+    """The buffer that the router adds to its scores for the choice."""
+
+
 class LayerKind(NamedTuple):
     """Layers that are equal in all of this are priced and checked once. Names count from the layer."""
 
@@ -43,6 +59,7 @@ class LayerKind(NamedTuple):
     windows: tuple[int | None, ...]
     results: int
     """The length of the tuple that it returns, or 0 for a bare tensor."""
+    sparse: SparseKind | None = None
 
 
 class Vocabulary(NamedTuple):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from meshwright.cluster.hardware import DeviceType
+from meshwright.models.moe.memory import ExpertTensors, gathered_stream_bytes
 from meshwright.models.vocabulary import (
     FP32,
     StreamTensors,
@@ -64,7 +65,9 @@ class LayerSpec:
     def params(self, tp: int, tp_index: int) -> list[Param]:
         params = []
         for member in self.kind.members:
-            if (dim := split_dim(self.kind, member)) is None:
+            if self.kind.sparse and member.name in self.kind.sparse.params:
+                params.append(replace(Param.of_experts(member.name, member.shape), rule=member.rule))
+            elif (dim := split_dim(self.kind, member)) is None:
                 params.append(_whole(member, tp))
             else:
                 box = whole_box(member.shape)
@@ -88,9 +91,11 @@ class LayerSpec:
         fusion = _FUSED_SHARE if trace.is_static else 1
         forward = Pointwise(0, fusion * _share(trace.moved, tp), fusion * trace.kernels)
         backward = Pointwise(*(_BACKWARD_FACTOR * figure for figure in forward))
-        return BlockCost(
-            tuple(linears), attention, forward, backward, forward, round(_share(trace.other_macs, tp)), True
+        other_macs, experts = (
+            round(_share(trace.other_macs, tp)),
+            self.kind.sparse and self.kind.sparse.cost._replace(tp=tp),
         )
+        return BlockCost(tuple(linears), attention, forward, backward, forward, other_macs, True, experts)
 
     def memory(self, workload: Workload, layout: Layout, tp_index: int, device_type: DeviceType) -> BlockMemory:
         sizes, cost = StreamTensors(workload, layout, device_type), self.cost(workload.seq_len, layout.tp, tp_index)
@@ -101,11 +106,13 @@ class LayerSpec:
         taped += sum(each.heads * each.head_dim for each in cost.attention if each.rides_the_ring)
         kept = {"none": saved, "selective": sizes.stream + taped * per_token, "full": sizes.stream}[layout.recompute]
         own = {f"{name}.weight" for name in self.kind.linears}
-        by_autograd = sizes.item * sum(p.box.size for p in self.params(layout.tp, tp_index) if p.name not in own)
+        params = self.params(layout.tp, tp_index)
+        by_autograd = sizes.item * sum(p.box.size for p in params if p.name not in own and not p.is_expert)
         largest = sizes.tokens * max(trace.largest_bytes[0], trace.largest_bytes[1] / layout.tp)
         work = max(0, saved - kept) + round(2 * largest) + 2 * sizes.stream + by_autograd
         operands = per_token * sum(each.inputs + each.outputs for each in cost.linears)
-        return BlockMemory(kept, work, deferred=operands + by_autograd)
+        memory = BlockMemory(kept, work, deferred=operands + by_autograd)
+        return ExpertTensors(sizes, cost.experts).added_to(memory) if cost.experts else memory
 
     def tensor_traffic(self, workload: Workload, layout: Layout) -> dict[str, int]:
         widths: dict[Split, int] = dict.fromkeys(
@@ -115,10 +122,11 @@ class LayerSpec:
             widths[dict(self.kind.splits).get(name, "colwise")] += outputs
         size, forwards = micro_batch_tokens(workload, layout) * workload.item_bytes, 1 + (layout.recompute != "none")
         summed, gathered = widths["rowwise"] + widths["rowwise_split_input"], widths["colwise_gather_output"]
+        routed = gathered_stream_bytes(workload, layout, self.kind.sparse.cost.up.inputs) if self.kind.sparse else 0
         return {
             "all_reduce": (forwards + 1) * summed * size,
-            "all_gather": forwards * gathered * size,
-            "reduce_scatter": gathered * size,
+            "all_gather": forwards * (gathered * size + routed),
+            "reduce_scatter": gathered * size + routed,
         }
 
     def build(self, rank: "Rank", index: int) -> "Block":

@@ -14,6 +14,7 @@ from torch.nn import functional
 from meshwright.errors import RunError
 from meshwright.models.wrapped.block_specs import LayerSpec
 from meshwright.models.wrapped.cut import Call, Cut, EngineLinear, Inputs, Reached, adopt_linears, call_layer
+from meshwright.models.wrapped.experts import AdoptedExperts, SparseCall
 from meshwright.models.wrapped.skeleton import build_skeleton
 from meshwright.models.wrapped.spec import Wrapped
 from meshwright.ops.choice import CHOICE
@@ -95,6 +96,7 @@ class _ModuleBlock:
         self._model, self._cut = self._shared.model, self._shared.cut
         self._params = {param.name: param for param in self._model.params(index, mesh.tp.size, mesh.tp.index)}
         own = [param for name, param in self._params.items() if name not in self._model.anatomy.vocabulary_params]
+        own = [param for param in own if not param.is_expert]
         held = {param.name: (rank.parameters.weight(param.name), param.held_shape) for param in own}
         self._trained = {name: each for name, each in held.items() if not each[0].is_frozen}
         self._frozen = {name: each for name, each in held.items() if each[0].is_frozen}
@@ -198,6 +200,7 @@ class _Input(NamedTuple):
     x: Tensor
     call: Call
     tape: Tape | None
+    sparse: SparseCall | None
 
 
 class Layer(_ModuleBlock):
@@ -207,6 +210,7 @@ class Layer(_ModuleBlock):
         tp, prefix = rank.mesh.tp, self._model.prefix(index)
         self._linears = adopt_linears(self._layer, spec.kind, tp.size, tp.index)
         self._linear_weights = [rank.parameters.weight(f"{prefix}{name}.weight") for name in spec.kind.linears]
+        self._experts = AdoptedExperts(self._layer, spec.kind.sparse, rank, index) if spec.kind.sparse else None
         trace = spec.trace(rank.seq_len)
         self._pays_to_compile = trace.is_static and trace.kernels <= _MOST_COMPILED_KERNELS
 
@@ -217,30 +221,39 @@ class Layer(_ModuleBlock):
     def forward(self, x: Tensor, batch: MicroBatch) -> tuple[Tensor, _Graph | _Input]:
         call, recompute = self._shared.calls(batch)[self._index - 1], self._rank.mesh.layout.recompute
         if self._compiles and (intercept := current_interceptor()):
-            plain, compiled = (functools.partial(self._both_ways, call, batch, each) for each in (False, True))
+            # Both follow one routing, which rounding could else turn.
+            shared = self._experts.new_call(batch, is_check=True) if self._experts else None
+            plain, compiled = (functools.partial(self._both_ways, call, batch, shared, each) for each in (False, True))
             intercept(COMPILED_LAYERS, plain, compiled)(x, self._first_of_kind)
         tape: Tape | None = defaultdict(deque) if recompute == "selective" and batch.step is not None else None
         # The pass that keeps nothing makes a graph too, so that it runs the same kernels as the one that is kept.
-        graph = self._graph(x, call, batch, self._compiles and batch.step is not None, tape=tape)
-        return graph.y.detach(), graph if recompute == "none" else _Input(x, call, tape)
+        sparse = self._experts.new_call(batch) if self._experts else None
+        graph = self._graph(x, call, batch, sparse, self._compiles and batch.step is not None, tape=tape)
+        return graph.y.detach(), graph if recompute == "none" else _Input(x, call, tape, sparse)
 
     def backward(
         self, dy: Tensor, saved: _Graph | _Input, batch: MicroBatch, deferred: DeferredWgrads | None
     ) -> Tensor:
         if isinstance(saved, _Input):
-            saved = self._graph(saved.x, saved.call, batch, self._compiles, tape=saved.tape, replays=True)
+            saved = self._graph(saved.x, saved.call, batch, saved.sparse, self._compiles, tape=saved.tape, replays=True)
         dx = self._backward(saved, dy, batch, deferred=deferred, reuses_buffers=self._compiles)
         return torch.zeros_like(dy) if dx is None else dx.contiguous()
 
-    def _graph(self, x: Tensor, call: Call, batch: MicroBatch, compiled: bool, **more: Any) -> _Graph:
+    def _graph(
+        self, x: Tensor, call: Call, batch: MicroBatch, sparse: SparseCall | None, compiled: bool, **more: Any
+    ) -> _Graph:
         x = x.detach().requires_grad_(batch.step is not None)
+        if self._experts:
+            self._experts.call = sparse
         with self._running(batch, **more), self._cut.autocast():
             y = (compile_with_autograd(call_layer) if compiled else call_layer)(self._layer, x, call)
             return _Graph(x, y.contiguous())
 
-    def _both_ways(self, call: Call, batch: MicroBatch, compiled: bool, x: Tensor, kind: int) -> list[Tensor]:
+    def _both_ways(
+        self, call: Call, batch: MicroBatch, sparse: SparseCall | None, compiled: bool, x: Tensor, kind: int
+    ) -> list[Tensor]:
         """For the self-check: the output and the input's gradient. Compiled dropout draws other masks."""
-        graph = self._graph(x, call, batch, compiled)
+        graph = self._graph(x, call, batch, sparse, compiled)
         assert graph.x is not None
         with within(self._frame(batch, deferred=[])):
             results = [graph.y.detach(), *torch.autograd.grad(graph.y, [graph.x], x.flip(0))]

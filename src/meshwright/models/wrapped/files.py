@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # Buffers that older releases of transformers saved, and that follow from the config.
 _RETIRED = (r"rotary_emb\.inv_freq$", r"\.position_ids$", r"\.masked_bias$", r"(attn|attention)\.bias$")
+_STACK = ("MergeModulelist", 0)
 
 
 class Converter:
@@ -51,6 +52,18 @@ class Converter:
         context = self._module.base_model_prefix, self.state
         found = rename_source_key(tensor, self._renamings, self._converters, *context)
         return found if found[0] in self.state else rename_source_key(tensor, [], [], *context)
+
+    def end_to_end(self, tensors: Shapes) -> list[str] | None:
+        """The tensors of a converted group in the order of their parameter's elements, if it only stacks them."""
+        patterns = {name: self.target(name)[1] for name in tensors}
+        converter = next(each for each in self._converters if next(iter(patterns.values())) in each.source_patterns)
+        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
+        if steps not in ([_STACK], [_STACK, ("Concatenate", 1)]) or len(set(tensors.values())) > 1:
+            return None
+        parts = [[name for name in _in_order(tensors) if patterns[name] == each] for each in converter.source_patterns]
+        return (
+            [name for expert in zip(*parts, strict=True) for name in expert] if len(set(map(len, parts))) == 1 else None
+        )
 
     def from_files(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """For the tensors of one converted group."""
@@ -108,6 +121,9 @@ def arrange(model: "Wrapped", tensors: Shapes | None) -> Arrangement:
             if len(stored) != len(back):
                 shapes = {name: tuple(x.shape) for name, x in back.items()}
             group = Stored(tuple(params), shapes, converted=True)
+            # A rank then reads its own experts alone.
+            if target in model.shapes and len(params) == 1 and (order := converter.end_to_end(shapes)):
+                group = Stored(group.params, {name: shapes[name] for name in order}, stacked=True)
         groups |= dict.fromkeys(group.params, group)
     trained = {
         groups[name].params if name in groups else (name,): groups.get(name, Stored((name,), {name: shape}))

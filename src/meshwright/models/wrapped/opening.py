@@ -97,6 +97,7 @@ def _examine(origin: Origin, trial: Trial) -> Wrapped:
         has_dropout=has_dropout,
         cp_obstacle=token_fault(trial, max_positions if limit else TOKENS),
         remarks=tuple(_remarks(trial, anatomy, whole, config)),
+        balance_loss_weight=config.get("router_aux_loss_coef") or 0.0,
     )
 
 
@@ -138,7 +139,8 @@ def _remarks(trial: Trial, anatomy: Anatomy, whole: Whole, config: Mapping[str, 
             True,
             "A token's logits depend on later tokens or on other sequences, so the model is not a causal one.",
         )
-    if config.get("router_aux_loss_coef") or config.get("output_router_logits"):
+    sparse = [kind.sparse for kind in anatomy.layers if kind.sparse]
+    if config.get("router_aux_loss_coef") and not (sparse and all(kind.has_scores for kind in sparse)):
         yield True, "The loss that balances the experts is not added: only the cross-entropy is trained."
     elif trial.cut.returns_a_loss:
         yield True, "The module returns a loss of its own, which is not added: only the cross-entropy is trained."

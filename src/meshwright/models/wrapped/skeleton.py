@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from meshwright.config.imports import describe_error, import_named
 from meshwright.errors import InputError
 from meshwright.models.wrapped.anatomy import Origin
+from meshwright.models.wrapped.router import keep_biases_as_buffers
 from meshwright.spec.params import Box, whole_box
 
 SKELETON_ELEMENTS = 2**24
@@ -92,6 +93,8 @@ def _construct(origin: Origin, dtype: torch.dtype) -> nn.Module:
         raise InputError(f"{origin.name} cannot be built: {cause}.") from error
     if not isinstance(module, nn.Module):
         raise InputError(f"model.factory={origin.factory} returned a {type(module).__name__}, not an nn.Module.")
+    if not origin.factory:
+        keep_biases_as_buffers(module)
     return module
 
 

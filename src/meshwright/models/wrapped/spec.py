@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from meshwright.config.settings import RunConfig
+from meshwright.config.settings import BalanceForm, RunConfig
 from meshwright.errors import InputError
 from meshwright.models.wrapped.anatomy import Anatomy, Origin
 from meshwright.models.wrapped.block_specs import EmbeddingSpec, HeadSpec, LayerSpec
 from meshwright.spec.block import BlockSpec
+from meshwright.spec.experts import Experts
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.params import Arrangement, Shapes
@@ -33,6 +34,7 @@ class Wrapped(ModelSpec):
     cp_obstacle: str | None = None
     """Why attention is not the only place where its tokens meet, or not ours."""
     remarks: tuple[tuple[bool, str], ...] = ()
+    balance_loss_weight: float = 0.0
     findings: dict[Hashable, Any] = field(default_factory=dict, compare=False, repr=False)
     """What was found out later, on demand. It travels to the ranks, which then need not run the module for it."""
 
@@ -43,6 +45,27 @@ class Wrapped(ModelSpec):
         kinds = self.anatomy.layers
         layers = (LayerSpec(self, kinds.index(kind)) for kind in kinds[: self.layers])
         return (EmbeddingSpec(self), *layers, HeadSpec(self))
+
+    @cached_property
+    def experts(self) -> Experts | None:
+        kinds = {block: kind.sparse for block, kind in enumerate(self.anatomy.layers, 1) if kind.sparse}
+        if not kinds:
+            return None
+        biases = tuple(
+            (block, self.anatomy.prefixes[block - 1] + kind.bias) for block, kind in kinds.items() if kind.bias
+        )
+        possible: dict[BalanceForm, bool] = {
+            "sequence": all(kind.has_scores for kind in kinds.values()),
+            "bias": bool(biases) or all(kind.choosing_call is not None for kind in kinds.values()),
+            "none": True,
+        }
+        count, top_k, *_ = next(iter(kinds.values())).cost
+        forms = tuple(form for form, is_possible in possible.items() if is_possible)
+        return Experts(count, top_k, tuple(kinds), self.balance_loss_weight, biases, forms).of_first_layers(self.layers)
+
+    @property
+    def lacks_experts(self) -> str:
+        return f"{self.origin.name} has none that run on transformers' common experts module"
 
     @property
     def fp32_stream(self) -> bool:

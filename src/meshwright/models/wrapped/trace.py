@@ -59,6 +59,8 @@ def _trace(model: "Wrapped", index: int, tokens: int, dtype: torch.dtype, is_sta
         x = torch.randn(x.shape, dtype=torch.float32 if model.fp32_stream else dtype, requires_grad=True)
         for name, linear in zip(kind.linears, adopt_linears(layer, kind, 1, 0), strict=True):
             linear.forward = partial(counter.linear, name, linear, linear.forward)  # type: ignore[method-assign]
+        if kind.sparse:
+            layer.get_submodule(kind.sparse.module).forward = counter.experts  # type: ignore[method-assign]
         with (
             cut.bound(weights),
             cut.autocast(),
@@ -116,6 +118,10 @@ class _Counter(TorchDispatchMode):
         cost = AttentionCost(q.shape[2], k.shape[2], max(q.shape[3], v.shape[3]), form.window, form.rides_the_ring)
         self._attention.append((cost, _storage(q) in self._split))
         return self._paused(attend, q, k, v, form)
+
+    def experts(self, x: Tensor, choice: Tensor, weights: Tensor) -> Tensor:
+        """Their cost follows from their shapes."""
+        return self._paused(Tensor.clone, x)
 
     def _paused(self, function: Callable[..., Tensor], *args: Any) -> Tensor:
         self._is_paused = True

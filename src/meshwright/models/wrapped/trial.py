@@ -13,8 +13,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from meshwright.models.wrapped.anatomy import Anatomy, LayerKind, Member, Origin, Split, Vocabulary
+from meshwright.models.wrapped.anatomy import Anatomy, LayerKind, Member, Origin, SparseKind, Split, Vocabulary
 from meshwright.models.wrapped.cut import Call, Cut, Inputs, call_layer, stream_of
+from meshwright.models.wrapped.find_experts import find_experts
 from meshwright.models.wrapped.skeleton import build_skeleton
 from meshwright.models.wrapped.specimen import CPU, EXACT, distance, random_inputs, random_weights
 
@@ -157,7 +158,14 @@ class Trial:
             after = self._reached(self.cut.epilogue(self.inputs, whole.streams[0].detach()))
         if inside := [name for name in before | after if _layer_of(name, self.prefixes) is not None]:
             raise Uncuttable(f"it uses {min(inside)} outside its layer")
-        kinds = tuple(self._kind(index, call, reached, tp_plan) for index, call in enumerate(whole.calls))
+        sparse = {index: self._experts_of(index, whole) for index in dict.fromkeys(self._samples)}
+        kinds = tuple(
+            self._kind(index, call, reached, tp_plan, sparse[self._samples[index]])
+            for index, call in enumerate(whole.calls)
+        )
+        # The loads and the biases of all layers are one table.
+        if len({kind.cost[:2] for kind in sparse.values() if kind}) > 1:
+            kinds = tuple(kind._replace(sparse=None) for kind in kinds)
         embedding, head = (self._members([n for n in self.weights if n in end], "", reached) for end in (before, after))
         aliases = tuple(self.aliases.items())
         anatomy = Anatomy(self.prefixes, kinds, embedding, head, None, aliases, self._buffers, fp32_stream)
@@ -239,18 +247,30 @@ class Trial:
         vocabulary = Vocabulary(lookups[0], output, bias, 1.0 if abs(scale - 1) < 1e-6 else scale, cap)
         return anatomy._replace(vocabulary=vocabulary)
 
-    def _kind(self, index: int, call: Call, reached: set[str], tp_plan: Mapping[str, str]) -> LayerKind:
+    def _experts_of(self, index: int, whole: Whole) -> SparseKind | None:
+        layer, x = self.cut.layers[index], whole.streams[index].detach()
+        with self.cut.bound(self.weights):
+            return find_experts(
+                layer, self.inputs.ids.numel(), lambda: call_layer(layer, x.clone(), whole.calls[index])
+            )
+
+    def _kind(
+        self, index: int, call: Call, reached: set[str], tp_plan: Mapping[str, str], sparse: SparseKind | None
+    ) -> LayerKind:
         sample = self._samples[index]
         layer, members = self.cut.layers[sample], self._members(self._owned[sample], self.prefixes[sample], reached)
         vectors, names = [m.name for m in members if len(m.shape) == 1], {member.name for member in members}
         # A subclass with a forward of its own, or a parametrized weight, is left to autograd.
         linears = [n for n, each in layer.named_modules() if type(each) is nn.Linear and f"{n}.weight" in names]
+        if sparse and sparse.router:
+            linears = [name for name in linears if not f"{name}.".startswith(f"{sparse.router}.")]
         splits: dict[str, Split] = {}
         for pattern, style in tp_plan.items():
             if (style := _OLD_STYLES.get(style, style)) in get_args(Split):
                 splits |= {n: style for n in linears + vectors if fnmatchcase(n, pattern.partition("*.")[2])}
         windows = tuple(x.window for x in tree_leaves(call[1:]) if hasattr(x, "is_as_requested"))
-        return LayerKind(self._designs[index], members, (*linears,), (*splits.items(),), windows, self._results[index])
+        results = self._results[index]
+        return LayerKind(self._designs[index], members, (*linears,), (*splits.items(),), windows, results, sparse)
 
     def _members(self, names: Iterable[str], prefix: str, reached: set[str]) -> tuple[Member, ...]:
         """torch's AdamW does not decay a parameter without a gradient. An expert's is only waiting for tokens."""

@@ -86,6 +86,7 @@ def _feed(name: str, run_dir: Path, resumed_step: int, keeper: _Keeper) -> None:
             for line in lines:
                 bookmark.step = line.pop("step")
                 line |= {f"val_loss/{path}": loss for path, loss in line.get("val_loss_by_source", {}).items()}
+                line |= {f"expert_load/layer-{layer}": load for layer, load in line.get("expert_load", {}).items()}
                 sink.write(bookmark.step, {key: value for key, value in line.items() if isinstance(value, int | float)})
             sink.flush()
             if sink.keeps_steps:
