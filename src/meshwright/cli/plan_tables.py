@@ -26,10 +26,12 @@ def print_plan(plan: PlanResult) -> None:
 
 
 def _ranking(plan: PlanResult) -> Table:
-    headers = ("tp", "cp", "pp", "dp", "micro", "zero", "<recompute", "<schedule", "step", "MFU", "memory", "bubble")
+    axes = list(plan.layouts[0].axes)
+    headers = (*axes, "micro", "zero", "<recompute", "<schedule", "step", "MFU", "memory", "bubble")
     rows = [
         (
-            *(entry.tp, entry.cp, entry.pp, entry.dp, f"{entry.micro_batch}x{entry.accumulation}"),
+            *(getattr(entry, axis) for axis in axes),
+            f"{entry.micro_batch}x{entry.accumulation}",
             f"{entry.zero} over {entry.zero_group}" if entry.zero_group else entry.zero,
             entry.recompute,
             "-" if entry.pp == 1 else entry.schedule + (f" {entry.virtual_stages}" if entry.virtual_stages > 1 else ""),

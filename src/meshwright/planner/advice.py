@@ -10,6 +10,7 @@ from meshwright.planner.search import Priced, price
 from meshwright.planner.timing import Timing
 from meshwright.planner.warnings import settings_between
 from meshwright.spec.layout import divisors
+from meshwright.spec.workload import busiest_load
 
 _WORTH_TRYING = 1.01
 PART_NAMES = {
@@ -19,6 +20,7 @@ PART_NAMES = {
     "cp": "context traffic",
     "pp": "pipeline traffic",
     "dp": "data traffic",
+    "ep": "expert traffic",
     "bubble": "pipeline bubble",
     "optimizer": "optimizer",
 }
@@ -33,7 +35,7 @@ def time_parts(timing: Timing) -> dict[str, float]:
 def advice(request: Request, found: Sequence[Priced]) -> list[str]:
     best = found[0]
     notes = [_why_it_lost(best, found[1]) if len(found) > 1 else None, _one_more_stage(request, best)]
-    notes += [_on_recomputation(request, best), _on_chunks(request, best)]
+    notes += [_on_recomputation(request, best), _on_chunks(request, best), _on_imbalance(request, best)]
     return [note for note in notes if note] + [note for _, note in request.workload.model.notes(best.layout)]
 
 
@@ -58,6 +60,7 @@ def _one_more_stage(request: Request, best: Priced) -> str | None:
     deeper = [pp for pp in divisors(ranks) if layout.pp < pp <= layers]
     pp = next((pp for pp in deeper if workload.global_batch % (ranks // pp * layout.micro_batch) == 0), None)
     other = replace(layout, pp=pp, dp=ranks // pp) if pp else replace(layout, pp=layout.pp + 1)
+    other = replace(other, ep=math.gcd(other.ep, other.stage_ranks))
     if other.pp > layers or workload.traits.cuda_graphs or workload.model.refusal(other):
         return None
     virtual_stages = min(other.virtual_stages, (layers + 2) // other.pp)
@@ -81,6 +84,16 @@ def _on_recomputation(request: Request, best: Priced) -> str | None:
         "Recomputation buys nothing here: fused attention already stores no scores, and the rest fits. In full it "
         f"would free {format_bytes(max(0, now.memory.total_bytes - full.memory.total_bytes))} for "
         f"{full.step_time_s / now.step_time_s - 1:.0%} more time."
+    )
+
+
+def _on_imbalance(request: Request, best: Priced) -> str | None:
+    if not (experts := request.workload.model.experts) or best.layout.ep == 1:
+        return None
+    return (
+        f"The busiest rank of an expert group is taken to get {busiest_load(request.workload, experts.count, best.layout.ep):.2f} "
+        f"times the mean of the tokens. Waiting for it is {format_duration(best.timing.imbalance_s)} of the "
+        f"{format_duration(best.timing.exposed_s['ep'])} of expert traffic."
     )
 
 

@@ -28,7 +28,7 @@ def _unless_fixed(fixed: T | None, choices: Sequence[T]) -> Sequence[T]:
 
 
 def shapes(request: Request) -> Iterator[Layout]:
-    """Every way to meet the two identities: the four degrees and the micro-batch. The rest is left at its simplest."""
+    """Every way to meet the two identities: the five degrees and the micro-batch. The rest is left at its simplest."""
     workload, fixed, model = request.workload, request.fixed, request.workload.model
     if workload.traits.cuda_graphs:
         fixed = fixed.model_copy(update={"tp": 1, "cp": 1, "pp": 1})
@@ -37,6 +37,7 @@ def shapes(request: Request) -> Iterator[Layout]:
     tps = _unless_fixed(fixed.tp, [tp for tp in factors if not model.refusal(replace(base, tp=tp))])
     pps = _unless_fixed(fixed.pp, [pp for pp in factors if pp <= model.layers])
     dps = _unless_fixed(fixed.dp, [dp for dp in factors if workload.global_batch % dp == 0])
+    eps = [ep for ep in factors if ep <= (model.experts.count if model.experts else 1)]
     for dp in dps:
         sizes = _unless_fixed(fixed.micro_batch, divisors(max(1, workload.global_batch // dp)))
         for tp, pp in product(tps, pps):
@@ -44,17 +45,21 @@ def shapes(request: Request) -> Iterator[Layout]:
             if left_over or fixed.cp not in (None, cp) or (cp > 1 and workload.seq_len % (2 * cp)):
                 continue
             schedule, v = schedules(request, pp)[0]
-            for size in sizes:
-                layout = replace(
-                    base, tp=tp, cp=cp, pp=pp, dp=dp, micro_batch=size, schedule=schedule, virtual_stages=v
-                )
-                try:
-                    check_layout(layout, model, workload.seq_len, workload.global_batch)
-                except InputError:
-                    break
-                yield layout
-                if size * workload.seq_len // cp >= _MOST_MICRO_BATCH_TOKENS:
-                    break
+            for ep in _unless_fixed(fixed.ep, [ep for ep in eps if tp * cp * dp % ep == 0]):
+                degrees = replace(base, tp=tp, cp=cp, pp=pp, dp=dp, ep=ep, schedule=schedule, virtual_stages=v)
+                yield from _with_micro_batches(workload, degrees, sizes)
+
+
+def _with_micro_batches(workload: Workload, degrees: Layout, sizes: Sequence[int]) -> Iterator[Layout]:
+    for size in sizes:
+        layout = replace(degrees, micro_batch=size)
+        try:
+            check_layout(layout, workload.model, workload.seq_len, workload.global_batch)
+        except InputError:
+            return
+        yield layout
+        if size * workload.seq_len // layout.cp >= _MOST_MICRO_BATCH_TOKENS:
+            return
 
 
 def explain_no_shape(request: Request) -> InputError:
@@ -62,7 +67,7 @@ def explain_no_shape(request: Request) -> InputError:
     workload, simplest = request.workload, simplest_layout(request.fixed)
     if request.fixed.tp is None and simplest.tp_chunks > 1 and request.devices % (2 * simplest.devices) == 0:
         simplest = replace(simplest, tp=2)
-    if request.fixed.dp is None and request.fixed.zero_group:
+    if request.fixed.dp is None and (request.fixed.zero_group or simplest.ep > 1):
         simplest = replace(simplest, dp=request.devices // simplest.devices)
     try:
         check_layout(simplest, workload.model, workload.seq_len, workload.global_batch)
@@ -122,7 +127,8 @@ def _loads(workload: Workload, pp: int, virtual_stages: int) -> tuple[int, int]:
 
 def zero_stages(request: Request, shape: Layout) -> Sequence[int]:
     """From the most memory to the least."""
-    stages = [0, 1, 2, 3] if shape.dp * shape.cp > 1 and shape.zero_group != 1 else [0]
+    has_copies = shape.dp * shape.cp > 1 or (request.workload.model.experts and shape.stage_ranks > shape.ep)
+    stages = [0, 1, 2, 3] if has_copies and shape.zero_group != 1 else [0]
     if request.workload.traits.cuda_graphs:
         stages = stages[:2]
     return _unless_fixed(request.fixed.zero, stages[1:] if (shape.zero_group or 1) > 1 else stages)

@@ -1,12 +1,14 @@
 """How long one device takes over its share of a block, traffic aside."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
 from meshwright.cluster.hardware import Device
 from meshwright.planner import constants
-from meshwright.spec.block import AttentionCost, BlockCost, Pointwise
+from meshwright.spec.block import AttentionCost, BlockCost, ExpertsCost, Pointwise
+from meshwright.spec.experts import wave_shares
 from meshwright.spec.layout import Layout
 from meshwright.spec.workload import Workload, heaviest_tp_index
 
@@ -18,6 +20,7 @@ _OPTIMIZER_BYTES = 42  # AdamW 28, the norm 4, the clipped gradient 4, and 6 to 
 _ONE_PASS_BYTES = 34  # The clipped gradient is not written, and the master weights are not read again.
 _FP8_SPEEDUP = 1192 / 679  # An H100's sustained TFLOP/s in fp8 and in bf16.
 _QUANTIZE_BYTES = 4  # An element is read, and written in one byte in each of two layouts.
+_ROUTING_LAUNCHES, _WAVE_LAUNCHES = 12, 8  # Each way: for a router and its sorting, and for a wave of the experts.
 
 
 class Passes(NamedTuple):
@@ -33,6 +36,20 @@ class Product(NamedTuple):
     weight_grad_s: float
 
 
+class ExpertWork(NamedTuple):
+    """A rank's routed experts under an even load."""
+
+    up: Product
+    down: Product
+    moving: Passes
+    """The copying, sorting and summing of tokens, and the activation."""
+
+    @property
+    def passes(self) -> Passes:
+        forward_s, dgrad_s, wgrad_s = map(sum, zip(self.up, self.down, strict=True))
+        return Passes(forward_s + self.moving.forward_s, dgrad_s + wgrad_s + self.moving.backward_s)
+
+
 class Work(NamedTuple):
     """One block's, for one micro-batch."""
 
@@ -44,9 +61,14 @@ class Work(NamedTuple):
     selective_s: float
     """What selective recomputation adds to a layer's backward pass."""
     full_s: float
+    experts: ExpertWork | None
+
+    @property
+    def wgrads_s(self) -> float:
+        return sum(each.weight_grad_s for each in (*self.products, *(self.experts[:2] if self.experts else ())))
 
 
-def matmul_s(device: Device, rows: float, columns: float, depth: float, item_bytes: int = 2, count: int = 1) -> float:
+def matmul_s(device: Device, rows: float, columns: float, depth: float, item_bytes: int = 2, count: float = 1) -> float:
     """`count` products of [rows, depth] by [depth, columns], in one kernel."""
     rate = device.fp32_flops if item_bytes == 4 else device.matmul_flops
     outputs = count * rows * columns
@@ -94,10 +116,14 @@ def host_s(workload: Workload, layout: Layout, layer: BlockCost) -> float:
     forward = layer.forward.kernels + linears + rings * (3 * layout.cp - 1) + collectives + chunks + scalings
     backward = layer.backward.kernels + 2 * linears + rings * (6 * layout.cp - 4)
     backward += 1.5 * collectives + chunks + 2.5 * scalings
-    launches = forward * (2 if layout.recompute == "full" else 1) + backward
-    return launches * (
-        constants.AUTOGRAD_LAUNCH_S if workload.traits.autograd or layer.autograd else constants.LAUNCH_S
-    )
+    if layer.experts:
+        routing = _ROUTING_LAUNCHES + _WAVE_LAUNCHES * len(wave_shares(layer.experts.count, layout.ep))
+        forward, backward = forward + routing, backward + routing
+    return (forward * (2 if layout.recompute == "full" else 1) + backward) * launch_s(workload, layer)
+
+
+def launch_s(workload: Workload, layer: BlockCost) -> float:
+    return constants.AUTOGRAD_LAUNCH_S if workload.traits.autograd or layer.autograd else constants.LAUNCH_S
 
 
 @lru_cache(maxsize=16_384)
@@ -110,6 +136,7 @@ def work(
     micro_batch: int,
     sequence_parallel: bool,
     chunks: int,
+    ep: int,
 ) -> Work:
     """Of that block of the model, on its tensor group's heaviest rank."""
     model, traits, item_bytes = workload.model, workload.traits, workload.item_bytes
@@ -158,10 +185,48 @@ def work(
     if traits.selective_products:
         selective_s += gemms_s / 2
     skips_last = products and not (cost.autograd or traits.recomputes_last_product)
-    full_s = forward_s - (products[-1].forward_s if skips_last else 0)
+    last_s, experts = products[-1].forward_s if skips_last else 0, None
+    if cost.experts:
+        experts = _experts(workload, device, cost.experts, tokens / tp, ep, pointwise_s)
+        router_s = 2 * tokens / tp * cost.experts.router_macs / device.fp32_flops
+        # After the wait for the counts, a GPU is idle until the host has launched the first GEMM.
+        idle_s = (device.type == "cuda") * _WAVE_LAUNCHES * launch_s(workload, cost)
+        forward_s += router_s + experts.passes.forward_s + idle_s
+        backward_s += 2 * router_s + experts.passes.backward_s
+        last_s = idle_s + (experts.down.forward_s if skips_last else 0)
+    full_s = forward_s - last_s
     if block > model.layers and traits.chunked_loss:
         forward_s, backward_s = 0.0, forward_s + backward_s
-    return Work(cost, Passes(forward_s, backward_s), products, attention, selective_s, full_s)
+    return Work(cost, Passes(forward_s, backward_s), products, attention, selective_s, full_s, experts)
+
+
+def _experts(
+    workload: Workload,
+    device: Device,
+    cost: ExpertsCost,
+    tokens: float,
+    ep: int,
+    pointwise_s: Callable[[float, float], float],
+) -> ExpertWork:
+    """For a rank that routes that many tokens, and gets as many copies as it sends."""
+    copies, own, item_bytes = tokens * cost.top_k, cost.count / ep, workload.item_bytes
+
+    def grouped_s(rows: float, columns: float, depth: float) -> float:
+        if device.type == "cuda" and item_bytes == 2:
+            return matmul_s(device, rows, columns, depth, item_bytes, own)
+        return own * matmul_s(device, rows, columns, depth, item_bytes)
+
+    def product(inputs: int, outputs: int) -> Product:
+        # The grouped kernel writes the weight gradient out, and it is added in a pass of its own.
+        rows, adding_s = copies / own, (8 + item_bytes) * own * inputs * outputs / device.memory_bandwidth
+        wgrad_s = grouped_s(outputs, inputs, rows) + adding_s
+        return Product(grouped_s(rows, outputs, inputs), grouped_s(rows, inputs, outputs), wgrad_s)
+
+    # A copy is made and summed. Among several experts of a rank it is also sorted, and sorted back.
+    moved = (3 + 4 * (ep > 1 and own > 1)) * cost.up.inputs / workload.traits.expert_slices
+    activation = cost.up.outputs + cost.down.inputs
+    moving = (pointwise_s(copies * (moved + passes * activation), _ROUTING_LAUNCHES) for passes in (1, 2))
+    return ExpertWork(product(*cost.up[:2]), product(*cost.down[:2]), Passes(*moving))
 
 
 def _fused_attention(workload: Workload, device: Device, attention: AttentionCost, cp: int, micro_batch: int) -> Passes:

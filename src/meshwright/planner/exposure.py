@@ -1,12 +1,15 @@
 """The time that each axis's traffic adds, once what runs behind other work is taken off."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from meshwright.planner import constants
 from meshwright.planner.bubble import Blocks, Stages
 from meshwright.planner.compute import Passes, Work
 from meshwright.planner.links import Route, exposed_s
+from meshwright.spec.experts import wave_shares
 from meshwright.spec.layout import Layout
-from meshwright.spec.workload import Workload, micro_batch_tokens, stream_bytes
+from meshwright.spec.workload import Workload, busiest_load, micro_batch_tokens, routed_tokens, stream_bytes
 
 
 class Cost(NamedTuple):
@@ -66,8 +69,52 @@ def tensor_s(workload: Workload, layout: Layout, block: int, work: Work, link: R
         else:
             backward_s += gather_s + reduce_s
     if layout.recompute == "full":
-        backward_s += forward_s - (0 if workload.traits.recomputes_last_product else last_s)
-    return Passes(forward_s, backward_s)
+        backward_s += forward_s - (0 if workload.traits.recomputes_last_product or work.experts else last_s)
+    routed_s = 0.0
+    if work.cost.experts and workload.traits.expert_slices > 1:
+        # A token's copies are gathered for all slices of their experts, and the results summed.
+        routed_s = 2 * link.gather_s(size_bytes * work.cost.experts.top_k / layout.tp)
+    elif work.experts and not layout.sequence_parallel:
+        routed_s = link.gather_s(size_bytes)
+    return Passes(forward_s + routed_s, backward_s + routed_s)
+
+
+def imbalance_s(workload: Workload, layout: Layout, work: Work) -> Passes:
+    """The wait of a sparse layer's expert group for its busiest rank."""
+    if not (work.experts and work.cost.experts):
+        return Passes(0.0, 0.0)
+    excess = busiest_load(workload, work.cost.experts.count, layout.ep) - 1
+    forward_s, backward_s = work.experts.passes
+    return Passes(excess * forward_s, excess * (backward_s + (layout.recompute == "full") * work.experts.up.forward_s))
+
+
+def expert_s(workload: Workload, layout: Layout, work: Work, link: Route) -> Passes:
+    """What the expert group adds to one block: its all-to-alls, and the wait for its busiest rank."""
+    cost, experts, traits = work.cost.experts, work.experts, workload.traits
+    if not (cost and experts) or layout.ep == 1:
+        return Passes(0.0, 0.0)
+    copies = routed_tokens(workload, layout, 0) * cost.top_k * busiest_load(workload, cost.count, layout.ep)
+    size_bytes = copies * cost.up.inputs * workload.item_bytes / traits.expert_slices
+    waves, cover = len(wave_shares(cost.count, layout.ep)), float(traits.overlaps_expert_traffic)
+    wave_s = link.all_to_all_s(size_bytes / waves / constants.ALL_TO_ALL_SHARE) + link.hop_latency_s
+
+    def both_ways_s(before_s: float, between_s: float, after_s: float) -> float:
+        """The first wave's way out and the last one's way back have no other wave to run behind."""
+        inner_s = 2 * (waves - 1) * exposed_s(wave_s, cover * between_s / waves)
+        return exposed_s(wave_s, cover * before_s) + inner_s + exposed_s(wave_s, cover * after_s / waves)
+
+    # A hand-tuned shared expert runs while the tokens are on their way.
+    shared = () if work.cost.autograd else work.products[2:]
+    wgrads_s = (layout.schedule != "zero-bubble") * (experts.up.weight_grad_s + experts.down.weight_grad_s)
+    dgrads_s = experts.up.input_grad_s + experts.down.input_grad_s
+    forward_s = both_ways_s(sum(each.forward_s for each in shared), experts.passes.forward_s, 0.0)
+    backward_s = both_ways_s(sum(each.input_grad_s for each in shared), dgrads_s + wgrads_s, wgrads_s)
+    if layout.recompute == "full" and (work.cost.autograd or traits.recomputes_last_product):
+        backward_s += forward_s
+    elif layout.recompute == "full" or (layout.recompute == "selective" and not traits.autograd):
+        backward_s += exposed_s(waves * wave_s, cover * dgrads_s / 2)
+    waiting = imbalance_s(workload, layout, work)
+    return Passes(link.ring_latency_s + forward_s + waiting.forward_s, backward_s + waiting.backward_s)
 
 
 def context_s(workload: Workload, layout: Layout, work: Work, link: Route) -> Passes:
@@ -101,17 +148,27 @@ def pipeline_s(workload: Workload, layout: Layout, link: Route, stage_s: float) 
     return 2 * hop_s * (layout.stages - 1) + (passes - 1) * exposed_s(2 * hop_s, stage_s)
 
 
+class Sharded(NamedTuple):
+    """The matrices that share their data groups: the experts, or all others."""
+
+    sizes: Blocks
+    shards: int
+    link: Route
+    replica_link: Route
+
+
 def data_s(
-    workload: Workload, layout: Layout, link: Route, replica_link: Route, stages: Stages, busy: Cost, sizes: Blocks
+    workload: Workload, layout: Layout, kinds: Sequence[Sharded], stages: Stages, busy: Cost
 ) -> tuple[float, float]:
-    """ZeRO's traffic over dp x cp: for each micro-batch on the rank that has most, and once a step."""
-    if layout.dp * layout.cp == 1:
-        return 0.0, 0.0
+    """ZeRO's traffic: for each micro-batch on the rank that has most, and once a step."""
     weight_bytes = workload.item_bytes
     grad_bytes = 4 if workload.traits.fp32_gradients else weight_bytes
-    gathers = Blocks(*[link.gather_s(size * weight_bytes) for size in sizes])
-    reductions = Blocks(*[link.scatter_s(size * grad_bytes) for size in sizes])
-    replica_sums = Blocks(*[replica_link.all_reduce_s(size * grad_bytes / layout.zero_shards) for size in sizes])
+    gathers = reductions = replica_sums = FREE.forward
+    for sizes, shards, link, replica_link in kinds:
+        gathers = gathers.plus(Blocks(*[size and link.gather_s(size * weight_bytes) for size in sizes]))
+        reductions = reductions.plus(Blocks(*[size and link.scatter_s(size * grad_bytes) for size in sizes]))
+        sums = Blocks(*[size and replica_link.all_reduce_s(size * grad_bytes / shards) for size in sizes])
+        replica_sums = replica_sums.plus(sums)
     cover = float(workload.traits.overlaps_data_traffic)
     forward_s, backward_s = cover * busy.forward.layer, cover * busy.backward.layer
 

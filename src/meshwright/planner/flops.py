@@ -24,17 +24,26 @@ def step_flops(workload: Workload, layout: Layout) -> int:
             padding = sum(linear.inputs * linear.padding for linear in cost.linears)
             attention = sum(_attention_flops(workload, layout, each) for each in cost.attention)
             redone = _recomputed_macs(workload, layout, cost) if kind in model.layer_kinds else 0
-            per_token += count * (6 * (cost.matmul_macs + padding) + 2 * redone + attention)
+            per_token += count * (6 * (cost.dense_macs + padding) + 2 * redone + attention)
+        if cost.experts:
+            per_token += count * (6 * cost.experts.macs + 2 * _recomputed_expert_macs(workload, layout, cost))
     return workload.tokens_per_step * per_token
 
 
 def _recomputed_macs(workload: Workload, layout: Layout, layer: BlockCost) -> int:
     if layout.recompute != "full":
         return layer.other_macs if layout.recompute == "selective" else 0
-    if layer.autograd or workload.traits.recomputes_last_product:
-        return layer.matmul_macs
+    if layer.autograd or layer.experts or workload.traits.recomputes_last_product:
+        return layer.dense_macs
     # The backward pass needs the input of the layer's last GEMM, and not its result.
-    return layer.matmul_macs - layer.linears[-1].inputs * layer.linears[-1].outputs
+    return layer.dense_macs - layer.linears[-1].inputs * layer.linears[-1].outputs
+
+
+def _recomputed_expert_macs(workload: Workload, layout: Layout, layer: BlockCost) -> int:
+    if layout.recompute != "full" or not (experts := layer.experts):
+        return 0
+    redoes_all = layer.autograd or workload.traits.recomputes_last_product
+    return experts.macs - (0 if redoes_all else experts.top_k * experts.down.inputs * experts.down.outputs)
 
 
 def _attention_flops(workload: Workload, layout: Layout, attention: AttentionCost) -> int:

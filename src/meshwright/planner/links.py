@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from meshwright.cluster.hardware import Cluster, Tier
 from meshwright.planner import constants
-from meshwright.spec.layout import Layout
+from meshwright.spec.layout import STAGE_AXES, Layout
 
 
 class Route(NamedTuple):
@@ -18,6 +18,7 @@ class Route(NamedTuple):
     scatter_s_per_byte: float = 0.0
     hop_latency_s: float = 0.0
     hop_s_per_byte: float = 0.0
+    exchange_s_per_byte: float = 0.0
 
     def gather_s(self, size_bytes: float) -> float:
         return self.ring_latency_s + size_bytes * self.gather_s_per_byte
@@ -27,6 +28,10 @@ class Route(NamedTuple):
 
     def all_reduce_s(self, size_bytes: float) -> float:
         return 2 * self.gather_s(size_bytes)
+
+    def all_to_all_s(self, size_bytes: float) -> float:
+        """The size is one rank's. Unlike a ring, it sends every byte for another domain across by itself."""
+        return self.hop_latency_s + size_bytes * self.exchange_s_per_byte
 
     def hop_s(self, size_bytes: float) -> float:
         """To a neighbour, over the group's slowest link."""
@@ -45,22 +50,45 @@ def slowest_tier(cluster: Cluster, layout: Layout, axes: Collection[str]) -> Tie
     return _farthest(cluster, layout.devices, _spreads(layout, axes))
 
 
+def tier_of_axis(cluster: Cluster, layout: Layout, axis: str, has_experts: bool) -> Tier | None:
+    """The same for all traffic that counts under that axis."""
+    if axis != "dp":
+        return slowest_tier(cluster, layout, [axis])
+    of_experts = _expert_spreads(layout)[1] if has_experts else []
+    return _farthest(cluster, layout.devices, _spreads(layout, ["dp", "cp"]) + of_experts)
+
+
 def route(cluster: Cluster, layout: Layout, axes: Collection[str]) -> Route:
     return _route(cluster, layout.devices, _spreads(layout, axes))
 
 
-def zero_routes(cluster: Cluster, layout: Layout) -> tuple[Route, Route]:
-    """Of ZeRO's group, which takes the nearest ranks of dp x cp, and of the replicas' group, which takes the rest."""
-    spreads = _spreads(layout, ["dp", "cp"])
-    if len(spreads) == 2 and spreads[1].stride == spreads[0].stride * spreads[0].size:
-        spreads = [_Spread(spreads[0].stride, layout.dp * layout.cp)]
-    near, far, left = [], [], layout.zero_shards
-    for stride, count in spreads:
-        taken = math.gcd(left, count)
-        left //= taken
+def zero_routes(cluster: Cluster, layout: Layout, is_expert: bool = False) -> tuple[Route, Route]:
+    """Of ZeRO's group, which takes the nearest ranks of the data group, and of the replicas', which takes the rest."""
+    spreads = _expert_spreads(layout)[1] if is_expert else _spreads(layout, ["dp", "cp"])
+    near, far = _nearest(spreads, layout.sharding(is_expert).zero_shards)
+    return _route(cluster, layout.devices, near), _route(cluster, layout.devices, far)
+
+
+def _expert_spreads(layout: Layout) -> tuple[list[_Spread], list[_Spread]]:
+    """Of an expert group, and of the ranks with the same experts."""
+    return _nearest(_spreads(layout, STAGE_AXES), layout.ep)
+
+
+def _nearest(spreads: list[_Spread], ranks: int) -> tuple[list[_Spread], list[_Spread]]:
+    """A group cut into runs of that many neighbours, and the group of the runs' first ranks."""
+    joined: list[_Spread] = []
+    for spread in spreads:
+        if joined and spread.stride == joined[-1].stride * joined[-1].size:
+            joined[-1] = joined[-1]._replace(size=joined[-1].size * spread.size)
+        else:
+            joined.append(spread)
+    near, far = [], []
+    for stride, count in joined:
+        taken = math.gcd(ranks, count)
+        ranks //= taken
         near += [_Spread(stride, taken)] * (taken > 1)
         far += [_Spread(stride * taken, count // taken)] * (taken < count)
-    return _route(cluster, layout.devices, near), _route(cluster, layout.devices, far)
+    return near, far
 
 
 def data_ranks_by_domain(cluster: Cluster, layout: Layout) -> list[int]:
@@ -71,6 +99,8 @@ def data_ranks_by_domain(cluster: Cluster, layout: Layout) -> list[int]:
 
 
 def _spreads(layout: Layout, axes: Collection[str]) -> list[_Spread]:
+    if "ep" in axes:
+        return _expert_spreads(layout)[0]
     return sorted(_Spread(layout.stride(axis), layout.degree(axis)) for axis in axes if layout.degree(axis) > 1)
 
 
@@ -101,7 +131,8 @@ def _route(cluster: Cluster, devices: int, spreads: list[_Spread]) -> Route:
             break
         below = inside
     # Under gloo a reduce-scatter is an all-to-all and a local sum.
-    return Route(latency_s, gather, all_to_all if cluster.device.type == "cpu" else gather, hop_latency_s, hop)
+    scatter = all_to_all if cluster.device.type == "cpu" else gather
+    return Route(latency_s, gather, scatter, hop_latency_s, hop, all_to_all)
 
 
 @lru_cache(maxsize=256)
@@ -113,7 +144,8 @@ def best_route(cluster: Cluster, members: int) -> Route:
         if tier.size and tier.size < members:
             per_byte = max(per_byte, 1 / (tier.size * max(above.bandwidth for above in cluster.tiers[index + 1 :])))
     per_byte *= 1 - 1 / members
-    return Route((members - 1) * min(tier.latency_s for tier in cluster.tiers), per_byte, per_byte)
+    latency_s = (members - 1) * min(tier.latency_s for tier in cluster.tiers)
+    return Route(latency_s, per_byte, per_byte, exchange_s_per_byte=per_byte)
 
 
 def exposed_s(transfer_s: float, behind_s: float) -> float:

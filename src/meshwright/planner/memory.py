@@ -3,11 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import add
 from typing import NamedTuple
 
 from meshwright.cluster.hardware import DeviceType
-from meshwright.planner.memory_buckets import first_of_its_kind, kind_counts, rank_buckets
-from meshwright.planner.memory_peaks import Footprint, PeakPoints, heavy_ranks, made_whole
+from meshwright.planner.memory_buckets import ExpertPlace, first_of_its_kind, kind_counts, rank_buckets
+from meshwright.planner.memory_peaks import Footprint, PeakPoints, Whole, heavy_ranks, made_whole
 from meshwright.spec.block import BlockMemory
 from meshwright.spec.buckets import VECTORS
 from meshwright.spec.layout import Layout
@@ -62,7 +63,7 @@ def peak_memory(workload: Workload, layout: Layout, device_type: DeviceType) -> 
 
 
 class _Holdings(NamedTuple):
-    """A rank's parameters, in elements."""
+    """A rank's experts, or its other parameters, in elements."""
 
     matrices: int
     vectors: int
@@ -79,10 +80,22 @@ class _Holdings(NamedTuple):
 
 
 @lru_cache(maxsize=8192)
-def _holdings(workload: Workload, tp: int, tp_index: int, pp: int, pp_index: int, stages: int, parts: int) -> _Holdings:
+def _holdings(
+    workload: Workload,
+    tp: int,
+    tp_index: int,
+    pp: int,
+    pp_index: int,
+    stages: int,
+    parts: int,
+    place: ExpertPlace,
+    is_expert: bool,
+) -> _Holdings:
     model, own = workload.model, stages_for(workload, stages)[pp_index::pp]
     totals, by_block = [0, 0, 0, 0], dict.fromkeys(first_of_its_kind(model), 0)
-    for bucket in rank_buckets(model, tp, tp_index, pp > 1, parts, own):
+    for bucket in rank_buckets(model, tp, tp_index, pp > 1, parts, own, place):
+        if bucket.key.is_expert != is_expert:
+            continue
         is_vector = bucket.key.owner == VECTORS
         totals[is_vector] += bucket.copies * bucket.elements
         totals[2 + is_vector] += bucket.copies * bucket.elements * (not bucket.is_trained)
@@ -104,24 +117,36 @@ def _rank_peak(
     stages: tuple[int, ...],
 ) -> tuple[int, int, int, int, int]:
     """The byte counts of `Memory`."""
-    item, shards, zero = workload.item_bytes, layout.zero_shards, layout.zero_in_effect
-    held = _holdings(workload, layout.tp, tp_index, layout.pp, pp_index, layout.stages, layout.dp * layout.cp)
-    matrices, vectors = held.matrices - held.frozen_matrices, held.vectors - held.frozen_vectors
-
-    weights = (held.matrices // (shards if zero == 3 else 1) + held.vectors) * item
-    # In fp8 a layer's matrices are also held in two layouts, for as long as they are whole.
-    weights += 2 * (workload.precision == "fp8") * (held.layer if zero == 3 else held.in_layers)
-    gradients = (matrices // (shards if zero >= 2 else 1) + vectors) * _FP32
-    optimizer = (2 * (matrices + vectors) + (item < _FP32) * (held.matrices + held.vectors)) // shards * _FP32
-
-    layer, table = (made_whole(elements, item, zero, shards, device_type) for elements in (held.layer, held.table))
+    item, state, layer, table = workload.item_bytes, (0, 0, 0), Whole(0, 0, 0, 0), Whole(0, 0, 0, 0)
+    place = layout.tp, tp_index, layout.pp, pp_index, layout.stages, layout.dp * layout.cp, ExpertPlace.of(layout)
+    for is_expert in (True, False) if workload.model.experts else (False,):
+        held, sharding = _holdings(workload, *place, is_expert), layout.sharding(is_expert)
+        shards, zero = sharding.zero_shards, sharding.zero_in_effect
+        state = tuple(map(add, state, _state_bytes(workload, held, shards, zero)))
+        layer = Whole(*map(add, layer, made_whole(held.layer, item, zero, shards, device_type)))
+        table = made_whole(held.table, item, zero, shards, device_type)
     micro_batches, sizes = layout.accumulation(workload.global_batch), _footprint(workload, layout, blocks, held.kinds)
     activations, buffers = PeakPoints(layout, micro_batches, pp_index, stages, sizes, layer, table).peak()
     buffers += _lasting_bytes(workload, layout, micro_batches, sizes)
     if not workload.traits.chunked_loss:
         # Megatron-LM adds up gradients in place, and hands autograd a placeholder for each shape of matrix.
         buffers += (held.layer + (pp_index == layout.pp - 1) * held.table) * item
-    return weights, gradients, optimizer, activations, buffers
+    return *state, activations, buffers
+
+
+def _state_bytes(workload: Workload, held: _Holdings, shards: int, zero: int) -> tuple[int, int, int]:
+    """Of weights, gradients and the optimizer, between steps."""
+    item, matrices, vectors = (
+        workload.item_bytes,
+        held.matrices - held.frozen_matrices,
+        held.vectors - held.frozen_vectors,
+    )
+    weights = (held.matrices // (shards if zero == 3 else 1) + held.vectors) * item
+    # In fp8 a layer's matrices are also held in two layouts, for as long as they are whole.
+    weights += 2 * (workload.precision == "fp8") * (held.layer if zero == 3 else held.in_layers)
+    gradients = (matrices // (shards if zero >= 2 else 1) + vectors) * _FP32
+    optimizer = (2 * (matrices + vectors) + (item < _FP32) * (held.matrices + held.vectors)) // shards * _FP32
+    return weights, gradients, optimizer
 
 
 def _footprint(workload: Workload, layout: Layout, blocks: dict[int, BlockMemory], kinds: dict[int, int]) -> Footprint:

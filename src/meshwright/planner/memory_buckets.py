@@ -7,7 +7,19 @@ from typing import NamedTuple
 
 from meshwright.spec.block import BlockSpec
 from meshwright.spec.buckets import VECTORS, BucketKey, padded_size
+from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
+
+
+class ExpertPlace(NamedTuple):
+    ep: int
+    index: int
+    replicas: int
+
+    @classmethod
+    def of(cls, layout: Layout, index: int = 0) -> "ExpertPlace":
+        """The first rank has the most experts."""
+        return cls(layout.ep, index, layout.stage_ranks // layout.ep)
 
 
 class BucketSize(NamedTuple):
@@ -25,7 +37,13 @@ class BucketSize(NamedTuple):
 
 @lru_cache(maxsize=8192)
 def rank_buckets(
-    model: ModelSpec, tp: int, tp_index: int, has_pipeline: bool, parts: int, stages: tuple[range, ...]
+    model: ModelSpec,
+    tp: int,
+    tp_index: int,
+    has_pipeline: bool,
+    parts: int,
+    stages: tuple[range, ...],
+    place: ExpertPlace,
 ) -> tuple[BucketSize, ...]:
     """For a rank that holds those stages, and is one of `parts` in dp x cp."""
     elements: Counter[BucketKey] = Counter()
@@ -33,11 +51,14 @@ def rank_buckets(
     copies: dict[BucketKey, int] = {}
     counts = Counter(first_of_its_kind(model)[block] for stage in stages for block in stage)
     for block, count in counts.items():
-        for key, is_tied, size in _elements(model, tp, tp_index, has_pipeline, block):
+        for key, is_tied, size in _elements(model, tp, tp_index, has_pipeline, block, *place[:2]):
             if not (is_tied and block and 0 in counts):
                 elements[key] += size * (count if key.owner == VECTORS else 1)
             blocks[key], copies[key] = (*blocks.get(key, ()), block), count if key.owner == block else 1
-    return tuple(BucketSize(key, padded_size(size, parts), blocks[key], copies[key]) for key, size in elements.items())
+    return tuple(
+        BucketSize(key, padded_size(size, place.replicas if key.is_expert else parts), blocks[key], copies[key])
+        for key, size in elements.items()
+    )
 
 
 @lru_cache(maxsize=256)
@@ -55,10 +76,12 @@ def kind_counts(model: ModelSpec) -> Counter[int]:
 
 @lru_cache(maxsize=4096)
 def _elements(
-    model: ModelSpec, tp: int, tp_index: int, has_pipeline: bool, block: int
+    model: ModelSpec, tp: int, tp_index: int, has_pipeline: bool, block: int, ep: int, ep_index: int
 ) -> list[tuple[BucketKey, bool, int]]:
     """Of one block, by bucket and by whether they are tied."""
     sizes: Counter[tuple[BucketKey, bool]] = Counter()
     for param in model.params(block, tp, tp_index, 1 + has_pipeline):
-        sizes[BucketKey.of(param, block, model), param.name in model.tied] += math.prod(param.held_shape)
+        sizes[BucketKey.of(param, block, model), param.name in model.tied] += math.prod(
+            param.on_expert_rank(ep, ep_index).held_shape
+        )
     return [(*key, size) for key, size in sizes.items()]

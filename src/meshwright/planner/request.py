@@ -50,6 +50,13 @@ def make_request(config: RunConfig, model: ModelSpec, precision: Precision, clus
             f"train.global_batch={config.train.global_batch} is over {_MOST_SEQUENCES_A_DEVICE:,} sequences for each "
             "device. It counts sequences, not tokens: divide it by data.seq_len."
         )
+    if model.experts and precision == "fp8":
+        raise InputError("train.precision=fp8 is not implemented for the grouped GEMMs of experts. Use bf16.")
+    if model.experts and config.train.cuda_graphs:
+        raise InputError(
+            "train.cuda_graphs replays the same kernels for every micro-batch, and those of experts depend on the "
+            "routing. Use train.cuda_graphs=false."
+        )
     if precision == "fp8" and is_known_to_lack_fp8(cluster.device.name):
         raise lacks_fp8(cluster.device.name)
     if graphs := config.train.cuda_graphs:
@@ -60,7 +67,8 @@ def make_request(config: RunConfig, model: ModelSpec, precision: Precision, clus
         is_auto = config.train.compile == "auto"
         one_pass = usually_compiles(model, cluster.device.type) if is_auto else bool(config.train.compile)
     traits = Traits(one_pass_update=one_pass, cuda_graphs=graphs, overlaps_data_traffic=not graphs)
-    workload = Workload(model, seq_len, config.train.global_batch, precision, config.model.dropout > 0, traits)
+    recipe = precision, config.model.dropout > 0, traits, model.balance(config.moe).form
+    workload = Workload(model, seq_len, config.train.global_batch, *recipe)
     fixed = (
         config.layout
         if model.takes_sequence_parallel

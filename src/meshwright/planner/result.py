@@ -5,13 +5,13 @@ from itertools import groupby
 from typing import Any
 
 from meshwright.cluster.hardware import Tier
-from meshwright.config.settings import AXES, CheckpointSettings, LayoutSettings
+from meshwright.config.settings import CheckpointSettings, LayoutSettings
 from meshwright.config.units import parse_duration
 from meshwright.planner.advice import advice, time_parts
 from meshwright.planner.bubble import phase_times_s, stages_of
 from meshwright.planner.checkpoints import checkpoint_interval_s, estimate_mtbf_s, goodput
 from meshwright.planner.flops import flops_per_token, step_flops
-from meshwright.planner.links import slowest_tier
+from meshwright.planner.links import tier_of_axis
 from meshwright.planner.request import Request
 from meshwright.planner.search import Priced, search, usable_bytes
 from meshwright.planner.timing import block_prices
@@ -52,6 +52,7 @@ class LayoutPlan:
     cp: int
     pp: int
     dp: int
+    ep: int = 1
     micro_batch: int
     zero: int
     zero_group: int | None
@@ -88,7 +89,8 @@ class LayoutPlan:
 
     def settings(self) -> dict[str, Any]:
         """For `RunConfig.replace(layout=...)`."""
-        return {key: getattr(self, key) for key in LayoutSettings.model_fields if getattr(self, key) is not None}
+        keys = (key for key in LayoutSettings.model_fields if key != "ep" or "ep" in self.axes)
+        return {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,8 +142,8 @@ def describe(request: Request, priced: Priced, checkpoint: CheckpointSettings, t
     workload, (layout, timing, memory, fits) = request.workload, priced
     flops, sent = step_flops(workload, layout), axis_bytes(workload, layout)
     axes = {}
-    for axis in AXES:
-        tier = slowest_tier(request.cluster, layout, ["dp", "cp"] if axis == "dp" else [axis])
+    for axis in sent:
+        tier = tier_of_axis(request.cluster, layout, axis, bool(workload.model.experts))
         axes[axis] = AxisPlan(
             bytes=sent[axis],
             bytes_per_flop=sent[axis] * request.devices / flops,

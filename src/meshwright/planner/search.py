@@ -57,7 +57,7 @@ def search(request: Request, count: int) -> list[Priced]:
     for floor_s, shape in sorted(zip(floors, shapes, strict=True), key=lambda pair: pair[0]):
         if floor_s >= bound:
             break
-        degrees = (shape.tp, shape.cp, shape.pp)
+        degrees = (shape.tp, shape.cp, shape.pp, shape.ep)
         # A lone set of degrees lists its slower variants too.
         limit_s = min(bound, _cost(request, best[degrees])) if degrees in best and len(best) > 1 else bound
         for priced in _variants_that_fit(request, shape, limit_s):
@@ -133,7 +133,7 @@ def _variants_that_fit(request: Request, shape: Layout, limit_s: float) -> Itera
         for recompute, least in least_zero.items():
             for zero in (z for z in stages if least is not None and least <= z < below):
                 rest = (zero, shape.sequence_parallel, recompute, schedule, virtual_stages)
-                layouts = (Layout(*head, *rest, order, shape.zero_group, shape.tp_chunks) for order in orders)
+                layouts = (Layout(*head, *rest, order, shape.zero_group, shape.tp_chunks, shape.ep) for order in orders)
                 timed = ((layout, step_time(request.workload, layout, request.cluster)) for layout in layouts)
                 layout, timing = min(timed, key=lambda pair: pair[1].step_time_s)
                 if zero >= 2 and timing.step_time_s - timing.exposed_s["dp"] < limit_s:

@@ -9,7 +9,17 @@ from meshwright.cluster.hardware import Cluster
 from meshwright.config.settings import Recompute
 from meshwright.planner.bubble import Blocks, Stages, simulated_span_s, span_s, stages_of
 from meshwright.planner.compute import Passes, Work, host_s, optimizer_s, slowest_device, work
-from meshwright.planner.exposure import FREE, Cost, context_s, data_s, pipeline_s, tensor_s
+from meshwright.planner.exposure import (
+    FREE,
+    Cost,
+    Sharded,
+    context_s,
+    data_s,
+    expert_s,
+    imbalance_s,
+    pipeline_s,
+    tensor_s,
+)
 from meshwright.planner.links import Route, best_route, route, zero_routes
 from meshwright.planner.memory_buckets import kind_counts
 from meshwright.spec.layout import Layout
@@ -25,9 +35,11 @@ class Timing:
     """Without recomputation, and with any time in which the device waits for its host."""
     recompute_s: float
     exposed_s: dict[str, float]
-    """By axis: the traffic that nothing hides. All of ZeRO's counts as dp's."""
+    """By axis: the traffic that nothing hides. All of ZeRO's counts as dp's. Only a model with experts has ep."""
     bubble_s: float
     optimizer_s: float
+    imbalance_s: float = 0.0
+    """The part of ep's time that is a wait for the rank with the most tokens."""
 
     @property
     def step_time_s(self) -> float:
@@ -36,7 +48,7 @@ class Timing:
     @property
     def bubble_fraction(self) -> float:
         """The idle share of the time from the first pass to the last, had pp's and dp's traffic been free."""
-        busy_s = self.compute_s + self.recompute_s + self.exposed_s["tp"] + self.exposed_s["cp"]
+        busy_s = self.compute_s + self.recompute_s + sum(self.exposed_s.get(axis, 0) for axis in ("tp", "cp", "ep"))
         return self.bubble_s / (busy_s + self.bubble_s)
 
 
@@ -47,11 +59,13 @@ class BlockPrices(NamedTuple):
     recompute_s: float
     tensor: Cost
     context: Cost
+    expert: Cost
     busy: Cost
-    """The four together."""
+    """The five together."""
+    imbalance_s: float
+    """The part of a layer's `expert` that is a wait for the busiest rank."""
     deferred_s: float
     """Of a layer's backward pass: what the schedule leaves to a pass of its own."""
-    parameters: Blocks
     pipeline: Route
 
 
@@ -69,22 +83,26 @@ def step_time(workload: Workload, layout: Layout, cluster: Cluster, *, from_tabl
         if workload.traits.splits_backward:
             bubble_s /= 3  # Of a forward pass and the two halves of a backward pass, one half cancels the other.
 
-    links = _zero_routes(cluster, (layout.tp, layout.cp, layout.pp, layout.dp), layout.order, layout.zero_shards)
-    each_s, once_s = data_s(workload, layout, *links, stages, busy, prices.parameters)
+    degrees = layout.tp, layout.cp, layout.pp, layout.dp
+    kinds = _sharded(workload, cluster, degrees, layout.ep, layout.order, layout.zero_shards if layout.zero else None)
+    each_s, once_s = data_s(workload, layout, kinds, stages, busy)
     exposed = {
         "tp": micro_batches * prices.tensor.of(own),
         "cp": micro_batches * prices.context.of(own),
         "pp": pipeline_s(workload, layout, prices.pipeline, busy.of(own) / layout.virtual_stages)
-        + _tied_sum_s(workload, layout, prices),
+        + _tied_sum_s(workload, layout, prices.pipeline, kinds[0].sizes),
         # A wait in every pass also lengthens the filling and the draining.
         "dp": micro_batches * each_s * (1 + bubble_s / busy_s) + once_s,
     }
+    if workload.model.experts:
+        exposed["ep"] = micro_batches * prices.expert.of(own)
     return Timing(
         micro_batches * prices.compute.of(own),
         micro_batches * own.layer * prices.recompute_s,
         exposed,
         bubble_s,
-        _update_s(workload, layout, cluster, stages, prices.parameters),
+        _update_s(workload, layout, cluster, stages, kinds),
+        micro_batches * own.layer * prices.imbalance_s,
     )
 
 
@@ -95,6 +113,7 @@ def compute_floor_s(workload: Workload, layout: Layout, cluster: Cluster) -> flo
     for block, count in kind_counts(model).items():
         done = _work(workload, layout, cluster, block)
         traffic_s = sum(tensor_s(workload, plain, block, done, link))
+        traffic_s += sum(expert_s(workload, plain, done, best_route(cluster, layout.ep))) if done.experts else 0
         total_s += count * (traffic_s + sum(_compute_s(workload, plain, cluster, block, done, traffic_s)))
     # The busiest rank has at least the mean of the work, and one micro-batch must pass through all of it.
     # Deferred weight gradients are off that path, and are under half of the work.
@@ -104,7 +123,7 @@ def compute_floor_s(workload: Workload, layout: Layout, cluster: Cluster) -> flo
 def block_prices(workload: Workload, layout: Layout, cluster: Cluster) -> BlockPrices:
     degrees, splits = (layout.tp, layout.cp, layout.pp, layout.dp, layout.micro_batch), layout.schedule == "zero-bubble"
     tensor = layout.sequence_parallel, layout.tp_chunks
-    return _block_prices(workload, cluster, degrees, *tensor, layout.recompute, layout.order, splits)
+    return _block_prices(workload, cluster, degrees, *tensor, layout.recompute, layout.order, splits, layout.ep)
 
 
 @lru_cache(maxsize=4096)
@@ -117,27 +136,30 @@ def _block_prices(
     recompute: Recompute,
     order: tuple[str, ...],
     splits: bool,
+    ep: int,
 ) -> BlockPrices:
     """A layer's figures are the mean over the model's layers."""
     model, schedule = workload.model, "zero-bubble" if splits else "1f1b"
     choices: dict[str, Any] = {"sequence_parallel": sequence_parallel, "recompute": recompute, "schedule": schedule}
-    layout = Layout(*degrees, order=order, tp_chunks=tp_chunks, **choices)
-    tp_route, cp_route, pp_route = _routes(cluster, degrees[:4], order)
-    compute = tensor = context = FREE
-    recompute_s = deferred_s = 0.0
+    layout = Layout(*degrees, order=order, tp_chunks=tp_chunks, ep=ep, **choices)
+    tp_route, cp_route, pp_route, ep_route = _routes(cluster, degrees[:4], ep, order)
+    compute = tensor = context = expert = FREE
+    recompute_s = deferred_s = waiting_s = 0.0
     for block, count in kind_counts(model).items():
         done, share = _work(workload, layout, cluster, block), _share(model, block, count)
         in_tp, in_cp = tensor_s(workload, layout, block, done, tp_route), context_s(workload, layout, done, cp_route)
         redone_s = {"none": 0.0, "selective": done.selective_s, "full": done.full_s}[recompute]
         redone_s *= slowest_device(cluster.device, layout)
-        own = _compute_s(workload, layout, cluster, block, done, sum(in_tp) + sum(in_cp) + redone_s)
+        in_ep = expert_s(workload, layout, done, ep_route)
+        own = _compute_s(workload, layout, cluster, block, done, sum(in_tp) + sum(in_cp) + sum(in_ep) + redone_s)
+        if done.experts:
+            expert = expert.add(in_ep, share)
+            waiting_s += share.layer * sum(imbalance_s(workload, layout, done))
         compute, tensor, context = compute.add(own, share), tensor.add(in_tp, share), context.add(in_cp, share)
         recompute_s += share.layer * redone_s
-        deferred_s += share.layer * splits * sum(product.weight_grad_s for product in done.products)
-    busy = compute.plus(tensor).plus(context).plus(Cost(FREE.forward, Blocks(recompute_s, 0, 0)))
-    return BlockPrices(
-        compute, recompute_s, tensor, context, busy, deferred_s, _matrices(workload, layout.tp), pp_route
-    )
+        deferred_s += share.layer * splits * done.wgrads_s
+    busy = compute.plus(tensor).plus(context).plus(expert).plus(Cost(FREE.forward, Blocks(recompute_s, 0, 0)))
+    return BlockPrices(compute, recompute_s, tensor, context, expert, busy, waiting_s, deferred_s, pp_route)
 
 
 def _share(model: ModelSpec, block: int, count: int) -> Blocks:
@@ -146,31 +168,46 @@ def _share(model: ModelSpec, block: int, count: int) -> Blocks:
 
 
 @lru_cache(maxsize=1024)
-def _matrices(workload: Workload, tp: int) -> Blocks:
-    """The elements in the matrices of one tensor rank."""
+def _matrices(workload: Workload, tp: int, ep: int, is_expert: bool) -> Blocks:
+    """The elements in the experts or in the other matrices, on the rank that has most."""
     model, sizes = workload.model, FREE.forward
     for block, count in kind_counts(model).items():
         params = model.blocks[block].params(tp, heaviest_tp_index(model, workload.seq_len, tp))
-        sizes = sizes.plus(_share(model, block, count).times(sum(p.box.size for p in params if not p.is_vector)))
+        size = sum(p.on_expert_rank(ep, 0).box.size for p in params if not p.is_vector and p.is_expert == is_expert)
+        sizes = sizes.plus(_share(model, block, count).times(size))
     return sizes
 
 
 def _work(workload: Workload, layout: Layout, cluster: Cluster, block: int) -> Work:
-    split = layout.tp, layout.cp, layout.micro_batch, layout.sequence_parallel, layout.tp_chunks
+    split = layout.tp, layout.cp, layout.micro_batch, layout.sequence_parallel, layout.tp_chunks, layout.ep
     return work(workload, cluster.device, block, *split)
 
 
 @lru_cache(maxsize=4096)
-def _routes(cluster: Cluster, degrees: tuple[int, int, int, int], order: tuple[str, ...]) -> tuple[Route, ...]:
-    layout = Layout(*degrees, order=order)
-    return tuple(route(cluster, layout, axes) for axes in (["tp"], ["cp"], ["pp"]))
+def _routes(cluster: Cluster, degrees: tuple[int, int, int, int], ep: int, order: tuple[str, ...]) -> tuple[Route, ...]:
+    layout = Layout(*degrees, order=order, ep=ep)
+    return tuple(route(cluster, layout, axes) for axes in (["tp"], ["cp"], ["pp"], ["ep"]))
 
 
 @lru_cache(maxsize=4096)
-def _zero_routes(
-    cluster: Cluster, degrees: tuple[int, int, int, int], order: tuple[str, ...], shards: int
-) -> tuple[Route, Route]:
-    return zero_routes(cluster, Layout(*degrees, order=order, zero_group=shards))
+def _sharded(
+    workload: Workload,
+    cluster: Cluster,
+    degrees: tuple[int, int, int, int],
+    ep: int,
+    order: tuple[str, ...],
+    zero_group: int | None,
+) -> tuple[Sharded, ...]:
+    """Without a `zero_group` nothing is sharded."""
+    layout = Layout(*degrees, ep=ep, order=order, zero=int(bool(zero_group)), zero_group=zero_group)
+    return tuple(
+        Sharded(
+            _matrices(workload, layout.tp, ep, is_expert),
+            layout.sharding(is_expert).zero_shards,
+            *zero_routes(cluster, layout, is_expert),
+        )
+        for is_expert in ((False, True) if workload.model.experts else (False,))
+    )
 
 
 def _compute_s(workload: Workload, layout: Layout, cluster: Cluster, block: int, done: Work, extra_s: float) -> Passes:
@@ -184,15 +221,19 @@ def _compute_s(workload: Workload, layout: Layout, cluster: Cluster, block: int,
     return Passes(factor * done.passes.forward_s, factor * done.passes.backward_s)
 
 
-def _tied_sum_s(workload: Workload, layout: Layout, prices: BlockPrices) -> float:
+def _tied_sum_s(workload: Workload, layout: Layout, link: Route, sizes: Blocks) -> float:
     """The first and the last rank exchange their parts of a tied embedding's gradient."""
     if not workload.model.tied:
         return 0.0
-    return prices.pipeline.hop_s(4 * prices.parameters.embedding / (layout.dp * layout.cp))
+    return link.hop_s(4 * sizes.embedding / (layout.dp * layout.cp))
 
 
-def _update_s(workload: Workload, layout: Layout, cluster: Cluster, stages: Stages, sizes: Blocks) -> float:
-    most = max((rank.own for rank in stages.ranks), key=sizes.dot)
-    parameters = most.dot(sizes) - (sizes.output if workload.model.tied and layout.pp == 1 else 0)
-    owned = parameters / layout.zero_shards
-    return optimizer_s(workload, cluster.device, parameters if layout.zero < 2 else owned, owned, int(sum(most)))
+def _update_s(
+    workload: Workload, layout: Layout, cluster: Cluster, stages: Stages, kinds: tuple[Sharded, ...]
+) -> float:
+    most = max((rank.own for rank in stages.ranks), key=lambda own: sum(own.dot(kind.sizes) for kind in kinds))
+    held = owned = 0.0
+    for sizes, shards, *_ in kinds:
+        parameters = most.dot(sizes) - (sizes.output if workload.model.tied and layout.pp == 1 else 0)
+        held, owned = held + parameters, owned + parameters / shards
+    return optimizer_s(workload, cluster.device, held if layout.zero < 2 else owned, owned, len(kinds) * int(sum(most)))

@@ -6,30 +6,31 @@ from functools import lru_cache
 from itertools import pairwise
 
 from meshwright.config.settings import AXES, PipelineSchedule
-from meshwright.planner.memory_buckets import BucketSize, first_of_its_kind, rank_buckets
+from meshwright.planner.memory_buckets import BucketSize, ExpertPlace, first_of_its_kind, rank_buckets
 from meshwright.spec.layout import Layout
 from meshwright.spec.schedule import Phase, pass_order
-from meshwright.spec.workload import Workload, micro_batch_tokens, stages_for, stream_bytes
+from meshwright.spec.workload import Workload, micro_batch_tokens, routed_tokens, stages_for, stream_bytes
 
 _Entry = tuple[str, str, int]
 """Group, operation and bytes."""
 
-_FP32 = 4
+_FP32, _INT64 = 4, 8
 _AXIS_OF_GROUP = {
     "tp": "tp",
     "kv": "tp",
     "cp": "cp",
     "pp": "pp",
     "tied": "pp",
-    "data": "dp",
-    "zero": "dp",
-    "replica": "dp",
+    "ep": "ep",
+    "sequence": "ep",
+    **{kind + group: "dp" for kind in ("", "expert_") for group in ("data", "zero", "replica")},
 }
 
 
 def step_traffic(workload: Workload, layout: Layout, rank: int) -> dict[tuple[str, str], int]:
     """Bytes by group and operation. A collective counts its whole tensor, and a transfer counts at its sender."""
-    return _Rank(workload, layout, layout.coordinate(rank, "tp"), layout.coordinate(rank, "pp")).traffic()
+    place = layout.coordinate(rank, "tp"), layout.coordinate(rank, "pp"), layout.ep_index(rank)
+    return _Rank(workload, layout, *place).traffic()
 
 
 def axis_bytes(workload: Workload, layout: Layout) -> dict[str, int]:
@@ -37,7 +38,7 @@ def axis_bytes(workload: Workload, layout: Layout) -> dict[str, int]:
 
     Sums over copied KV heads count under tp, those over a tied embedding under pp, and all of ZeRO's under dp.
     """
-    model, busiest = workload.model, dict.fromkeys(AXES, 0)
+    model, busiest = workload.model, dict.fromkeys((*AXES, "ep") if workload.model.experts else AXES, 0)
 
     def share(index: int) -> object:
         sizes = tuple(param.box.size for kind in model.block_kinds for param in kind.params(layout.tp, index))
@@ -46,18 +47,19 @@ def axis_bytes(workload: Workload, layout: Layout) -> dict[str, int]:
     unlike = {share(index): index for index in range(layout.tp)}
     for tp_index in unlike.values():
         for pp_index in range(layout.pp):
-            sent = _Rank(workload, layout, tp_index, pp_index).wire_bytes()
+            sent = _Rank(workload, layout, tp_index, pp_index, 0).wire_bytes()
             busiest = {axis: max(most, sent[axis]) for axis, most in busiest.items()}
     return busiest
 
 
 class _Rank:
-    def __init__(self, workload: Workload, layout: Layout, tp_index: int, pp_index: int) -> None:
+    def __init__(self, workload: Workload, layout: Layout, tp_index: int, pp_index: int, ep_index: int) -> None:
         model = workload.model
         self._workload, self._layout, self._tp_index, self._pp_index = workload, layout, tp_index, pp_index
         self._stages = stages_for(workload, layout.stages)[pp_index :: layout.pp]
         self._kinds = Counter(first_of_its_kind(model)[block] for stage in self._stages for block in stage)
         self._micro_batches = layout.accumulation(workload.global_batch)
+        self._place, experts = ExpertPlace.of(layout, ep_index), layout.sharding(True)
         self._group_sizes = {
             "tp": layout.tp,
             "kv": len(model.kv_holders(layout.tp, tp_index)),
@@ -67,14 +69,20 @@ class _Rank:
             "zero": layout.zero_shards,
             "replica": layout.replicas,
             "data": layout.dp * layout.cp,
+            "ep": layout.ep,
+            "sequence": layout.tp * layout.cp,
+            "expert_zero": experts.zero_shards,
+            "expert_replica": experts.replicas,
+            "expert_data": experts.dp,
         }
 
     def traffic(self) -> dict[tuple[str, str], int]:
         totals: Counter[tuple[str, str]] = Counter()
-        for group, operation, size in (*self._tensor(), *self._transfers(), *self._parameters()):
+        for group, operation, size in (*self._tensor(), *self._transfers(), *self._experts(), *self._parameters()):
             if size and self._group_sizes[group] > 1:
-                is_all_of_data = group in ("zero", "replica") and not self._layout.is_hybrid
-                totals["data" if is_all_of_data else group, operation] += size
+                is_expert, role = group.startswith("expert_"), group.removeprefix("expert_")
+                is_all_of_data = role in ("zero", "replica") and not self._layout.sharding(is_expert).is_hybrid
+                totals[group.replace(role, "data") if is_all_of_data else group, operation] += size
         return dict(totals)
 
     def wire_bytes(self) -> Counter[str]:
@@ -105,22 +113,41 @@ class _Rank:
         boundaries = 2 * layout.virtual_stages - (self._pp_index == 0) - (self._pp_index == layout.pp - 1)
         yield "pp", "send", self._micro_batches * boundaries * stream_bytes(workload, layout)
 
+    def _experts(self) -> Iterator[_Entry]:
+        """A token's copies go out and come back in each pass, with their routing weight or its gradient."""
+        workload, layout = self._workload, self._layout
+        for block, count in self._kinds.items():
+            cost = workload.model.blocks[block].cost(workload.seq_len, layout.tp, self._tp_index)
+            if experts := cost.experts:
+                calls, is_full = self._micro_batches * count, layout.recompute == "full"
+                trips = 4 + (layout.recompute != "none") + (is_full and cost.autograd)
+                per_copy = trips * experts.up.inputs * workload.item_bytes + (2 + is_full) * _FP32
+                yield (
+                    "ep",
+                    "all_to_all",
+                    calls * routed_tokens(workload, layout, self._tp_index) * experts.top_k * per_copy,
+                )
+                yield "ep", "all_gather", calls * layout.ep * experts.count * _INT64
+                if workload.balance == "sequence":
+                    yield "sequence", "all_reduce", calls * layout.micro_batch * experts.count * _INT64
+
     def _parameters(self) -> Iterator[_Entry]:
         layout, model, parts = self._layout, self._workload.model, self._group_sizes["data"]
-        for bucket in rank_buckets(model, layout.tp, self._tp_index, layout.pp > 1, parts, self._stages):
+        for bucket in rank_buckets(model, layout.tp, self._tp_index, layout.pp > 1, parts, self._stages, self._place):
+            kind = "expert_" * bucket.key.is_expert
             zero, gradient = bucket.key.zero(layout), bucket.elements * _FP32 * bucket.is_trained
             # Frozen weights that stay whole are gathered once, before the first step.
             gathers = self._gathers_under_zero_3(bucket) if zero == 3 else bucket.copies * bucket.is_trained
-            yield "zero", "all_gather", gathers * bucket.elements * self._workload.item_bytes
+            yield f"{kind}zero", "all_gather", gathers * bucket.elements * self._workload.item_bytes
             reductions = bucket.copies * (self._micro_batches * len(bucket.blocks) if zero >= 2 else 1)
-            yield "zero", "reduce_scatter", reductions * gradient
-            shards = bucket.copies * gradient // self._group_sizes["zero"]
+            yield f"{kind}zero", "reduce_scatter", reductions * gradient
+            shards = bucket.copies * gradient // self._group_sizes[f"{kind}zero"]
             if bucket.key.replicated_over:
                 yield "replica", "reduce_scatter", shards
                 yield bucket.key.replicated_over, "all_reduce", shards // self._group_sizes["replica"]
                 yield "replica", "all_gather", shards
             else:
-                yield "replica", "all_reduce", shards
+                yield f"{kind}replica", "all_reduce", shards
 
     def _gathers_under_zero_3(self, bucket: BucketSize) -> int:
         """Every visit gathers its weights, unless the visit before it used the same ones."""

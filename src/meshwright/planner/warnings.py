@@ -8,7 +8,7 @@ from typing import NamedTuple
 from meshwright.config.settings import AXES
 from meshwright.config.units import format_bytes
 from meshwright.planner.candidates import head_imbalance
-from meshwright.planner.links import slowest_tier
+from meshwright.planner.links import slowest_tier, tier_of_axis
 from meshwright.planner.request import Request
 from meshwright.planner.search import Priced, anything_fits, best_order, price, search, usable_bytes
 from meshwright.spec.layout import Layout, divisors
@@ -19,9 +19,10 @@ _NOTABLE_SLOWDOWN = 1.05
 _MEASURABLE, _COSTLY_SLOWDOWN = 1.01, 1.15
 _NOTABLE_BUBBLE, _COSTLY_BUBBLE = 0.25, 0.4
 _NOTABLE_IMBALANCE = 1.1
-_GROUP_NAMES = {"tp": "tensor", "cp": "context", "pp": "pipeline", "dp": "data"}
+_GROUP_NAMES = {"tp": "tensor", "cp": "context", "pp": "pipeline", "dp": "data", "ep": "expert"}
 _MOST_RANKS_SHOWN = 4
-PLANNED_KEYS = (*AXES, "micro_batch", "zero", "zero_group", "recompute", "schedule", "virtual_stages", "order")
+_DEGREES = (*AXES, "ep")
+PLANNED_KEYS = (*_DEGREES, "micro_batch", "zero", "zero_group", "recompute", "schedule", "virtual_stages", "order")
 
 
 class Caution(NamedTuple):
@@ -66,7 +67,7 @@ def _too_large(request: Request, priced: Priced) -> Iterator[tuple[str, bool]]:
 def _smallest_change(request: Request, layout: Layout) -> str:
     """One setting if that is enough, then all of the layout, then the hardware or the sequence."""
     single = [("micro_batch",), ("zero",), ("zero_group",), ("recompute",), ("schedule", "virtual_stages")]
-    for keys in (*single, AXES, PLANNED_KEYS):
+    for keys in (*single, ("ep",), _DEGREES, PLANNED_KEYS):
         if anything_fits(freed := freeing(request, *keys)):
             return f"It would fit with {settings_between(layout, search(freed, 1)[0].layout)}."
     free = freeing(request, *PLANNED_KEYS)
@@ -89,7 +90,7 @@ def _misplaced(request: Request, priced: Priced) -> Iterator[tuple[str, bool]]:
     layout, first_tier = priced.layout, request.cluster.tiers[0]
     now = price(request, layout)
     better = price(request, best_order(freeing(request, "order"), layout))
-    axis = max(AXES, key=lambda axis: now.timing.exposed_s[axis] - better.timing.exposed_s[axis])
+    axis = max(now.timing.exposed_s, key=lambda axis: now.timing.exposed_s[axis] - better.timing.exposed_s[axis])
     tensor_tier, best_tensor_tier = (slowest_tier(request.cluster, p.layout, ["tp"]) for p in (now, better))
     is_striped = tensor_tier != best_tensor_tier and now.step_time_s > _MEASURABLE * better.step_time_s
     if is_striped or now.step_time_s > _NOTABLE_SLOWDOWN * better.step_time_s:
@@ -102,11 +103,25 @@ def _misplaced(request: Request, priced: Priced) -> Iterator[tuple[str, bool]]:
     elif first_tier.size and first_tier.size % layout.tp and tensor_tier not in (None, first_tier):
         remedy, slowdown = _narrower_tensor_group(request, priced, first_tier.size)
         yield f"{_crossing(request, layout, 'tp')} {remedy}", slowdown > _COSTLY_SLOWDOWN
+    elif request.fixed.ep and slowest_tier(request.cluster, layout, ["ep"]) not in (None, first_tier):
+        yield from _wide_expert_group(request, now)
+
+
+def _wide_expert_group(request: Request, now: Priced) -> Iterator[tuple[str, bool]]:
+    """With the other degrees as they are."""
+    pinned = request.fixed.model_copy(update={axis: now.layout.degree(axis) for axis in AXES})
+    other = search(freeing(replace(request, fixed=pinned), "ep"), 1)[0]
+    if other.fits and (slowdown := now.step_time_s / other.step_time_s) > _NOTABLE_SLOWDOWN:
+        message = (
+            f"{_crossing(request, now.layout, 'ep')} That is predicted to make a step {slowdown:.2f} times as long as "
+            f"with {settings_between(now.layout, other.layout)}."
+        )
+        yield message, slowdown > _COSTLY_SLOWDOWN
 
 
 def _narrower_tensor_group(request: Request, now: Priced, domain: int) -> tuple[str, float]:
     where = f"layout.tp={now.layout.tp} does not fit the {request.cluster.tiers[0].name} domain of {domain}"
-    free = freeing(request, "cp", "pp", "dp", "order", "micro_batch", "schedule", "virtual_stages")
+    free = freeing(request, "cp", "pp", "dp", "ep", "order", "micro_batch", "schedule", "virtual_stages")
     best = _best_within(free, domain)
     if best is None or _MEASURABLE * best.step_time_s >= now.step_time_s:
         return f"{where}, but no layout with a smaller tensor group is predicted to do better.", 1.0
@@ -125,11 +140,10 @@ def _best_within(request: Request, domain: int) -> Priced | None:
 
 
 def _crossing(request: Request, layout: Layout, axis: str) -> str:
-    axes = ["dp", "cp"] if axis == "dp" else [axis]
     tiers = request.cluster.tiers
-    tier = slowest_tier(request.cluster, layout, axes) or tiers[0]
+    tier = tier_of_axis(request.cluster, layout, axis, bool(request.workload.model.experts)) or tiers[0]
     inner = tiers[max(0, tiers.index(tier) - 1)].size or 1
-    groups = layout.groups(axes)
+    groups = layout.groups_of(axis)
     ranks = next((group for group in groups if group[0] // inner != group[-1] // inner), groups[0])
     shown = ranks if len(ranks) <= _MOST_RANKS_SHOWN else [*ranks[:2], "...", ranks[-1]]
     return (
@@ -159,7 +173,7 @@ def _large_bubble(request: Request, priced: Priced) -> Iterator[tuple[str, bool]
     count = layout.accumulation(request.workload.global_batch)
     idle = priced.timing.bubble_fraction
     message = f"The pipeline idles {idle:.0%} of the time, with {count} micro-batch(es) for {layout.pp} ranks."
-    pinned = request.fixed.model_copy(update={axis: layout.degree(axis) for axis in AXES})
+    pinned = request.fixed.model_copy(update={axis: layout.degree(axis) for axis in _DEGREES})
     other = search(freeing(replace(request, fixed=pinned), "micro_batch", "schedule", "virtual_stages"), 1)[0]
     if other.fits and priced.step_time_s > _NOTABLE_SLOWDOWN * other.step_time_s:
         yield (

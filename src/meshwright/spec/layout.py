@@ -8,7 +8,7 @@ from meshwright.config.settings import AXES, LayoutSettings, PipelineSchedule, R
 from meshwright.errors import InputError
 from meshwright.spec.model import ModelSpec
 
-_STAGE_AXES = ("tp", "cp", "dp")
+STAGE_AXES = ("tp", "cp", "dp")
 
 
 @dataclass(frozen=True)
@@ -100,14 +100,18 @@ class Layout:
         return (rank // (below * self.pp) * below + rank % below) % self.ep
 
     def expert_groups(self) -> list[list[int]]:
-        stages = self.groups(_STAGE_AXES)
+        stages = self.groups(STAGE_AXES)
         return [ranks[first : first + self.ep] for ranks in stages for first in range(0, len(ranks), self.ep)]
+
+    def groups_of(self, axis: str) -> list[list[int]]:
+        """Those that the traffic of an axis runs over. Gradients are summed over the context axis too."""
+        return self.expert_groups() if axis == "ep" else self.groups(["dp", "cp"] if axis == "dp" else [axis])
 
     def data_groups(self, is_expert: bool) -> list[list[int]]:
         """The ranks that hold the same slices and see different tokens."""
         if not is_expert:
             return self.groups(["dp", "cp"])
-        return [ranks[index :: self.ep] for ranks in self.groups(_STAGE_AXES) for index in range(self.ep)]
+        return [ranks[index :: self.ep] for ranks in self.groups(STAGE_AXES) for index in range(self.ep)]
 
     def _offsets(self, axes: Iterable[str]) -> list[int]:
         offsets = [0]

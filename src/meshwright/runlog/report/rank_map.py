@@ -69,8 +69,10 @@ def map_ranks(plan: PlanResult, layout: Layout) -> RankMap:
 
 
 def _group(layout: Layout, axis: str, size: int, link: Tier, traffic: AxisPlan) -> Group:
-    # Gradients are summed over the context axis too.
-    members = layout.groups(["dp", "cp"] if axis == "dp" else [axis])[0]
+    members = layout.groups_of(axis)[0]
+    if len(members) == 1:
+        # Only the experts have replicas.
+        members = layout.data_groups(True)[0]
     domains: list[Domain | int] = [
         Domain(_domain(layout, index * size, size), frozenset(inside))
         for index, inside in groupby(members, lambda rank: rank // size)
