@@ -24,6 +24,7 @@ GUESSES = {
     "SCORE_PASSES": 4.5,
     "UNFUSED_PASSES": 3.0,
     "CONTENTION": 0.2,
+    "ALL_TO_ALL_SHARE": 0.8,
     "SPEED_SPREAD": 0.02,
     "AUTOGRAD_LAUNCH_S": 1e-4,
     "a100.matmul_flops": 0.69 * 312e12,

@@ -1,14 +1,16 @@
 """Turns a row of a table of published runs into a workload, a layout and a cluster for the planner."""
 
 import itertools
+import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from meshwright.cluster.hardware import Cluster, Device, Tier
 from meshwright.cluster.presets import CLUSTERS, DEVICES, NETWORK_EFFICIENCY
-from meshwright.models.llama.spec import Llama
+from meshwright.models.llama.spec import BranchSpec, LayerSpec, Llama, Matrix
+from meshwright.models.moe.spec import Sparse, SparseLayerSpec
 from meshwright.planner.flops import flops_per_token
 from meshwright.planner.memory import peak_memory
 from meshwright.planner.timing import step_time
@@ -61,6 +63,32 @@ class Gpt(Llama):
     """For pricing alone: its MLP has two matrices."""
 
     mlp_inputs = ("up_proj",)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Latent(Sparse):
+    """For pricing alone: DeepSeek's attention, as one projection with the work and the weights of its four."""
+
+    q_rank: int
+    kv_rank: int
+
+    __hash__ = Sparse.__hash__
+
+    def layer(self, number):
+        return (_LatentLayer if number in self.dense_layers else _LatentSparseLayer)(self, None)
+
+
+class _LatentLayer(LayerSpec):
+    def attention(self, tp, tp_index):
+        model = self.model
+        widened = model.heads * (model.q_rank * (128 + 64) + model.kv_rank * (128 + 128)) // model.hidden
+        widths = model.q_rank + model.kv_rank + 64 + widened, model.heads * 128
+        qkv, out = (Matrix(name, n, range(n // tp), False) for name, n in zip(("qkv", "out"), widths, strict=True))
+        return BranchSpec("self_attn", "input_layernorm.weight", (qkv,), out)
+
+
+class _LatentSparseLayer(_LatentLayer, SparseLayerSpec):
+    pass
 
 
 class Run(NamedTuple):
@@ -134,6 +162,9 @@ def traits_of(row: Row) -> Traits:
         selective_products="titan" in name,
         autograd=True,
         splits_backward=_is_zero_bubble(variant),
+        even_routing="balanced" in variant or "tokendrop" in variant,
+        overlaps_expert_traffic="1f1b-overlap" in variant,
+        expert_slices=_expert_slices(row),
     )
 
 
@@ -141,12 +172,14 @@ def workload_of(row: Row) -> Workload:
     traits = traits_of(row)
     hidden, gpt = int(row["hidden"]), _text(row, "arch") == "gpt"
     heads = _count(row, "heads") or max(1, hidden // 128)
-    model = (Gpt if gpt else Llama)(
+    family, sparse = _family(row)
+    model = family(
+        **sparse,
         layers=int(row["layers"]),
         hidden=hidden,
         heads=heads,
         kv_heads=_count(row, "kv_heads") or heads,
-        head_dim=hidden // heads,
+        head_dim=(128 + 64 + 128) // 2 if family is Latent else _count(row, "head_dim") or hidden // heads,
         mlp_width=_count(row, "ffn") or (4 * hidden if gpt else 8 * hidden // 3),
         vocab=_count(row, "vocab") or (51_200 if gpt else 32_000),
         tied_embedding=_flag(row, "tied", default=gpt),
@@ -155,7 +188,34 @@ def workload_of(row: Row) -> Workload:
     batch = _count(row, "global_batch") or (_count(row, "micro_batch") or 1) * int(row["gpus"])
     # Megatron's GPT has dropout unless it is turned off, as the later recipes do.
     dropout = gpt and (not traits.fused_attention or _text(row, "framework").startswith("megatron"))
-    return Workload(model, int(row["seq_len"]), batch, precision, dropout, traits)
+    return Workload(model, int(row["seq_len"]), batch, precision, dropout, traits, "sequence" if sparse else "none")
+
+
+def _family(row: Row) -> tuple[type[Llama], dict]:
+    """With the fields that a mixture of experts adds."""
+    if not (count := _count(row, "experts")):
+        return Gpt if _text(row, "arch") == "gpt" else Llama, {}
+    slices = _expert_slices(row)
+    fields = {
+        "expert_count": count * slices,
+        "top_k": int(row["experts_per_token"]) * slices,
+        "expert_width": int(row["expert_ffn"]) // slices,
+        "shared_width": _count(row, "shared_expert_ffn") or 0,
+        "dense_layers": frozenset(range(_count(row, "dense_layers") or 0)),
+        "sliding_window": _count(row, "window"),
+        "full_attention_layers": frozenset(range(1, int(row["layers"]), 2)),
+    }
+    if kv_rank := _count(row, "kv_lora_rank"):
+        return Latent, fields | {"q_rank": _count(row, "q_lora_rank") or 0, "kv_rank": kv_rank}
+    return Sparse, fields
+
+
+def _expert_slices(row: Row) -> int:
+    """The ways in which each expert is split by tensor."""
+    variant = _text(row, "framework").partition("/")[2]
+    if named := re.search(r"etp(\d+)", variant):
+        return int(named[1])
+    return (_count(row, "tp") or 1) if re.search("unfolded|tp-ep-dp|fsdp", variant) and _count(row, "experts") else 1
 
 
 def cluster_of(row: Row, devices: Mapping[str, Device] = DEVICES) -> Cluster:
@@ -179,7 +239,8 @@ def cluster_of(row: Row, devices: Mapping[str, Device] = DEVICES) -> Cluster:
     per_node = _count(row, "gpus_per_node") or 8
     if gbit := number(row, "inter_node_gbit_per_node"):
         network = replace(network, bandwidth=NETWORK_EFFICIENCY * gbit * 1e9 / 8 / per_node)
-    domain = nvlink.size if card.family == "gb200" else per_node
+    # Jobs with experts take 64 of a rack's 72 GPUs, so that no expert group lies across two.
+    domain = (64 if _count(row, "experts") else nvlink.size) if card.family == "gb200" else per_node
     return Cluster(
         row["gpu"], device, (Tier("nvlink", domain, nvlink.bandwidth * card.nvlink, nvlink.latency_s), network)
     )
@@ -211,7 +272,8 @@ def _layouts(row: Row, workload: Workload) -> list[Layout]:
     )
     plain = "gpipe" if re.search("gpipe|afab", variant) else "1f1b"
     # Megatron puts data ranks nearer than pipeline ranks.
-    base = Layout(tp, cp, pp, dp, order=("tp", "cp", "dp", "pp"))
+    ep = math.gcd((_count(row, "ep") or 1) * workload.traits.expert_slices, tp * cp * dp)
+    base = Layout(tp, cp, pp, dp, order=("tp", "cp", "dp", "pp"), ep=ep)
     base = replace(base, sequence_parallel=_flag(row, "sequence_parallel", default=modern))
     return [
         replace(base, micro_batch=size, zero=zero, recompute=mode, virtual_stages=v, schedule=schedule)

@@ -12,8 +12,7 @@ from meshwright.config.settings import RunConfig
 from meshwright.models.pretrained import open_pretrained
 from meshwright.models.source import open_model_source
 from meshwright.spec.layout import Layout, check_layout
-from meshwright.spec.params import whole_box
-from meshwright.spec.params import even_share
+from meshwright.spec.params import even_share, whole_box
 from meshwright.trainer.batch import Batch, cut_micro_batches
 from meshwright.trainer.step import Trainer
 from tests.support.oracle import load_model, train_reference

@@ -27,7 +27,7 @@ def inspect(run_dir: Path, as_json: AsJson = False) -> None:
                 print(f"{Path(checkpoint.path).name}  {verdict}  {checkpoint.error}")
             else:
                 layout = " ".join(f"{axis}={checkpoint.layout[axis]}" for axis in AXES)
-                layout += f" ep={ep}" if (ep := checkpoint.layout.get("ep") or 1) > 1 else ""
+                layout += "" if (ep := checkpoint.layout.get("ep")) in (None, 1) else f" ep={ep}"
                 size = f"{format_bytes(checkpoint.bytes or 0)} in {checkpoint.files} file(s)"
                 print(f"{Path(checkpoint.path).name}  ok  {size}, saved at {layout}")
     if not all(checkpoint.ok for checkpoint in found):

@@ -39,7 +39,7 @@ def read_bias_file(folder: Path, model: ModelSpec) -> dict[int, list[float]]:
     stored, own = read_json_object(path), dict(model.experts.biases)
     blocks = {_our_name(model, block): block for block in model.experts.blocks if block not in own}
     wrong = InputError(
-        f"{path} is not a file of version 1 with {model.experts.count} numbers for each of the model's "
+        f"{path} is not a file of version 1 with {model.experts.total} numbers for each of the model's "
         f"{len(blocks)} sparse layers. Restore it, or remove it to route without a bias."
     )
     try:
@@ -47,7 +47,7 @@ def read_bias_file(folder: Path, model: ModelSpec) -> dict[int, list[float]]:
     except ValidationError:
         raise wrong from None
     if stored.get("version") != 1 or {n: len(b) for n, b in biases.items()} != dict.fromkeys(
-        blocks, model.experts.count
+        blocks, model.experts.total
     ):
         raise wrong
     return {blocks[name]: bias for name, bias in biases.items()}

@@ -19,6 +19,7 @@ from meshwright.models.families import parse_config, read_config
 from meshwright.models.presets import PRESETS
 from meshwright.models.routing_bias import BIAS_FILE
 from meshwright.models.wrapped.anatomy import Origin
+from meshwright.models.wrapped.deepseek import SIZES, sketch_deepseek
 from meshwright.models.wrapped.spec import Wrapped
 from meshwright.notices import Note
 from meshwright.retries import retried
@@ -95,6 +96,16 @@ def open_model_source(
         )
         own_code = " The code that auto_map names is not run." * ("auto_map" in config)
         return ModelSource(_open_wrapped(origin), config, folder, "transformers", f"{reason}.{own_code}", told)
+
+
+def open_for_pricing(settings: ModelSettings) -> ModelSpec:
+    """As `open_model_source`, but no preset needs more than its sizes."""
+    overrides = settings.config or {}
+    is_sketched = settings.source == "deepseek-v3" and not settings.factory and settings.implementation != "hand-tuned"
+    if is_sketched and all(key in SIZES and type(value) is int for key, value in overrides.items()):
+        config, name, _ = _find_config("deepseek-v3", ())
+        return sketch_deepseek(overridden(config, overrides), name)
+    return open_model_source(settings).spec
 
 
 def transformers_origin(config: dict[str, Any], name: str, ignore_keys: Collection[str], needed_for: str) -> Origin:

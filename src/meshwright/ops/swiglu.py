@@ -22,7 +22,7 @@ def swiglu_backward(dy: Tensor, gate_up: Tensor) -> Tensor:
 
 @fused_for_any_rows
 def weighted_swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
-    """Each row times its routing weight. Weighting here, and not after the last GEMM, spares keeping that one's result."""
+    """Each row times its routing weight. Weighting before the last GEMM spares keeping that one's result."""
     gate, up = gate_up.float().chunk(2, dim=-1)
     return torch.nn.functional.silu(gate).mul_(up).mul_(weights[:, None]).to(gate_up.dtype)
 

@@ -130,4 +130,4 @@ def _transposition(sizes: NDArray[np.int64], device: torch.device) -> Tensor:
     before = (sizes.cumsum() - sizes.flatten()).reshape(sizes.shape).T.flatten()
     lengths, rows = sizes.T.flatten(), int(sizes.sum())
     shifts, repeats = to_device(torch.from_numpy(np.stack([before - (lengths.cumsum() - lengths), lengths])), device)
-    return torch.arange(rows, device=device) + shifts.repeat_interleave(repeats, output_size=rows)
+    return torch.arange(rows, device=device) + torch.repeat_interleave(shifts, repeats, output_size=rows)

@@ -42,7 +42,7 @@ class Routing:
         self.share = rank.tensor if rank.tensor.is_split else SequenceParallel(rank.mesh.tp, True, 1)
         """It gives each tensor rank the tokens that it routes."""
         self._rows = {block: row for row, block in enumerate(self.experts.blocks)}
-        self.bias = torch.zeros(len(self._rows), self.experts.count, dtype=torch.float32, device=rank.mesh.device)
+        self.bias = torch.zeros(len(self._rows), self.experts.total, dtype=torch.float32, device=rank.mesh.device)
         """Every rank holds all of it, and moves it alike."""
         self.has_bias = self._balance.form == "bias" or bool(self.experts.biases)
         self._load = torch.zeros_like(self.bias, dtype=torch.int64)
@@ -73,7 +73,7 @@ class Routing:
 
     def route(self, block: int, batch: MicroBatch, choice: Tensor) -> Routed:
         """`choice` is of this rank's own tokens."""
-        dispatch, loads = Dispatch(self._mesh.ep, self.experts.count, choice), None
+        dispatch, loads = Dispatch(self._mesh.ep, self.experts.total, choice), None
         if self.on_choice:
             self.on_choice(block, batch, choice)
         if batch.step is None:
@@ -81,8 +81,8 @@ class Routing:
         self._load[self._rows[block]].add_(dispatch.load)
         if self._balance.form == "sequence":
             sequences, counted = self._sequences(batch)
-            cells, ones = sequences[:, None] * self.experts.count + choice, counted[:, None].long().expand_as(choice)
-            counts = choice.new_zeros(len(batch.rows) * self.experts.count)
+            cells, ones = sequences[:, None] * self.experts.total + choice, counted[:, None].long().expand_as(choice)
+            counts = choice.new_zeros(len(batch.rows) * self.experts.total)
             counts.scatter_add_(0, cells.flatten(), ones.flatten())
             loads = self._mesh.sequence.all_reduce(counts.view(len(batch.rows), -1), "counts")
         return Routed(dispatch, loads)
@@ -90,13 +90,13 @@ class Routing:
     def balance_gradient(self, routed: Routed, batch: MicroBatch, scores: Callable[[], Tensor]) -> Tensor | None:
         """That of the weighted balance loss, by this rank's scores, in which it is linear. Call it once a routing.
 
-        A sequence with n counted tokens, c of which chose an expert, adds experts * c / n times each one's score for it.
+        Where c of a sequence's n counted tokens chose an expert, each adds experts * c / n times its score for it.
         """
         if routed.sequence_loads is None:
             return None
         loads, (sequences, counted) = routed.sequence_loads.wait(), self._sequences(batch)
         tokens = (loads.sum(1, keepdim=True) // self.experts.top_k).clamp(min=1)
-        slopes = (loads / tokens * (self.experts.count / len(self._rows)))[sequences] * counted[:, None]
+        slopes = (loads / tokens * (self.experts.total / len(self._rows)))[sequences] * counted[:, None]
         self._loss_sum += (slopes * scores()).sum(dtype=torch.float64)
         return slopes * (self._balance.weight * self._loss_scale)
 
@@ -114,7 +114,7 @@ class Routing:
         world, (form, weight) = self._mesh.world, self._balance
         load = world.all_reduce(self._load, "load").wait()
         if form == "bias":
-            shortfall = load.sum(1, keepdim=True) - self.experts.count * load
+            shortfall = load.sum(1, keepdim=True) - self.experts.total * load
             self.bias += (shortfall.sign() * ~skip).float() * weight
         loss = world.all_reduce(self._loss_sum, "loss").wait() * self._loss_scale if form == "sequence" else None
         return RoutingReport(load, loss)

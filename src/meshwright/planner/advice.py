@@ -90,10 +90,10 @@ def _on_recomputation(request: Request, best: Priced) -> str | None:
 def _on_imbalance(request: Request, best: Priced) -> str | None:
     if not (experts := request.workload.model.experts) or best.layout.ep == 1:
         return None
+    load, timing = busiest_load(request.workload, experts.total, best.layout.ep), best.timing
     return (
-        f"The busiest rank of an expert group is taken to get {busiest_load(request.workload, experts.count, best.layout.ep):.2f} "
-        f"times the mean of the tokens. Waiting for it is {format_duration(best.timing.imbalance_s)} of the "
-        f"{format_duration(best.timing.exposed_s['ep'])} of expert traffic."
+        f"The busiest rank of an expert group is taken to get {load:.2f} times the mean of the tokens. Waiting for it "
+        f"is {format_duration(timing.imbalance_s)} of the {format_duration(timing.exposed_s['ep'])} of expert traffic."
     )
 
 

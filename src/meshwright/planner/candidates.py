@@ -37,7 +37,7 @@ def shapes(request: Request) -> Iterator[Layout]:
     tps = _unless_fixed(fixed.tp, [tp for tp in factors if not model.refusal(replace(base, tp=tp))])
     pps = _unless_fixed(fixed.pp, [pp for pp in factors if pp <= model.layers])
     dps = _unless_fixed(fixed.dp, [dp for dp in factors if workload.global_batch % dp == 0])
-    eps = [ep for ep in factors if ep <= (model.experts.count if model.experts else 1)]
+    eps = [ep for ep in factors if ep <= (model.experts.total if model.experts else 1)]
     for dp in dps:
         sizes = _unless_fixed(fixed.micro_batch, divisors(max(1, workload.global_batch // dp)))
         for tp, pp in product(tps, pps):

@@ -117,7 +117,7 @@ def host_s(workload: Workload, layout: Layout, layer: BlockCost) -> float:
     backward = layer.backward.kernels + 2 * linears + rings * (6 * layout.cp - 4)
     backward += 1.5 * collectives + chunks + 2.5 * scalings
     if layer.experts:
-        routing = _ROUTING_LAUNCHES + _WAVE_LAUNCHES * len(wave_shares(layer.experts.count, layout.ep))
+        routing = _ROUTING_LAUNCHES + _WAVE_LAUNCHES * len(wave_shares(layer.experts.total, layout.ep))
         forward, backward = forward + routing, backward + routing
     return (forward * (2 if layout.recompute == "full" else 1) + backward) * launch_s(workload, layer)
 
@@ -209,7 +209,7 @@ def _experts(
     pointwise_s: Callable[[float, float], float],
 ) -> ExpertWork:
     """For a rank that routes that many tokens, and gets as many copies as it sends."""
-    copies, own, item_bytes = tokens * cost.top_k, cost.count / ep, workload.item_bytes
+    copies, own, item_bytes = tokens * cost.top_k, cost.total / ep, workload.item_bytes
 
     def grouped_s(rows: float, columns: float, depth: float) -> float:
         if device.type == "cuda" and item_bytes == 2:

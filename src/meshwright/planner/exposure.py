@@ -83,7 +83,7 @@ def imbalance_s(workload: Workload, layout: Layout, work: Work) -> Passes:
     """The wait of a sparse layer's expert group for its busiest rank."""
     if not (work.experts and work.cost.experts):
         return Passes(0.0, 0.0)
-    excess = busiest_load(workload, work.cost.experts.count, layout.ep) - 1
+    excess = busiest_load(workload, work.cost.experts.total, layout.ep) - 1
     forward_s, backward_s = work.experts.passes
     return Passes(excess * forward_s, excess * (backward_s + (layout.recompute == "full") * work.experts.up.forward_s))
 
@@ -93,9 +93,9 @@ def expert_s(workload: Workload, layout: Layout, work: Work, link: Route) -> Pas
     cost, experts, traits = work.cost.experts, work.experts, workload.traits
     if not (cost and experts) or layout.ep == 1:
         return Passes(0.0, 0.0)
-    copies = routed_tokens(workload, layout, 0) * cost.top_k * busiest_load(workload, cost.count, layout.ep)
+    copies = routed_tokens(workload, layout, 0) * cost.top_k * busiest_load(workload, cost.total, layout.ep)
     size_bytes = copies * cost.up.inputs * workload.item_bytes / traits.expert_slices
-    waves, cover = len(wave_shares(cost.count, layout.ep)), float(traits.overlaps_expert_traffic)
+    waves, cover = len(wave_shares(cost.total, layout.ep)), float(traits.overlaps_expert_traffic)
     wave_s = link.all_to_all_s(size_bytes / waves / constants.ALL_TO_ALL_SHARE) + link.hop_latency_s
 
     def both_ways_s(before_s: float, between_s: float, after_s: float) -> float:

@@ -13,7 +13,7 @@ from meshwright.spec.model import ModelSpec
 
 class ExpertPlace(NamedTuple):
     ep: int
-    index: int
+    ep_index: int
     replicas: int
 
     @classmethod

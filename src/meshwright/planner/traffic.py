@@ -127,9 +127,9 @@ class _Rank:
                     "all_to_all",
                     calls * routed_tokens(workload, layout, self._tp_index) * experts.top_k * per_copy,
                 )
-                yield "ep", "all_gather", calls * layout.ep * experts.count * _INT64
+                yield "ep", "all_gather", calls * layout.ep * experts.total * _INT64
                 if workload.balance == "sequence":
-                    yield "sequence", "all_reduce", calls * layout.micro_batch * experts.count * _INT64
+                    yield "sequence", "all_reduce", calls * layout.micro_batch * experts.total * _INT64
 
     def _parameters(self) -> Iterator[_Entry]:
         layout, model, parts = self._layout, self._workload.model, self._group_sizes["data"]

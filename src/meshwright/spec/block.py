@@ -45,7 +45,7 @@ class AttentionCost(NamedTuple):
 class ExpertsCost(NamedTuple):
     """A layer's router and routed experts. Each tensor rank routes its own share of the tokens."""
 
-    count: int
+    total: int
     top_k: int
     up: LinearCost
     down: LinearCost

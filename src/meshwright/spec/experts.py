@@ -12,7 +12,8 @@ USUAL_WEIGHT = 1e-3
 
 
 class Experts(NamedTuple):
-    count: int
+    total: int
+    """In each sparse layer."""
     top_k: int
     blocks: tuple[int, ...]
     """The sparse layers."""

@@ -236,7 +236,7 @@ def check_layout(layout: Layout, model: ModelSpec, seq_len: int, global_batch: i
 def _check_expert_axis(layout: Layout, model: ModelSpec) -> None:
     if not model.experts:
         raise InputError(f"layout.ep={layout.ep} splits experts, and {model.lacks_experts}. Leave it out.")
-    count, ranks = model.experts.count, layout.stage_ranks
+    count, ranks = model.experts.total, layout.stage_ranks
     if layout.ep > count:
         raise InputError(f"layout.ep={layout.ep} exceeds the model's {count} experts. Use ep={count} or less.")
     if ranks % layout.ep:

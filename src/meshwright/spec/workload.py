@@ -11,8 +11,8 @@ from meshwright.spec.model import ModelSpec
 from meshwright.spec.params import even_share
 from meshwright.spec.partition import block_work, sequence_share, sequence_tokens, stage_blocks
 
-LOAD_SPREAD = 0.5
-"""The standard deviation of an expert's load in a micro-batch, over the mean. docs/experts.md has its measurement."""
+_BALANCED_SPREAD, _FREE_SPREAD = 0.25, 0.7
+"""The standard deviation of an expert's load over its mean, with balancing and without (docs/experts.md)."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class Traits:
     """As `train.one_pass_update`."""
     cuda_graphs: bool = False
     """As `train.cuda_graphs`: the host launches a micro-batch at once."""
-    load_spread: float = LOAD_SPREAD
-    """Of the experts. It is 0 where routing is forced to be even."""
+    even_routing: bool = False
+    """Whether every expert is forced to get as many tokens."""
     overlaps_expert_traffic: bool = True
     """Else nothing runs beside an all-to-all."""
     expert_slices: int = 1
@@ -133,9 +133,11 @@ def routed_tokens(workload: Workload, layout: Layout, tp_index: int) -> int:
 
 def busiest_load(workload: Workload, experts: int, ep: int) -> float:
     """The tokens that the busiest rank of an expert group gets, over the mean, for independent normal loads."""
-    most = -(-experts // ep)
+    experts, ep = (max(1, each // workload.traits.expert_slices) for each in (experts, ep))
+    most, spread = -(-experts // ep), _FREE_SPREAD if workload.balance == "none" else _BALANCED_SPREAD
+    spread *= not workload.traits.even_routing
     # The ranks' loads add up to a fixed sum, which narrows their spread. The other factor is near the expected maximum.
-    excess = workload.traits.load_spread * math.sqrt((1 - 1 / ep) / most) * 1.2 * math.sqrt(math.log(ep))
+    excess = spread * math.sqrt((1 - 1 / ep) / most) * 1.2 * math.sqrt(math.log(ep))
     return min(ep, most * ep / experts * (1 + excess))
 
 

@@ -140,12 +140,12 @@ def _announce_balance(job: Job, folder: RunFolder, start: Start) -> None:
         "bias": f"A routing bias balances them, and moves by {weight:g} a step",
         "none": "Nothing balances them",
     }
-    layers = f"In {len(experts.blocks)} layer(s), each token goes to {experts.top_k} of {experts.count} experts"
+    layers = f"In {len(experts.blocks)} layer(s), each token goes to {experts.top_k} of {experts.total} experts"
     folder.log_event("balance", "info", f"{layers}. {way[form]} (moe.balance={form}).")
     if not experts.biases and (form == "bias" or (start.saved and start.saved.routing_bias)):
         message = (
             f"This model's files have no place for a routing bias. An export keeps it in {BIAS_FILE}, which only "
-            "Meshwright reads, so transformers will route the trained model otherwise and its loss there will be higher."
+            "Meshwright reads, so transformers will route the trained model otherwise, at a higher loss."
         )
         folder.log_event("balance", "warning", message + " moe.balance=sequence avoids that." * (start.step == 0))
 

@@ -38,7 +38,7 @@ class LoadWatcher:
         routed = np.array([cost.macs - cost.router_macs if cost else 0 for cost in costs])
         self._shares = self._held * routed / totals.clip(min=1)[:, None]
         """[pipeline ranks, sparse layers]: the share of the rank's work that the layer's experts are."""
-        self._firsts = [even_share(model.experts.count, layout.ep, index).start for index in range(layout.ep)]
+        self._firsts = [even_share(model.experts.total, layout.ep, index).start for index in range(layout.ep)]
         places = [(layout.coordinate(rank, "pp"), layout.ep_index(rank)) for rank in range(layout.devices)]
         self._pp_of, self._ep_of = np.array(places).T
         self._recent: list[NDArray[np.int64]] = []
@@ -70,7 +70,7 @@ class LoadWatcher:
         return of_ranks / of_ranks.mean(1, keepdims=True)  # type: ignore[no-any-return]
 
     def _collapse(self, load: NDArray[np.int64]) -> Iterator[tuple[str, str]]:
-        count = self._experts.count
+        count = self._experts.total
         few = max(self._experts.top_k, count // 8)
         shares = np.sort(load, axis=1)[:, -few:].sum(1) / load.sum(1)
         if 2 * few <= count and (collapsed := np.flatnonzero(shares > _COLLAPSED_SHARE)).size:
@@ -97,9 +97,10 @@ class LoadWatcher:
         if slowdowns.max() > _SLOWDOWN:
             work = self.relative_work(load) * (self._pp_of == slowdowns.argmax())
             ranks = np.flatnonzero(work == work.max()).tolist()
+            overload = self._overloads(load)[ranks[0]]
             yield (
                 "expert_straggler",
-                f"imbalance made {name_ranks(ranks)} the straggler, with {self._overloads(load)[ranks[0]]:.2f} times the "
+                f"imbalance made {name_ranks(ranks)} the straggler, with {overload:.2f} times the "
                 f"mean of the routed tokens. By the counts, waiting for the busiest experts makes a stage "
                 f"{slowdowns.max():.2f} times as slow. {self._remedy} Or lower layout.ep.",
             )

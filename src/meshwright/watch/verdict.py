@@ -97,7 +97,7 @@ def give_verdict(
 
 def _split(window: Window, planned: dict[str, float], has_pipeline: bool) -> dict[str, float]:
     """The mean over ranks. A rank cannot tell why its neighbour is late, so the plan shares that wait out."""
-    parts = {
+    parts: dict[str, float] = {
         part: window.mean(part) for part in ("compute", "tp", "cp", "dp", "ep", "data", "optimizer") if part in planned
     }
     idle_s = window.mean("pp") + window.mean("world")

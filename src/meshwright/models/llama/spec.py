@@ -23,8 +23,7 @@ from meshwright.models.vocabulary import (
 from meshwright.spec.block import AttentionCost, BlockCost, BlockMemory, BlockSpec, LinearCost, Pointwise
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
-from meshwright.spec.params import Box, Param, ReplicaGroup
-from meshwright.spec.params import even_share
+from meshwright.spec.params import Box, Param, ReplicaGroup, even_share
 from meshwright.spec.partition import width_share
 from meshwright.spec.workload import Workload
 

@@ -22,10 +22,10 @@ class ExpertTensors:
 
     def __init__(self, sizes: StreamTensors, experts: ExpertsCost) -> None:
         workload, layout, item = sizes.workload, sizes.layout, sizes.item
-        tokens, waves = routed_tokens(workload, layout, 0), wave_shares(experts.count, layout.ep)
+        tokens, waves = routed_tokens(workload, layout, 0), wave_shares(experts.total, layout.ep)
         copies, self._recompute = tokens * experts.top_k, layout.recompute
-        rows = round(copies * busiest_load(workload, experts.count, layout.ep))
-        self.logits = tokens * experts.count * FP32
+        rows = round(copies * busiest_load(workload, experts.total, layout.ep))
+        self.logits = tokens * experts.total * FP32
         self.routing = (3 * copies + (len(waves[0][0]) > 1 and layout.ep > 1) * rows) * _INT64
         """The choices and the orders of the copies, which every kind of recomputation keeps."""
         sent, arrived = copies * experts.up.inputs * item, rows * experts.up.inputs * item

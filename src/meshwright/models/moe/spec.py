@@ -49,7 +49,7 @@ class Sparse(Llama):
         return dense if number in self.dense_layers else SparseLayerSpec(self, dense.window)
 
     def spellings(self) -> dict[str, tuple[str, ...]]:
-        """By a layer's parameter, its tensors in the family's files. With `{}`, each expert has those, in that order."""
+        """By a layer's parameter, its tensors in the family's files. With `{}`, each expert has them in turn."""
         return {
             self.gate_up: ("mlp.experts.{}.gate_proj.weight", "mlp.experts.{}.up_proj.weight"),
             self.down: ("mlp.experts.{}.down_proj.weight",),
@@ -83,10 +83,10 @@ class SparseLayerSpec(LayerSpec):
 
     def params(self, tp: int, tp_index: int) -> list[Param]:
         model, hidden = self.model, self.model.hidden
-        beside = (SHARED_GATE, (1, hidden)) if model.shared_width else (MLP_NORM, (hidden,))
+        name, shape = (SHARED_GATE, (1, hidden)) if model.shared_width else (MLP_NORM, (hidden,))
         return [
             *super().params(tp, tp_index),
-            Param.replicated(*beside, tp),
+            Param.replicated(name, shape, tp),
             Param.replicated(model.router, (model.expert_count, hidden), tp),
             Param.of_experts(model.gate_up, (model.expert_count, len(model.mlp_inputs) * model.expert_width, hidden)),
             Param.of_experts(model.down, (model.expert_count, hidden, model.expert_width)),

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from meshwright.cluster.hardware import DeviceType
@@ -19,8 +20,7 @@ from meshwright.models.vocabulary import (
 from meshwright.models.wrapped.anatomy import LayerKind, Member, Split, Trace
 from meshwright.spec.block import BlockCost, BlockMemory, LinearCost, Pointwise
 from meshwright.spec.layout import Layout
-from meshwright.spec.params import Param, whole_box
-from meshwright.spec.params import even_share
+from meshwright.spec.params import Param, even_share, whole_box
 from meshwright.spec.workload import Workload, micro_batch_tokens
 
 if TYPE_CHECKING:
@@ -58,10 +58,9 @@ class LayerSpec:
         return self.model.anatomy.layers[self.first]
 
     def trace(self, seq_len: int, item_bytes: int = FP32) -> Trace:
-        from meshwright.models.wrapped.trace import trace_layers
+        return self.model.trace(self.first, seq_len, item_bytes)
 
-        return self.model.found(trace_layers, seq_len, item_bytes)[self.first]
-
+    @lru_cache(maxsize=1024)  # noqa: B019
     def params(self, tp: int, tp_index: int) -> list[Param]:
         params = []
         for member in self.kind.members:
@@ -75,6 +74,7 @@ class LayerSpec:
                 params.append(Param(member.name, member.shape, box, rule=member.rule))
         return params
 
+    @lru_cache(maxsize=4096)  # noqa: B019
     def cost(self, seq_len: int, tp: int, tp_index: int) -> BlockCost:
         trace, splits, linears = self.trace(seq_len), dict(self.kind.splits), []
         for name, inputs, outputs in trace.linears:

@@ -100,7 +100,7 @@ class AdoptedExperts:
         def choose(values: Tensor, scores: Callable[[], Tensor]) -> Tensor:
             return self.routing.choose(self._index, batch, values, None if self._kind.bias else scores)
 
-        router = RouterCall(self._kind.cost.count, self._kind.choosing_call, choose)
+        router = RouterCall(self._kind.cost.total, self._kind.choosing_call, choose)
         return SparseCall(batch, router, self._is_selective and batch.step is not None and not is_check)
 
     def _run_router(self, router: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -35,7 +35,9 @@ def constructor(origin: Origin, dtype: torch.dtype) -> Callable[[], nn.Module]:
         for key in ("use_cache", "output_router_logits", "output_hidden_states", "output_attentions"):
             if getattr(each, key, None):
                 setattr(each, key, False)
-    return partial(auto.from_config, config, dtype=dtype, attn_implementation=origin.attention, trust_remote_code=False)
+    # The engine's experts are checked against the model's plain ones, which also take widths that align with nothing.
+    kernels = {"attn_implementation": origin.attention, "experts_implementation": "eager"}
+    return partial(auto.from_config, config, dtype=dtype, trust_remote_code=False, **kernels)
 
 
 def read_config(origin: Origin) -> Any:

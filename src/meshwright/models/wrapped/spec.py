@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from meshwright.config.settings import BalanceForm, RunConfig
 from meshwright.errors import InputError
-from meshwright.models.wrapped.anatomy import Anatomy, Origin
+from meshwright.models.wrapped.anatomy import Anatomy, Origin, Trace
 from meshwright.models.wrapped.block_specs import EmbeddingSpec, HeadSpec, LayerSpec
 from meshwright.spec.block import BlockSpec
 from meshwright.spec.experts import Experts
@@ -91,13 +91,27 @@ class Wrapped(ModelSpec):
             self.findings[key] = question(self, *arguments)
         return self.findings[key]  # type: ignore[no-any-return]
 
-    def refusal(self, layout: Layout) -> str | None:
+    def trace(self, layer: int, seq_len: int, item_bytes: int) -> Trace:
+        """Of the first layer of a kind."""
+        from meshwright.models.wrapped.trace import trace_layers
+
+        return self.found(trace_layers, seq_len, item_bytes)[layer]
+
+    def tensor_fault(self, tp: int) -> str | None:
         from meshwright.models.wrapped.axes import tensor_fault
 
+        return self.found(tensor_fault, tp)
+
+    def length_fault(self, seq_len: int) -> str | None:
+        from meshwright.models.wrapped.axes import length_fault
+
+        return self.found(length_fault, seq_len)
+
+    def refusal(self, layout: Layout) -> str | None:
         name = self.origin.name
         if layout.cp > 1 and self.cp_obstacle:
             return f"layout.cp={layout.cp} cannot split {name}: {self.cp_obstacle}. Use cp=1."
-        if layout.tp > 1 and (fault := self.found(tensor_fault, layout.tp)):
+        if layout.tp > 1 and (fault := self.tensor_fault(layout.tp)):
             return f"layout.tp={layout.tp} cannot split {name}: {fault}."
         if layout.tp > 1 and (layout.sequence_parallel or layout.tp_chunks > 1):
             return (
@@ -108,8 +122,6 @@ class Wrapped(ModelSpec):
         return None
 
     def check_settings(self, config: RunConfig, seq_len: int) -> None:
-        from meshwright.models.wrapped.axes import length_fault
-
         name = self.origin.name
         if config.data.document_mask and self.cp_obstacle:
             raise InputError(f"data.document_mask=true cannot work for {name}: {self.cp_obstacle}.")
@@ -121,7 +133,7 @@ class Wrapped(ModelSpec):
             raise InputError(f"train.cuda_graphs needs hand-tuned blocks, and {name} has none. Leave it out.")
         if config.train.precision == "fp8" and not any(kind.linears for kind in self.anatomy.layers):
             raise InputError(f"train.precision=fp8 is for nn.Linear, and the layers of {name} have none. Use bf16.")
-        if (self.origin.factory or seq_len > self.max_positions) and (fault := self.found(length_fault, seq_len)):
+        if (self.origin.factory or seq_len > self.max_positions) and (fault := self.length_fault(seq_len)):
             raise InputError(f"{name} cannot take data.seq_len={seq_len}: {fault}. Use shorter sequences.")
 
     def notes(self, layout: Layout) -> list[tuple[bool, str]]:

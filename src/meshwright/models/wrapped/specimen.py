@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 TOKENS = 12
 EXACT, CLOSE = 1e-5, 1e-3
 """Relative distances: for the same kernels in another order of calls, and for other kernels."""
-_PERIOD = 1_000_003
+_PERIOD, _EXPERT_STRIDE = 1_000_003, 1040
 
 
 def random_weights(cut: Cut, names: Iterable[str]) -> dict[str, Tensor]:
@@ -28,12 +28,22 @@ def random_weights(cut: Cut, names: Iterable[str]) -> dict[str, Tensor]:
     generator, originals = torch.Generator().manual_seed(0), {name: cut.originals[name].detach() for name in names}
     widths = sorted(min(x.shape[-2:]) for x in originals.values() if x.ndim > 1) or [1]
     std = widths[len(widths) // 2] ** -0.5
-    largest = max((x.numel() for x in originals.values() if x.is_meta), default=0)
+    # Stacked experts overlap each other, or a large model's would be the largest tensor by far.
+    strides = {name: (_EXPERT_STRIDE, x.shape[2], 1) for name, x in originals.items() if x.is_meta and x.ndim == 3}
+    sizes = (
+        x[0].numel() + len(x) * _EXPERT_STRIDE if name in strides else x.numel()
+        for name, x in originals.items()
+        if x.is_meta
+    )
+    largest = max(sizes, default=0)
     period = torch.randn(_PERIOD * bool(largest), generator=generator).mul_(std)
     pool, weights = period.repeat(math.ceil(largest / _PERIOD) + 1), {}
     for number, (name, x) in enumerate(originals.items()):
         if x.is_meta:
-            weights[name] = pool[number * 4096 % (_PERIOD - 3) :][: x.numel()].view(x.shape).detach()
+            own = pool[number * 4096 % (_PERIOD - 3) :]
+            weights[name] = (
+                own.as_strided(x.shape, strides[name]) if name in strides else own[: x.numel()].view(x.shape)
+            ).detach()
         else:
             # Zeros and ones would hide a part that is misplaced or left out.
             weights[name] = x.float() + torch.randn(x.shape, generator=generator) * (std if x.ndim > 1 else 0.1)

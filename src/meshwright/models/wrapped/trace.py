@@ -60,7 +60,7 @@ def _trace(model: "Wrapped", index: int, tokens: int, dtype: torch.dtype, is_sta
         for name, linear in zip(kind.linears, adopt_linears(layer, kind, 1, 0), strict=True):
             linear.forward = partial(counter.linear, name, linear, linear.forward)  # type: ignore[method-assign]
         if kind.sparse:
-            layer.get_submodule(kind.sparse.module).forward = counter.experts  # type: ignore[method-assign]
+            layer.get_submodule(kind.sparse.module).forward = counter.experts
         with (
             cut.bound(weights),
             cut.autocast(),

@@ -70,6 +70,7 @@ class Trial:
     def _state(self) -> dict[str, Tensor]:
         """The first elements of all that a checkpoint would have to hold."""
         held = {name: x for name, x in self.cut.module.named_buffers() if name in self._buffers} | self.weights
+        held = {name: x[0] if x.ndim == 3 and not x.is_contiguous() else x for name, x in held.items()}
         return {name: x.detach().flatten()[:_COMPARED_ELEMENTS].clone() for name, x in held.items() if not x.is_meta}
 
     def check_state(self) -> None:

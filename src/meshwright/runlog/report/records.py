@@ -17,6 +17,7 @@ from meshwright.errors import InputError
 from meshwright.planner.result import PlanResult
 from meshwright.runlog.events import Event, latest, number
 from meshwright.runlog.folder import RunFolder
+from meshwright.runlog.report.experts import ExpertLoads
 
 INPUTS = ("run.toml", "metrics.jsonl", "events.jsonl", "plan.json")
 _METRICS = (
@@ -50,6 +51,7 @@ class Run:
     """Why a file could not be used."""
     val_losses: dict[str, list[float]]
     """By source."""
+    experts: ExpertLoads
 
     @cached_property
     def step(self) -> int:
@@ -74,7 +76,9 @@ def read_run(folder: Path) -> Run:
         is_alive = run.lock.silent_for_s() is not None
         rows = []
         by_source: dict[str, list[float]] = {}
+        experts = ExpertLoads()
         for line in run.metrics.records():
+            experts.add(line)
             rows.append([number(line.get(name)) for name in _METRICS])
             for source, loss in losses.items() if isinstance(losses := line.get("val_loss_by_source"), dict) else ():
                 by_source.setdefault(source, []).extend(filter(None, [number(loss)]))
@@ -100,6 +104,7 @@ def read_run(folder: Path) -> Run:
         is_alive,
         gaps,
         {name: losses for name, losses in by_source.items() if losses},
+        experts,
     )
 
 
