@@ -37,8 +37,21 @@ class Shape:
     vocab: int = 128_256
     seq_len: int = 8192
     tied: bool = False
+    experts: int = 0
+    """With any, the model is a Qwen3-MoE whose experts have the MLP's width, and nothing balances them."""
+    top_k: int = 0
+    head_dim: int | None = None
 
     def config(self):
+        sparse = {
+            "model_type": "qwen3_moe",
+            "num_experts": self.experts,
+            "num_experts_per_tok": self.top_k,
+            "moe_intermediate_size": self.mlp_width,
+            "head_dim": self.head_dim or self.hidden // self.heads,
+            "norm_topk_prob": True,
+            "router_aux_loss_coef": 0.0,
+        }
         return {
             "model_type": "llama",
             "hidden_size": self.hidden,
@@ -51,7 +64,7 @@ class Shape:
             "tie_word_embeddings": self.tied,
             "rms_norm_eps": 1e-5,
             "rope_theta": 500_000.0,
-        }
+        } | (sparse if self.experts else {})
 
     @contextmanager
     def settings(self):

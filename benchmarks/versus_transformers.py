@@ -29,9 +29,10 @@ WARM_UP_STEPS = 2
 class TransformersStep:
     """The twin of a `BareStep`: fp32 weights under autocast, compiled layers and loss, and the fused AdamW."""
 
-    def __init__(self, ours, shape):
+    def __init__(self, ours, shape, **kernels):
         self._ours, settings = ours, ours.config.optimizer
-        self._model = model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape.config(), use_cache=False))
+        config = transformers.AutoConfig.for_model(**shape.config(), use_cache=False)
+        self.model = model = transformers.AutoModelForCausalLM.from_config(config, **kernels)
         for name, parameter in model.named_parameters():
             parameter.detach().copy_(ours.weights(name, whole_box(parameter.shape)).view_as(parameter))
         for layer in model.model.layers:
@@ -46,9 +47,9 @@ class TransformersStep:
     def __call__(self):
         ours = self._ours
         with torch.autocast("cpu", torch.bfloat16, enabled=ours.config.train.precision == "bf16"):
-            loss = self._loss(self._model(ours.tokens).logits, ours.labels)
+            loss = self._loss(self.model(ours.tokens).logits, ours.labels)
         loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(self._model.parameters(), ours.config.optimizer.clip, foreach=True)
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), ours.config.optimizer.clip, foreach=True)
         self._optimizer.step()
         self._optimizer.zero_grad()
         return loss.item(), norm.item()
@@ -69,9 +70,9 @@ def compare(make_sides, shape, precision, rounds):
     return turns.seconds, turns.speed_up("ours", "theirs"), difference
 
 
-def parse_and_set_up(description):
+def parse_and_set_up(description, shapes=SHAPES):
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=shapes, default=list(shapes))
     parser.add_argument("--precisions", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())

@@ -48,6 +48,14 @@ def pool():
 
 
 @pytest.fixture(scope="session")
+def mixture(tmp_path_factory):
+    """The same for `mixtures.save_mixture`, which also takes wrapped types."""
+    from tests.support.mixtures import save_mixture
+
+    return functools.cache(lambda name, **changes: save_mixture(name, tmp_path_factory.mktemp(name), **changes))
+
+
+@pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """From a name in `oracle.MODELS`, and changes to its config, to a folder that transformers saved."""
     from tests.support.oracle import save_random_model

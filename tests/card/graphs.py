@@ -61,7 +61,7 @@ def compile_as_one_kernel(function, fullgraph=False, **options):
         with as_it_really_is():
             if not any(map(is_on_card, tensors_in(args))):
                 return function(*args)
-            signature = str(tree_map_only(torch.Tensor, lambda x: (x.shape, _strides(x), x.dtype), args))
+            signature = str(tree_map_only(torch.Tensor, lambda x: (_static_shape(x), _strides(x), x.dtype), args))
             if signature not in known and (state.recording or not compiler.may_compile):
                 raise RuntimeError(f"{function.__name__} compiles again, for {signature}")
             known.add(signature)
@@ -84,6 +84,11 @@ def set_stance(stance):
         yield
     finally:
         compiler.may_compile = True
+
+
+def _static_shape(tensor):
+    dynamic = getattr(tensor, "_dynamo_weak_dynamic_indices", ())
+    return [None if dim in dynamic else size for dim, size in enumerate(tensor.shape)]
 
 
 def _strides(tensor):

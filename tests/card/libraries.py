@@ -38,6 +38,8 @@ def answering(func):
     name = func.__name__
     if name in ("mm", "matmul", "__matmul__", "addmm", "_scaled_mm"):
         return partial(_gemm, func)
+    if name == "_grouped_mm":
+        return _grouped_gemm
     if name == "linalg_vector_norm":
         # CUDA adds in a tree, which loses no digits.
         return lambda x, **keys: func(x.double(), **keys).to(x.dtype)
@@ -74,6 +76,24 @@ def _gemm(func, *args, **kwargs):
         return product if kwargs.get("out") is None else kwargs["out"].copy_(product)
     # The product that measures the card's rate would take the CPU minutes, and nothing reads it.
     return kwargs["out"] if left.shape == right.shape == (_ONLY_TIMED,) * 2 else func(*args, **kwargs)
+
+
+def _grouped_gemm(left, right, ends):
+    """What the kernel leaves unwritten is NaN: the rows after the last group, and an empty group's weight gradient."""
+    calls["_grouped_mm"] += 1
+    assert (left.dtype, right.dtype, ends.dtype) == (torch.bfloat16, torch.bfloat16, torch.int32)
+    for x in (left, right):
+        assert 1 in x.stride()[-2:]
+        assert max(x.stride()[-2:]) % 8 == x.storage_offset() % 8 == 0
+    spans = [slice(*pair) for pair in pairwise([0, *ends.tolist()])]
+    if right.ndim == 2:
+        assert left.stride(0) == right.stride(1) == 1, "else each group must be a multiple of 8 rows"
+        products = [left[:, rows] @ right[rows] for rows in spans]
+        return torch.stack([x if rows.start < rows.stop else x.fill_(torch.nan) for x, rows in zip(products, spans, strict=True)])
+    out = left.new_full((len(left), right.shape[2]), torch.nan)
+    for matrix, rows in zip(right, spans, strict=True):
+        out[rows] = left[rows] @ matrix
+    return out
 
 
 def _attention(kernel, given, scale):

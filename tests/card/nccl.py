@@ -76,6 +76,7 @@ REPLACEMENTS = {
         "get_backend": lambda group=None: "nccl",
         "all_reduce": _collective(dist.all_reduce, 0, 0),
         "reduce": _collective(dist.reduce, 0, 0),
+        "all_to_all_single": _collective(dist.all_to_all_single, 1, 0),
         "isend": _transfer(dist.isend, is_send=True),
         "irecv": _transfer(dist.irecv, is_send=False),
         "P2POp": _Transfer,

@@ -18,7 +18,8 @@ from meshwright.ops.norm import (
     rms_norm_backward,
 )
 from meshwright.ops.rope import HeadNorms, Rotation, to_heads, to_heads_backward
-from meshwright.ops.swiglu import swiglu, swiglu_backward
+from meshwright.ops.routing import add_gated, add_gated_backward, routing_weights, routing_weights_backward, sum_copies
+from meshwright.ops.swiglu import swiglu, swiglu_backward, weighted_swiglu, weighted_swiglu_backward
 from meshwright.ops.update import StepScalars, adamw_pass
 
 
@@ -58,7 +59,17 @@ def fused_calls(dtype):
     master, grad, first, second = normal(32, 32, 32, 32)
     moments = first, second.square()
     scalars = StepScalars(*map(torch.tensor, (0.01, 0.19, 0.0975, 1.5, False)))
+    scores, dscores, dweights, gate = normal((12, 5), (12, 5), (12, 2), (12, 1))
+    choice = scores.topk(2).indices
     return {
+        "weighted_swiglu": (weighted_swiglu, (qkv, gate[:, 0].clone())),
+        "weighted_swiglu_backward": (weighted_swiglu_backward, (dy, qkv, gate[:, 0].clone())),
+        "routing_weights": (routing_weights, (scores, choice, True)),
+        "routing_weights_backward": (routing_weights_backward, (dweights, scores, choice, True, dscores)),
+        "routing_weights_backward-as-they-are": (routing_weights_backward, (dweights, scores, choice, False, None)),
+        "sum_copies": (sum_copies, (x, torch.arange(12).flip(0).view(4, 3))),
+        "add_gated": (add_gated, (x, dy, gate)),
+        "add_gated_backward": (add_gated_backward, (dy, x, gate)),
         "rms_norm": (rms_norm, (x, weight, 1e-6)),
         "rms_norm_backward": (rms_norm_backward, (dy, x, weight, inverse_rms(x, 1e-6))),
         "rms_norm_backward-skip": (rms_norm_backward, (dy, x, weight, inverse_rms(x, 1e-6), skip)),

@@ -14,6 +14,7 @@ from meshwright.ops.choice import CHOICE
 from tests.ops.calls import assert_near, fused_calls, outcome
 
 CALLS = fused_calls(torch.bfloat16)
+ANY_ROWS = ("weighted_swiglu", "weighted_swiglu_backward")
 
 
 @pytest.fixture
@@ -52,7 +53,14 @@ def test_one_graph_that_equals_eager(name, graphs, monkeypatch):
     assert_near(actual, outcome(function, arguments), 0)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", ANY_ROWS)
+def test_one_graph_serves_every_number_of_rows(name, graphs):
+    function, arguments = CALLS[name]
+    assert [len(outcome(function, tuple(x[:rows] for x in arguments))[0]) for rows in range(13)] == list(range(13))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name not in ANY_ROWS])
 def test_the_cpu_traces_it_once_for_each_kind_of_arguments(name, monkeypatch):
     traced, (function, arguments) = [], CALLS[name]
     expected = outcome(function, arguments)

@@ -15,6 +15,7 @@ from meshwright.spec.layout import Layout, check_layout
 from meshwright.spec.params import even_share, whole_box
 from meshwright.trainer.batch import Batch, cut_micro_batches
 from meshwright.trainer.step import Trainer
+from tests.support.balancing import Balancer
 from tests.support.oracle import load_model, train_reference
 
 # With the usual eps, Adam turns the rounding of a gradient near zero into a step of full size.
@@ -84,8 +85,9 @@ class Case:
             micro_batches += cut_micro_batches(mesh, tokens[rows], labels[rows], rows, step, self.mask_at)
         return Batch(step, micro_batches, sum(int((labels != -100).sum()) for _, labels in parts))
 
-    def expected(self, module=None):
+    def expected(self, module=None, balancer=None):
         settings = {key: value for key, value in OPTIMIZER.items() if key != "lr"} | {"end_id": self.mask_at}
+        settings["balancer"] = balancer
         return train_reference(
             module or self.source, self.steps, [OPTIMIZER["lr"]] * len(self.steps), self.clip, **settings
         )
@@ -116,13 +118,14 @@ def merge_pieces(pieces_by_rank):
     return {name: tensor.view(shapes[name]) for name, tensor in tensors.items()}
 
 
-def _train_on_rank(device, case):
+def train_on_rank(device, case):
     mesh, trainer = case.build(device)
     pieces, scalars = {"initial": held_pieces(trainer, trainer.state()["weight"])}, []
     for step in range(1, len(case.steps) + 1):
         mesh.ledger.clear()
         result = trainer.step(case.batch(mesh, step))
-        scalars.append((result.loss.item(), result.grad_norm.item()))
+        routing = result.routing and [None if x is None else x.tolist() for x in (*result.routing, trainer.routing.bias)]
+        scalars.append((result.loss.item(), result.grad_norm.item(), routing))
         if step == 1:
             pieces["grad"] = held_pieces(trainer, [bucket.owned_grad for bucket in trainer.parameters.buckets])
     pieces |= {kind: held_pieces(trainer, buffers) for kind, buffers in trainer.state().items()}
@@ -137,14 +140,16 @@ class Observed:
     """By kind: initial, grad (of the first step, after any clipping), weight, exp_avg and exp_avg_sq."""
     ledgers: list
     """Each rank's, of the last step."""
+    routing: list
+    """For each step of a mixture of experts: the load, the balance loss, and the bias after it."""
 
 
 def observe(pool, case):
-    scalars, pieces, ledgers = zip(*pool.run(case.layout.devices, _train_on_rank, case), strict=True)
+    scalars, pieces, ledgers = zip(*pool.run(case.layout.devices, train_on_rank, case), strict=True)
     assert all(own == scalars[0] for own in scalars), "the ranks disagree on the loss or the norm"
-    losses, grad_norms = map(list, zip(*scalars[0], strict=True))
+    losses, grad_norms, routing = map(list, zip(*scalars[0], strict=True))
     tensors = {kind: merge_pieces([own[kind] for own in pieces]) for kind in pieces[0]}
-    return Observed(losses, grad_norms, tensors, list(ledgers))
+    return Observed(losses, grad_norms, tensors, list(ledgers), routing)
 
 
 def relative_errors(actual, expected):
@@ -162,6 +167,22 @@ def assert_matches_oracle(pool, case, tolerance=1e-5):
     assert observed.grad_norms == pytest.approx(expected.grad_norms, rel=tolerance)
     assert_close_by_norm(observed.tensors["grad"], expected.grads, tolerance)
     assert_close_by_norm(observed.tensors["weight"], expected.weights, tolerance)
+    return observed
+
+
+def assert_matches_balanced_oracle(pool, case, tolerance=1e-5):
+    """For a mixture of experts. Its load and its bias must be exactly the reference's."""
+    observed, balancer = observe(pool, case), Balancer(module := load_model(case.source), **case.moe)
+    expected = case.expected(module, balancer)
+    loads, balance_losses, biases = map(list, zip(*observed.routing, strict=True))
+    assert loads == balancer.loads
+    assert biases[-1] == [bias.tolist() for bias in balancer.biases]
+    is_sequence = case.moe["balance"] == "sequence"
+    assert balance_losses == (pytest.approx(balancer.losses, rel=tolerance) if is_sequence else [None] * len(loads))
+    assert_near_oracle(observed, expected, tolerance)
+    # Also the small ones that the above holds only to the others' size, such as a router's.
+    names = [name for name, grad in expected.grads.items() if grad.ndim > 1 and grad.any()]
+    assert_close_by_norm(*({name: side[name] for name in names} for side in (observed.tensors["grad"], expected.grads)), tolerance)
     return observed
 
 

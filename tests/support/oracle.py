@@ -155,7 +155,7 @@ class Expected:
     weights: dict
 
 
-def train_reference(folder, steps, lrs, clip, betas, eps, weight_decay, end_id=None):
+def train_reference(folder, steps, lrs, clip, betas, eps, weight_decay, end_id=None, balancer=None):
     """`steps` holds, for each step, a list of (tokens, labels). A module may stand in place of the folder."""
     model = folder if isinstance(folder, torch.nn.Module) else load_model(folder)
     groups = [
@@ -167,8 +167,12 @@ def train_reference(folder, steps, lrs, clip, betas, eps, weight_decay, end_id=N
     for parts, lr in zip(steps, lrs, strict=True):
         optimizer.zero_grad()
         counted = sum((labels != -100).sum() for _, labels in parts)
-        loss = sum(summed_loss(model, *part, end_id) for part in parts) / counted
-        loss.backward()
+        loss = auxiliary = 0
+        for tokens, labels in parts:
+            loss = loss + summed_loss(model, tokens, labels, end_id)
+            auxiliary = auxiliary + (balancer.summed_loss(labels) if balancer else 0)
+        loss = loss / counted
+        (loss + auxiliary / counted).backward()
         expected.losses.append(loss.item())
         expected.grad_norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), clip or torch.inf).item())
         expected.grads = expected.grads or {
@@ -177,6 +181,8 @@ def train_reference(folder, steps, lrs, clip, betas, eps, weight_decay, end_id=N
         for group in optimizer.param_groups:
             group["lr"] = lr
         optimizer.step()
+        if balancer:
+            balancer.end_step(counted)
     expected.weights = {name: p.detach() for name, p in model.named_parameters()}
     return expected
 

@@ -53,13 +53,21 @@ def peak_memory(workload: Workload, layout: Layout, device_type: DeviceType) -> 
     }
     ranks = heavy_ranks(layers, layout.pp)
     if len(model.layer_kinds) > 1:
-        ranks = tuple((index, layers[index :: layout.pp]) for index in range(layout.pp))
+        ranks = tuple((index, layers[index :: layout.pp]) for index in _ends_of_runs(workload, layout.pp, layout.stages))
     elif layout.schedule == "zero-bubble":
         # A later rank defers more, so the last of a run of equal ranks can be the heaviest too.
         ranks += tuple((index, (count,)) for index, count in enumerate(layers[:-1]) if count > layers[index + 1])
     peaks = [_rank_peak(workload, layout, device_type, blocks, tp_index, *rank) for rank in ranks]
     heaviest = max(peaks, key=sum)
     return Memory(*heaviest, pp_index=ranks[peaks.index(heaviest)][0])
+
+
+@lru_cache(maxsize=1024)
+def _ends_of_runs(workload: Workload, pp: int, stages: int) -> list[int]:
+    """The first and the last of each run of pipeline ranks that hold the same kinds of blocks."""
+    kinds = first_of_its_kind(workload.model)
+    own = [[kinds[each.start : each.stop] for each in stages_for(workload, stages)[index::pp]] for index in range(pp)]
+    return [index for index in range(pp) if index in (0, pp - 1) or not own[index - 1] == own[index] == own[index + 1]]
 
 
 class _Holdings(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from itertools import product
 from typing import NamedTuple
 
@@ -53,11 +54,13 @@ def search(request: Request, count: int) -> list[Priced]:
     floors = [compute_floor_s(request.workload, shape, request.cluster) for shape in shapes]
     best: dict[tuple[int, ...], Priced] = {}
     tried: list[Priced] = []
-    bound = float("inf")
+    bound, could_fit = float("inf"), cache(lambda shape: _fits(request, _lean(request, shape)))
     for floor_s, shape in sorted(zip(floors, shapes, strict=True), key=lambda pair: pair[0]):
         if floor_s >= bound:
             break
         degrees = (shape.tp, shape.cp, shape.pp, shape.ep)
+        if shape.micro_batch > 1 and request.fixed.micro_batch is None and not could_fit(replace(shape, micro_batch=1)):
+            continue
         # A lone set of degrees lists its slower variants too.
         limit_s = min(bound, _cost(request, best[degrees])) if degrees in best and len(best) > 1 else bound
         for priced in _variants_that_fit(request, shape, limit_s):

@@ -5,6 +5,7 @@ Finding it for real takes transformers, minutes and gigabytes. A test holds the 
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from meshwright.models.config_keys import ConfigKeys
@@ -35,6 +36,7 @@ class DeepseekSketch(Wrapped):
     def length_fault(self, seq_len: int) -> None:
         return None
 
+    @lru_cache(maxsize=16)  # noqa: B019
     def trace(self, layer: int, seq_len: int, item_bytes: int) -> Trace:
         kind, (heads, _, head_dim, *_) = self.anatomy.layers[layer], self.attention
         shapes, experts = {m.name: m.shape for m in kind.members}, kind.sparse.cost.total if kind.sparse else 0
