@@ -36,7 +36,9 @@ def fastest_form(ours, shape):
         torch.compiler.reset()
         trial = {"peer": partial(timed, peer(ours, shape, *form))}
         seconds[form] = take_turns(trial, _RACE_ROUNDS, WARM_UP_STEPS).seconds["peer"]
-    print(*(f"  {name}{', experts compiled' * compiled}: {s:.3f} s" for (name, compiled), s in seconds.items()), sep="\n")
+    print(
+        *(f"  {name}{', experts compiled' * compiled}: {s:.3f} s" for (name, compiled), s in seconds.items()), sep="\n"
+    )
     return min(seconds, key=seconds.get)
 
 
@@ -53,7 +55,9 @@ def main():
             turns = take_turns(sides, options.rounds, WARM_UP_STEPS)
             difference = disagreement(*(own[:WARM_UP_STEPS] for own in turns.results.values()))
             label = f"{name:9}{precision:5}{turns.seconds['ours']:9.3f} s{turns.seconds['theirs']:12.3f} s"
-            failed |= print_comparison(label, turns.speed_up("ours", "theirs"), difference, TARGET, TOLERANCES[precision])
+            failed |= print_comparison(
+                label, turns.speed_up("ours", "theirs"), difference, TARGET, TOLERANCES[precision]
+            )
     sys.exit(failed)
 
 

@@ -89,7 +89,9 @@ def _grouped_gemm(left, right, ends):
     if right.ndim == 2:
         assert left.stride(0) == right.stride(1) == 1, "else each group must be a multiple of 8 rows"
         products = [left[:, rows] @ right[rows] for rows in spans]
-        return torch.stack([x if rows.start < rows.stop else x.fill_(torch.nan) for x, rows in zip(products, spans, strict=True)])
+        return torch.stack(
+            [x if rows.start < rows.stop else x.fill_(torch.nan) for x, rows in zip(products, spans, strict=True)]
+        )
     out = left.new_full((len(left), right.shape[2]), torch.nan)
     for matrix, rows in zip(right, spans, strict=True):
         out[rows] = left[rows] @ matrix

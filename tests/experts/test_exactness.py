@@ -77,7 +77,10 @@ def _can_run(c):
 
 @pytest.mark.parametrize(
     "options",
-    first_tier(pairwise(_OPTIONS, _can_run, _FREE | {"model": list(MIXTURES)}) + pairwise(_WRAPPED_OPTIONS, _can_run, _FREE), every=12),
+    first_tier(
+        pairwise(_OPTIONS, _can_run, _FREE | {"model": list(MIXTURES)}) + pairwise(_WRAPPED_OPTIONS, _can_run, _FREE),
+        every=12,
+    ),
     ids=lambda c: "-".join(map(str, c.values())),
 )
 def test_every_pair_of_options(pool, mixture, options):

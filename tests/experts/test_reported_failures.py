@@ -67,7 +67,9 @@ def test_5_no_unwritten_row_is_read(pool, mixture):
 def test_6_and_7_an_empty_expert_and_a_rank_that_gets_no_token(pool, mixture, model, zero):
     """pytorch/pytorch#172439: garbage for a gradient. deepspeedai/DeepSpeed#5066: no gradient, and a hang."""
     observed = exact(pool, mixture(model, router="starving"), Layout(dp=4, ep=2, zero=zero))
-    assert [layer[-3:] for load, *_ in observed.routing for layer in load] == [[0] * 3] * 2 * len(observed.routing[0][0])
+    assert [layer[-3:] for load, *_ in observed.routing for layer in load] == [[0] * 3] * 2 * len(
+        observed.routing[0][0]
+    )
     assert not observed.tensors["grad"]["model.layers.0.mlp.experts.down_proj"][-3:].any()
 
 
@@ -90,7 +92,9 @@ def test_8_9_and_10_the_gradient_of_the_balance_loss_alone(pool, mixture, layout
     assert_close_by_norm(ours, theirs)
 
 
-@pytest.mark.parametrize("layout", first_tier([Layout(cp=2, ep=2, micro_batch=4), Layout(dp=2, ep=2)], every=2), ids=str)
+@pytest.mark.parametrize(
+    "layout", first_tier([Layout(cp=2, ep=2, micro_batch=4), Layout(dp=2, ep=2)], every=2), ids=str
+)
 def test_11_sequences_with_unequal_numbers_of_counted_tokens(pool, mixture, layout):
     """NVIDIA/Megatron-LM#7213: running counts were divided as if all micro-batches held equally many."""
     padded = torch.arange(16) >= torch.tensor([16, 3, 0, 9])[:, None]
@@ -108,7 +112,9 @@ def _choosing_only_once(device, case):
 
 @pytest.mark.parametrize(
     ("model", "recompute"),
-    first_tier([(model, mode) for model in ("mixtral", "qwen2-moe", "olmoe") for mode in ("full", "selective")], every=6),
+    first_tier(
+        [(model, mode) for model in ("mixtral", "qwen2-moe", "olmoe") for mode in ("full", "selective")], every=6
+    ),
 )
 def test_12_and_13_recomputation_neither_chooses_nor_counts_again(pool, mixture, model, recompute):
     """NVIDIA-NeMo/Automodel#3140: a tie was broken the other way. #3247: the load was counted twice."""

@@ -9,6 +9,7 @@ from meshwright.models.export import Contents, write_weights
 from meshwright.models.pretrained import open_pretrained
 from meshwright.spec.layout import Layout
 from tests.support.cases import Case, assert_within_rounding, observe, random_steps
+from tests.support.oracle import load_model
 from tests.support.zoo import TYPES, NotShrunk, save_small_model
 
 pytestmark = pytest.mark.slow
@@ -27,6 +28,8 @@ def outcome(pool, model_type, folder):
         weights = open_pretrained(folder, case.spec)
     except InputError as error:
         return f"{'refused' if f'model_type={model_type}' in str(error) else 'WRONG'}: {error}"
+    if any(hasattr(module, "_apply_gate") for module in load_model(folder).modules()):
+        case.layout = Layout(dp=2, ep=2)
     assert_within_rounding(observe(pool, case), case)
 
     (out := folder / "export").mkdir()
@@ -39,7 +42,7 @@ def outcome(pool, model_type, folder):
     torch.testing.assert_close(
         load_file(out / "model.safetensors"), {n: source[n] for n in source.keys() - carried}, rtol=0, atol=0
     )
-    return "exact"
+    return "exact" + " at ep=2" * (case.layout.ep > 1)
 
 
 @pytest.mark.timeout(1200)
@@ -52,4 +55,5 @@ def test_at_least_120_types_are_exact_and_none_is_wrong_in_silence(pool, tmp_pat
             outcomes[model_type] = f"WRONG: {error!r}"
     print(*(f"{model_type}: {what}" for model_type, what in outcomes.items()), sep="\n")
     assert {model_type: what for model_type, what in outcomes.items() if what.startswith("WRONG")} == {}
-    assert list(outcomes.values()).count("exact") >= 120
+    assert sum(what.startswith("exact") for what in outcomes.values()) >= 120
+    assert list(outcomes.values()).count("exact at ep=2") >= 40

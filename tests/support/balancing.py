@@ -36,7 +36,9 @@ class Balancer:
         for row, scores, chosen in self._seen:
             for expert in chosen.flatten().tolist():
                 self._counts[row][expert] += 1
-            for own, picks, counted in zip(scores.chunk(len(labels)), chosen.chunk(len(labels)), labels != -100, strict=True):
+            for own, picks, counted in zip(
+                scores.chunk(len(labels)), chosen.chunk(len(labels)), labels != -100, strict=True
+            ):
                 if tokens := int(counted.sum()):
                     fractions = picks[counted].flatten().bincount(minlength=own.shape[1]) / tokens
                     total = total + tokens * own.shape[1] * (fractions * own[counted].mean(0)).sum() / len(self.routers)

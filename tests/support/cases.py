@@ -124,7 +124,9 @@ def train_on_rank(device, case):
     for step in range(1, len(case.steps) + 1):
         mesh.ledger.clear()
         result = trainer.step(case.batch(mesh, step))
-        routing = result.routing and [None if x is None else x.tolist() for x in (*result.routing, trainer.routing.bias)]
+        routing = result.routing and [
+            None if x is None else x.tolist() for x in (*result.routing, trainer.routing.bias)
+        ]
         scalars.append((result.loss.item(), result.grad_norm.item(), routing))
         if step == 1:
             pieces["grad"] = held_pieces(trainer, [bucket.owned_grad for bucket in trainer.parameters.buckets])
@@ -182,7 +184,9 @@ def assert_matches_balanced_oracle(pool, case, tolerance=1e-5):
     assert_near_oracle(observed, expected, tolerance)
     # Also the small ones that the above holds only to the others' size, such as a router's.
     names = [name for name, grad in expected.grads.items() if grad.ndim > 1 and grad.any()]
-    assert_close_by_norm(*({name: side[name] for name in names} for side in (observed.tensors["grad"], expected.grads)), tolerance)
+    assert_close_by_norm(
+        *({name: side[name] for name in names} for side in (observed.tensors["grad"], expected.grads)), tolerance
+    )
     return observed
 
 

@@ -6,7 +6,13 @@ from tests.support.oracle import MIXTURES, load_model, save_random_model
 from tests.support.zoo import save_small_model
 
 WRAPPED = {
-    "deepseek_v3": {"n_routed_experts": 8, "num_local_experts": 8, "n_group": 4, "topk_group": 2, "num_hidden_layers": 3},
+    "deepseek_v3": {
+        "n_routed_experts": 8,
+        "num_local_experts": 8,
+        "n_group": 4,
+        "topk_group": 2,
+        "num_hidden_layers": 3,
+    },
     "gpt_oss": {"num_experts": 5, "num_local_experts": 5, "num_hidden_layers": 2, "swiglu_limit": 0.5},
     "olmoe": {"num_experts": 5, "num_local_experts": 5, "num_hidden_layers": 2, "intermediate_size": 13},
 }

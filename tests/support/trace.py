@@ -31,6 +31,7 @@ def build_trainer(workload, layout, device):
         model={"dropout": 0.1 * workload.dropout},
         data={"seq_len": workload.seq_len},
         train={"precision": workload.precision, "steps": 10},
+        moe={"balance": workload.balance},
     )
     mesh = build_mesh(layout, workload.model, device)
     return mesh, Trainer(config, workload.model, mesh)

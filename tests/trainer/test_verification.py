@@ -8,11 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from meshwright.comm.group import Pending
 from meshwright.comm.ledger import Ledger
 from meshwright.config.settings import RunConfig
 from meshwright.errors import InputError, RunError
 from meshwright.ops.fp8 import Fp8Gemm
 from meshwright.parallel.bucket import Bucket
+from meshwright.parallel.routing import Routing
 from meshwright.parallel.zero import ShardedParameters
 from meshwright.trainer.step import Trainer
 from meshwright.trainer.verification import Verification
@@ -248,3 +250,41 @@ def test_a_huge_batch_is_cut_to_whole_rounds_that_still_fill_the_pipeline(make_j
     scope = choose_scope(job.request, job.layout)
     assert scope.global_batch == kept
     assert [f"first {kept} of {batch} sequences" in cut for cut in scope.cuts] == [True] * (kept < batch)
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings"),
+    first_tier(
+        [
+            ("tp=2 dp=2 ep=2", ["train.precision=bf16"]),
+            ("cp=2 pp=2 ep=2 recompute=full", ["moe.balance=bias"]),
+            ("dp=2 ep=2 zero=3", ["model.implementation=transformers", "train.precision=bf16"]),
+        ],
+        every=3,
+    ),
+    ids=str,
+)
+def test_a_mixture_of_experts_agrees_although_rounding_turns_some_choices(pool, make_job, layout, settings):
+    verdict = verdict_of(pool, make_job(layout, "model.source=tiny-moe", "data.seq_len=64", *settings))
+    (choices,) = (row for row in verdict.rows if row[0] == "same choices of experts")
+    assert (verdict.cause, choices[2]) == (None, 4 * 64 * 4 * 2)
+
+
+def _choose_otherwise_on_rank_1(routing, block, batch, values, scores, real=Routing.choose):
+    return real(routing, block, batch, -values if dist.get_rank() == 1 else values, scores)
+
+
+def _without_the_sum_of_experts(bucket, real=Bucket.sum_over_replicas):
+    return Pending(bucket.owned_grad) if bucket.plan.key.is_expert else real(bucket)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ((Routing, "choose", _choose_otherwise_on_rank_1), "the routing."),
+        ((Bucket, "sum_over_replicas", _without_the_sum_of_experts), "sum over the ranks that hold the same experts"),
+    ],
+)
+def test_following_the_layout_s_choices_hides_no_fault(pool, make_job, fault, cause):
+    assert cause in verdict_of(pool, make_job("dp=4 ep=2 zero=0", "model.source=tiny-moe"), fault).cause

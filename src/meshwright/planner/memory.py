@@ -53,7 +53,9 @@ def peak_memory(workload: Workload, layout: Layout, device_type: DeviceType) -> 
     }
     ranks = heavy_ranks(layers, layout.pp)
     if len(model.layer_kinds) > 1:
-        ranks = tuple((index, layers[index :: layout.pp]) for index in _ends_of_runs(workload, layout.pp, layout.stages))
+        ranks = tuple(
+            (index, layers[index :: layout.pp]) for index in _ends_of_runs(workload, layout.pp, layout.stages)
+        )
     elif layout.schedule == "zero-bubble":
         # A later rank defers more, so the last of a run of equal ranks can be the heaviest too.
         ranks += tuple((index, (count,)) for index, count in enumerate(layers[:-1]) if count > layers[index + 1])
