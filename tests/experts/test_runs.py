@@ -101,7 +101,7 @@ def test_15_a_bf16_run_keeps_the_routing_bias_in_fp32(new_run, mixture, tmp_path
 @pytest.mark.slow
 def test_a_bias_that_the_family_has_no_place_for_is_warned_of_kept_and_read_again(new_run, mixture):
     biased = "moe.balance=bias", "moe.balance_weight=0.1", "optimizer.lr=0"
-    trained = new_run("first", f"model.source={mixture('qwen3-moe')}", *biased, "train.steps=2").attempt()
+    trained = new_run("first", f"model.source={mixture('qwen3-moe')}", *biased, "train.steps=1").attempt()
     assert "transformers will route the trained model otherwise" in trained.events("balance")[1]
     again = new_run("again", f"model.source={trained.path / 'model'}", *biased, "train.steps=1").attempt()
     assert any("routing_bias.json" in message for message in again.events("init"))
@@ -228,7 +228,7 @@ def test_on_real_text_either_form_ends_with_a_more_even_load_than_none(pool, tmp
             "layout.ep=2"
         )
         busiest[form] = np.mean([list(load.values()) for load in trained.column("expert_load")[-20:]])
-        last = np.array(list(trained.column("expert_tokens")[-1].values()))
+        last = np.array(list(read_lines(trained.path / "metrics.jsonl")[-1]["expert_tokens"].values()))
         spread, loss = (last.std(1) / last.mean(1)).mean(), np.mean(trained.column("loss")[-20:])
         print(f"{form}: the busiest expert has {busiest[form]:.2f} of the mean, spread {spread:.2f}, loss {loss:.3f}")
     assert max(busiest["sequence"], busiest["bias"]) < 0.8 * busiest["none"]

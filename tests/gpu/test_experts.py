@@ -34,13 +34,15 @@ ALIGNED = {"moe_intermediate_size": 16, "num_hidden_layers": 2}
     ids=str,
 )
 def test_fp32_equals_the_oracle(ranks, mixture, model, moe, layout):
-    case = Case(mixture(model), layout, random_steps(batch=4), clip=0.5, moe=moe)
+    # DeepSeek's router divides in place, and the emulated card does not keep the old value for autograd.
+    folder = mixture(model, **{"norm_topk_prob": False} if model == "deepseek_v3" else {})
+    case = Case(folder, layout, random_steps(batch=4), clip=0.5, moe=moe)
     assert_matches_balanced_oracle(ranks, case.opened(), 5e-5)
 
 
 @pytest.mark.parametrize("layout", first_tier([Layout(dp=2, ep=2), Layout(dp=4, ep=4), Layout()], every=3), ids=str)
 def test_bf16_with_empty_experts_and_an_empty_rank(ranks, mixture, layout):
-    """Six experts get every token, so rounding cannot turn a choice. What the kernel leaves unwritten must not be read."""
+    """Six experts get every token, so rounding cannot turn a choice. What the kernel leaves unwritten is NaN."""
     folder = mixture("qwen3-moe", router="starving", num_experts_per_tok=6, **ALIGNED)
     case = Case(folder, layout, random_steps(batch=4), precision="bf16")
     observed, expected = observe(ranks, case), case.expected()
