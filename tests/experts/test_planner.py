@@ -109,7 +109,7 @@ def _peak_on_rank(device, workload, layout):
     ids=str,
 )
 def test_under_an_even_load_the_peak_is_within_5_percent_of_real_ranks(pool, shared_width, layout):
-    sizes = {"layers": 4, "hidden": 128, "heads": 4, "kv_heads": 2, "head_dim": 32, "mlp_width": 1, "vocab": 301}
+    sizes = {"layers": 4, "hidden": 128, "heads": 4, "kv_heads": 2, "head_dim": 32, "mlp_width": 8, "vocab": 301}
     model = Sparse(**sizes, expert_count=8, top_k=4, expert_width=96, shared_width=shared_width)
     workload = Workload(model, 1024, 2 * layout.dp, "fp32", traits=Traits(even_routing=True))
     peaks = pool.run(layout.devices, _peak_on_rank, workload, layout)

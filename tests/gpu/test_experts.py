@@ -76,7 +76,9 @@ def test_the_host_waits_once_a_layer_and_nothing_is_compiled_again(emulated_rank
     layout = Layout(dp=2, ep=2, micro_batch=2, recompute=recompute)
     case = Case(folder, layout, random_steps(batch=4), precision="bf16", moe=SEQUENCE).opened()
     layers, waves = 2, 2
-    assert emulated_ranks.run(2, _waits_and_kernels, case) == [(layers, layers * waves * gemms)] * 2
+    # transformers' own code looks for packed sequences, for the embedding and for the head.
+    waits = layers + 2 * (model == "olmoe")
+    assert emulated_ranks.run(2, _waits_and_kernels, case) == [(waits, layers * waves * gemms)] * 2
 
 
 def test_a_wrong_grouped_kernel_is_replaced(emulated):

@@ -33,9 +33,9 @@ class ExpertTensors:
         self.saved = rows * FP32 + projected + (0 if sizes.selective else arrived)
         self.deferred = rows * FP32 + 2 * arrived + projected + mixed
 
-        # Unfused, the activation's backward pass holds several fp32 tensors at once.
-        unfused = sizes.eager * (5 * FP32 * mixed // item + sizes.widened * projected // item)
-        activation = 2 * mixed + projected + unfused
+        # Unfused, the activation's backward pass holds three fp32 tensors at once, and casts its operands.
+        unfused = 3 * FP32 * mixed // item + (item < FP32) * (FP32 + item) * projected // item
+        activation = mixed + projected + (unfused if sizes.eager else mixed)
         # The grouped kernel writes a wave's weight gradient out, and it is added from there.
         product = (not sizes.eager and item < FP32) * len(waves[0][0]) * experts.up.inputs * experts.up.outputs * item
         incoming = (1 + sizes.selective) * arrived
@@ -43,8 +43,9 @@ class ExpertTensors:
             self.work = incoming + max(activation, mixed + arrived + product)
         else:
             # A wave's tensors, while the other's are on their way. Those that leave are kept until they have arrived.
-            leaving = (1 + sizes.selective) * sent * (len(waves) - 1) + sent
-            self.work = incoming + leaving + max(activation, mixed + 2 * arrived) // len(waves) + product
+            leaving = (1 + sizes.selective) * sent * (len(waves) - 1)
+            returning = sent + (mixed + 2 * arrived) // len(waves) + product
+            self.work = incoming + leaving + max(activation // len(waves), returning)
 
     def added_to(self, layer: BlockMemory) -> BlockMemory:
         """For a layer with autograd, whose other tensors were traced."""
