@@ -133,7 +133,8 @@ def test_a_state_dict_with_stacked_experts_is_read_too(new_run, mixture, tmp_pat
 @pytest.mark.slow
 def test_experts_that_are_wider_than_a_tile_and_a_band(new_run, mixture, tmp_path):
     source = mixture("qwen3-moe", num_hidden_layers=1, num_experts=3, moe_intermediate_size=90_001)
-    moved = new_run("run", f"model.source={source}", "train.steps=2", "train.global_batch=3", "optimizer.lr=0")
+    still = "train.global_batch=3", "optimizer.lr=0", "train.compile=false"
+    moved = new_run("run", f"model.source={source}", "train.steps=2", *still)
     moved.attempt(*layout("dp=3 ep=1 zero=1"), stop_at=1).attempt(*layout("cp=2 ep=2"))
     meshwright.export(moved.path, tmp_path / "export")
     for folder in (moved.path / "model", tmp_path / "export"):
