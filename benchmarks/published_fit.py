@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from benchmarks.published_rows import Row, Run, cluster_of
+from benchmarks.published_rows import Row, Run, cluster_of, source_of
 from meshwright.cluster.presets import DEVICES
 from meshwright.planner import compute, constants, timing
 
@@ -24,13 +24,14 @@ GUESSES = {
     "SCORE_PASSES": 4.5,
     "UNFUSED_PASSES": 3.0,
     "CONTENTION": 0.2,
-    "ALL_TO_ALL_SHARE": 0.8,
     "SPEED_SPREAD": 0.02,
     "AUTOGRAD_LAUNCH_S": 1e-4,
     "a100.matmul_flops": 0.69 * 312e12,
     "b200.matmul_flops": 0.69 * 2250e12,
     "b200.attention_flops": 0.43 * 2250e12,
 }
+EXPERT_GUESSES = {"ALL_TO_ALL_SHARE": 0.8}
+"""All that runs with experts decide. They are priced with the other constants as the planner has them."""
 _WEIGHTS = {"korthikanti2022": 2}  # Its target is twice as tight as the others'.
 _PULL = 1e-3  # Towards the guesses, which then decide whatever the runs do not.
 _SMOOTH = 0.02  # Errors beyond this count by their size and not by its square, so that an outlier has little say.
@@ -50,18 +51,18 @@ def errors(samples: Sequence[Sample], values: Values) -> np.ndarray:
     return np.array(predicted) / [measured for *_, measured in samples] - 1
 
 
-def fit(samples: Sequence[Sample]) -> dict[str, float]:
+def fit(samples: Sequence[Sample], guesses: Values = GUESSES) -> dict[str, float]:
     """Reweighted Gauss-Newton on the logarithms. A source's weight does not grow with its rows."""
     if not samples:
-        return dict(GUESSES)
-    strides = {source: -(-n // _MOST_ROWS) for source, n in Counter(row["source"] for row, *_ in samples).items()}
-    samples = [sample for index, sample in enumerate(samples) if index % strides[sample[0]["source"]] == 0]
-    counts = Counter(row["source"] for row, *_ in samples)
-    shares = np.array([_WEIGHTS.get(row["source"], 1) / counts[row["source"]] for row, *_ in samples])
-    logs, unit = np.zeros(len(GUESSES)), np.eye(len(GUESSES))
+        return dict(guesses)
+    strides = {source: -(-n // _MOST_ROWS) for source, n in Counter(source_of(row) for row, *_ in samples).items()}
+    samples = [sample for index, sample in enumerate(samples) if index % strides[source_of(sample[0])] == 0]
+    counts = Counter(source_of(row) for row, *_ in samples)
+    shares = np.array([_WEIGHTS.get(source_of(row), 1) / counts[source_of(row)] for row, *_ in samples])
+    logs, unit = np.zeros(len(guesses)), np.eye(len(guesses))
 
     def values(at: np.ndarray) -> dict[str, float]:
-        return {key: guess * float(scale) for (key, guess), scale in zip(GUESSES.items(), np.exp(at), strict=True)}
+        return {key: guess * float(scale) for (key, guess), scale in zip(guesses.items(), np.exp(at), strict=True)}
 
     for _ in range(_ROUNDS):
         misses = np.log1p(errors(samples, values(logs)))

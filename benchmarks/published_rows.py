@@ -101,6 +101,11 @@ class Run(NamedTuple):
         return flops / (step_time_s * self.layout.devices * self.cluster.device.peak_flops)
 
 
+def source_of(row: Row) -> str:
+    """A publisher's runs with experts are a source of their own."""
+    return row["source"] + "/moe" * bool(_count(row, "experts"))
+
+
 def measured_s(row: Row, run: Run) -> float | None:
     """The row's step time, or the one that its throughput or its MFU implies."""
     if _text(row, "status") not in ("ok", ""):

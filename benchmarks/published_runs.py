@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks.published_rows import GIB, Row, Run, describe, measured_s, number
+from benchmarks.published_rows import GIB, Row, Run, describe, measured_s, number, source_of
 from meshwright.planner.memory import peak_memory
 from meshwright.planner.timing import step_time
 
@@ -25,8 +25,10 @@ TIME_TARGETS = {
 MEMORY_TARGETS = {"simumax_b200": 0.05}
 MFU_TARGET = 0.05
 REGRET_TARGET = 0.05
-RANKING_ONLY = {"ultrascale"}
-"""One noisy step a run, so no constant is fitted to it."""
+EXPERTS_TARGET = 0.12
+"""For the runs with experts on H100s in bf16 that have a step time."""
+RANKING_ONLY = {"ultrascale", "folding2025/moe"}
+"""One noisy step a run, or MFU at second hand, so no constant is fitted to them."""
 
 _SWEEP_COLUMNS = ("source", "framework", "gpu", "gpus", "layers", "hidden", "seq_len", "global_batch", "dtype")
 _SMALLEST_SWEEP = 5
@@ -62,24 +64,33 @@ def regrets(results: Sequence[Result]) -> list[float]:
     ]
 
 
+def is_expert_target(row: Row) -> bool:
+    return bool(number(row, "experts") and number(row, "step_time_s")) and "H100" in row["gpu"] and row["dtype"] == "bf16"
+
+
 def report(sources: dict[str, list[Result]]) -> list[str]:
     """Prints the errors, and returns the targets that were missed."""
     misses = []
-    print(f"{'source':<18}{'rows':>5}{'mean':>8}{'median':>8}{'worst':>8}{'bias':>8}{'target':>8}{'memory':>8}")
+    print(f"{'source':<20}{'rows':>5}{'mean':>8}{'median':>8}{'worst':>8}{'bias':>8}{'target':>8}{'memory':>8}")
     for source, results in sources.items():
         sizes = [abs(result.error) for result in results]
         memory = [abs(one.memory_gib / gib - 1) for one in results if (gib := number(one.row, "peak_mem_gib"))]
         cells = [mean(sizes), median(sizes), max(sizes), mean(result.error for result in results)]
         cells += [TIME_TARGETS.get(source), mean(memory) if memory else None]
-        print(f"{source:<18}{len(results):>5}" + "".join(f"{'-':>8}" if c is None else f"{c:>8.1%}" for c in cells))
+        print(f"{source:<20}{len(results):>5}" + "".join(f"{'-':>8}" if c is None else f"{c:>8.1%}" for c in cells))
         if mean(sizes) > TIME_TARGETS.get(source, float("inf")):
             misses.append(f"step time on {source}")
         if memory and mean(memory) > MEMORY_TARGETS.get(source, float("inf")):
             misses.append(f"memory on {source}")
 
     print()
-    for row, run, seconds, *_ in (result for results in sources.values() for result in results):
-        if not number(row, "step_time_s") and (published := number(row, "mfu")):
+    everything = [result for results in sources.values() for result in results]
+    if sizes := [abs(result.error) for result in everything if is_expert_target(result.row)]:
+        print(f"Experts on H100s in bf16: {len(sizes)} rows, mean {mean(sizes):.1%}, worst {max(sizes):.1%}")
+        if mean(sizes) > EXPERTS_TARGET:
+            misses.append("step time with experts")
+    for row, run, seconds, *_ in everything:
+        if not number(row, "step_time_s") and not number(row, "experts") and (published := number(row, "mfu")):
             points = run.mfu(seconds) - published
             print(f"{row['id']}: MFU {run.mfu(seconds):.1%} for {published:.1%}, {100 * points:+.1f} points")
             if abs(points) > MFU_TARGET:
@@ -93,19 +104,26 @@ def report(sources: dict[str, list[Result]]) -> list[str]:
 
 
 def report_fit(sources: dict[str, list[Result]]) -> None:
-    from benchmarks.published_fit import errors, fit
+    from benchmarks.published_fit import EXPERT_GUESSES, GUESSES, errors, fit
 
     samples = {source: [(r.row, r.run, r.measured_s) for r in results] for source, results in sources.items()}
 
-    def fit_without(left_out: set[str]) -> dict[str, float]:
-        return fit([sample for source, some in samples.items() if source not in left_out for sample in some])
+    def fit_without(left_out: set[str], experts: bool) -> dict[str, float]:
+        kept = [some for source, some in samples.items() if source.endswith("/moe") == experts and source not in left_out]
+        return fit([sample for some in kept for sample in some], EXPERT_GUESSES if experts else GUESSES)
 
     print("\nConstants fitted to all sources")
-    for name, value in fit_without(RANKING_ONLY).items():
-        print(f"  {name} = {value:.3g}")
+    for experts in sorted({source.endswith("/moe") for source in samples}):
+        for name, value in fit_without(RANKING_ONLY, experts).items():
+            print(f"  {name} = {value:.3g}")
     print("\nMean error with the constants fitted without that source")
+    targets = []
     for source, some in samples.items():
-        print(f"  {source:<18}{abs(errors(some, fit_without(RANKING_ONLY | {source}))).mean():>8.1%}", flush=True)
+        sizes = abs(errors(some, fit_without(RANKING_ONLY | {source}, source.endswith("/moe"))))
+        print(f"  {source:<20}{sizes.mean():>8.1%}", flush=True)
+        targets += [size for size, (row, *_) in zip(sizes, some, strict=True) if is_expert_target(row)]
+    if targets:
+        print(f"  Experts on H100s in bf16, each without its source: {mean(targets):.1%}")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -138,7 +156,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     sources = defaultdict(list)
     for result in results:
         if result.measured_s:
-            sources[result.row["source"]].append(result)
+            sources[source_of(result.row)].append(result)
     misses = report(sources)
     if options.fit:
         report_fit(sources)

@@ -55,7 +55,8 @@ class LoadWatcher:
         self._recent.append(load)
         if len(self._recent) < WINDOW and not (is_last and not self._windows):
             return []
-        steps, load = f"In steps {step - len(self._recent) + 1} to {step}", np.sum(self._recent, axis=0)
+        first, load = step - len(self._recent) + 1, np.sum(self._recent, axis=0)
+        steps = f"In steps {first} to {step}" if first < step else f"In step {step}"
         self._recent, self._windows = [], self._windows + 1
         if load[0].mean() < _FEWEST_TOKENS:
             return []
@@ -97,12 +98,14 @@ class LoadWatcher:
         if slowdowns.max() > _SLOWDOWN:
             work = self.relative_work(load) * (self._pp_of == slowdowns.argmax())
             ranks = np.flatnonzero(work == work.max()).tolist()
-            overload = self._overloads(load)[ranks[0]]
+            overload, remedy = self._overloads(load)[ranks[0]], f"{self._remedy} Or lower layout.ep."
+            if (count := self._experts.total) % self._layout.ep:
+                remedy = f"layout.ep={self._layout.ep} does not divide the {count} experts. Use one that does."
             yield (
                 "expert_straggler",
                 f"imbalance made {name_ranks(ranks)} the straggler, with {overload:.2f} times the "
                 f"mean of the routed tokens. By the counts, waiting for the busiest experts makes a stage "
-                f"{slowdowns.max():.2f} times as slow. {self._remedy} Or lower layout.ep.",
+                f"{slowdowns.max():.2f} times as slow. {remedy}",
             )
 
     def _full(self, load: NDArray[np.int64], peak_bytes: NDArray[np.int64]) -> Iterator[tuple[str, str]]:
