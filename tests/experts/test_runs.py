@@ -216,18 +216,12 @@ def test_compiled_kernels_pass_the_self_check_and_give_the_same_run(mixture, tmp
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_on_real_text_either_form_ends_with_a_more_even_load_than_none(pool, tmp_path):
-    usual = (
-        "model.source=tiny-moe",
-        f"data.train={REAL_TEXT}",
-        "data.seq_len=128",
-        "train.steps=150",
-        "optimizer.lr=3e-3",
-    )
+    usual = "model.source=tiny-moe", f"data.train={REAL_TEXT}", "data.seq_len=128", "train.compile=false"
+    usual += "train.steps=150", "optimizer.lr=3e-3"
     busiest = {}
-    for form in ("none", "sequence", "bias"):
-        trained = Run(pool, tmp_path / form, *usual, "train.compile=false", f"moe.balance={form}").attempt(
-            "layout.ep=2"
-        )
+    for form, weight in (("none", 0), ("sequence", 0.02), ("bias", 0.01)):
+        trained = Run(pool, tmp_path / form, *usual, f"moe.balance={form}", f"moe.balance_weight={weight}")
+        trained.attempt("layout.ep=2")
         busiest[form] = np.mean([list(load.values()) for load in trained.column("expert_load")[-20:]])
         last = np.array(list(read_lines(trained.path / "metrics.jsonl")[-1]["expert_tokens"].values()))
         spread, loss = (last.std(1) / last.mean(1)).mean(), np.mean(trained.column("loss")[-20:])
