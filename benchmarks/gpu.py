@@ -31,6 +31,7 @@ from meshwright.ops.device import device_name
 SHAPES = {
     "1B": Shape(2048, 16, 8192),
     "8B-wide": Shape(4096, 8, 14_336),
+    "experts": Shape(2048, 4, 768, kv_heads=4, vocab=151_936, seq_len=4096, experts=128, top_k=8, head_dim=128),
     "launch-bound": Shape(512, 12, 1536, heads=8, kv_heads=4, vocab=32_000, seq_len=512),
     "8B-64k": Shape(4096, 1, 14_336, seq_len=65_536),
     "70B": Shape(8192, 80, 28_672, heads=64),
@@ -38,7 +39,7 @@ SHAPES = {
 TINY = Shape(64, 2, 192, heads=8, kv_heads=4, vocab=320, seq_len=32)
 BOTH = ("1B", "8B-wide")
 PARTS = {
-    "bf16": (partial(gpu_runs.versus_torchtitan, "bf16"), BOTH),
+    "bf16": (partial(gpu_runs.versus_torchtitan, "bf16"), (*BOTH, "experts")),
     "fp8": (partial(gpu_runs.versus_torchtitan, "fp8"), BOTH),
     "fp8-loss": (gpu_runs.fp8_loss, BOTH),
     "switches": (gpu_runs.switches, (*BOTH, "launch-bound")),

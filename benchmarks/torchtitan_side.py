@@ -14,7 +14,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torchtitan.config import ConfigManager
-from torchtitan.models import llama3
+from torchtitan.models import llama3, qwen3
+from torchtitan.models.moe import MoEArgs
 from torchtitan.protocols.train_spec import register_train_spec
 from torchtitan.train import Trainer
 
@@ -32,6 +33,24 @@ def model_arguments(config):
         multiple_of=config["intermediate_size"],
         norm_eps=config["rms_norm_eps"],
         rope_theta=config["rope_theta"],
+    )
+
+
+def sparse_model_arguments(config):
+    """With its grouped GEMMs, and no balancing."""
+    routing = {"score_func": "softmax", "route_norm": True, "score_before_experts": False, "load_balance_coeff": None}
+    return qwen3.Qwen3ModelArgs(
+        dim=config["hidden_size"],
+        n_layers=config["num_hidden_layers"],
+        n_heads=config["num_attention_heads"],
+        n_kv_heads=config["num_key_value_heads"],
+        head_dim=config["head_dim"],
+        vocab_size=config["vocab_size"],
+        norm_eps=config["rms_norm_eps"],
+        rope_theta=config["rope_theta"],
+        moe_enabled=True,
+        moe_inter_dim=config["moe_intermediate_size"],
+        moe_args=MoEArgs(config["num_experts"], num_shared_experts=0, top_k=config["num_experts_per_tok"], **routing),
     )
 
 
@@ -57,9 +76,11 @@ class TimedTrainer(Trainer):
 
 def main():
     config_path, *options = sys.argv[1:]
+    config = json.loads(Path(config_path).read_text())
+    family, arguments = (qwen3, sparse_model_arguments) if "num_experts" in config else (llama3, model_arguments)
     spec = dataclasses.replace(
-        llama3.get_train_spec(),
-        model_args={"given": model_arguments(json.loads(Path(config_path).read_text()))},
+        family.get_train_spec(),
+        model_args={"given": arguments(config)},
         build_tokenizer_fn=None,
         build_dataloader_fn=micro_batches,
         state_dict_adapter=None,

@@ -14,7 +14,7 @@ CPU_PASSES = 12.0
 """The same for Meshwright on a CPU, where each operation also allocates. From timed steps, not from that fit."""
 CONTENTION = 0.45
 """The share of a hidden transfer's time that is lost anyway: its kernel takes cores and memory bandwidth."""
-ALL_TO_ALL_SHARE = 0.8
+ALL_TO_ALL_SHARE = 0.83
 """The share of a link's bandwidth in a ring that an all-to-all gets from it."""
 SPEED_SPREAD = 0.025
 """The standard deviation of speed among GPUs of one kind. A step waits for the slowest."""
