@@ -141,6 +141,14 @@ def test_experts_that_are_wider_than_a_tile_and_a_band(new_run, mixture, tmp_pat
         torch.testing.assert_close(tensors_of(folder), tensors_of(source), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("model", first_tier(["mixtral", "granite-moe", "deepseek_v3"], every=3))
+def test_a_callback_gets_the_state_dict(new_run, mixture, model):
+    callback = "run.callbacks=tests.support.callbacks:SaveWeights"
+    trained = new_run("run", f"model.source={mixture(model)}", callback, "train.steps=1", "layout.ep=2").attempt()
+    gathered = torch.load(trained.path / "gathered.pt", weights_only=True)
+    torch.testing.assert_close(gathered, dict(load_model(trained.path / "model").state_dict()), rtol=0, atol=0)
+
+
 def test_a_collapse_is_named_and_the_report_shows_each_layer_s_load(new_run, mixture, tmp_path):
     source = mixture("qwen3-moe", router="zeros", moe_intermediate_size=200)
     validation = f"data.validation={tmp_path / 'ids.npy'}", "train.validation_samples=3"

@@ -1,4 +1,5 @@
-// Flash attention for AVX-512. tiled_attention.py says why it exists, and defines D (the head size), SCALE and IS_BF16.
+// Flash attention for AVX-512 and AVX2. tiled_attention.py says why it exists, and defines D (the head size), SCALE,
+// LANES and IS_BF16.
 //
 // A task is one query head of one sequence. Scores are held as [key][query], so that all that belongs to a query (its
 // maximum, its sum, its log-sum-exp) is a lane of a vector, and nothing is ever reduced across lanes.
@@ -12,10 +13,24 @@
 
 namespace {
 
-constexpr int TILE = 64, LANES = 16, PAIR = IS_BF16 ? 2 : 1;
-typedef float Floats __attribute__((vector_size(64), may_alias));
-typedef uint32_t Bits __attribute__((vector_size(64)));
-constexpr Floats LANE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}, ZERO = {};
+constexpr int TILE = 64, PAIR = IS_BF16 ? 2 : 1;
+typedef float Floats __attribute__((vector_size(4 * LANES), may_alias));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+constexpr Floats ZERO = {};
+
+#if LANES == 16
+#define VECTOR(name) _mm512_##name
+constexpr Floats LANE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+Floats rounded(Floats x) { return _mm512_roundscale_ps(x, 0); }
+Floats times_power_of_two(Floats x, Floats power) { return _mm512_scalef_ps(x, power); }
+float sum_of_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
+#else
+#define VECTOR(name) _mm256_##name
+constexpr Floats LANE = {0, 1, 2, 3, 4, 5, 6, 7};
+Floats rounded(Floats x) { return _mm256_round_ps(x, 0); }
+Floats times_power_of_two(Floats x, Floats power) { return x * (Floats)((Bits)_mm256_cvtps_epi32(power + 127) << 23); }
+float sum_of_lanes(Floats x) { return x[0] + x[1] + x[2] + x[3] + x[4] + x[5] + x[6] + x[7]; }
+#endif
 
 #if IS_BF16
 using Element = uint16_t;
@@ -29,7 +44,7 @@ using Element = float;
 float widen(Element x) { return x; }
 Element narrow(float x) { return x; }
 Floats pair(Floats a, Floats) { return a; }
-Floats add_product(Floats sum, Floats a, Floats b) { return _mm512_fmadd_ps(a, b, sum); }
+Floats add_product(Floats sum, Floats a, Floats b) { return VECTOR(fmadd_ps)(a, b, sum); }
 #endif
 
 template <int R, int C>
@@ -54,24 +69,29 @@ void fold_columns(Matrix<R, C / PAIR>& to, Matrix<R, C>& from) {
 // sum = a @ b, or sum += a @ b. `a` is [M][K], or [K][M] if it is transposed.
 template <bool adds, bool transposed = false, int M, int N, int K, typename A>
 void gemm(Matrix<M, N>& sum, A& a, Matrix<K, N>& b) {
+  constexpr int WIDTH = LANES / 4;  // The sums fill half of the registers.
   for (int m = 0; m < M; m += 4)
-    for (int n = 0; n < N; n += TILE) {
-      Floats block[4][4];
-#define EACH_REGISTER _Pragma("GCC unroll 4") for (int i = 0; i < 4; i++) _Pragma("GCC unroll 4") for (int j = 0; j < 4; j++)
+    for (int n = 0; n < N; n += WIDTH * LANES) {
+      Floats block[4][WIDTH];
+#define EACH_REGISTER \
+  _Pragma("GCC unroll 4") for (int i = 0; i < 4; i++) _Pragma("GCC unroll 4") for (int j = 0; j < WIDTH; j++)
       EACH_REGISTER block[i][j] = adds ? sum.lanes(m + i, n + j * LANES) : ZERO;
+#if LANES == 8  // With so few products in a turn, the loop's own instructions would set the pace.
+#pragma GCC unroll 8
+#endif
       for (int k = 0; k < K; k++)
         EACH_REGISTER block[i][j] = add_product(
-            block[i][j], _mm512_set1_ps(transposed ? a.at[k][m + i] : a.at[m + i][k]), b.lanes(k, n + j * LANES));
+            block[i][j], VECTOR(set1_ps)(transposed ? a.at[k][m + i] : a.at[m + i][k]), b.lanes(k, n + j * LANES));
       EACH_REGISTER sum.lanes(m + i, n + j * LANES) = block[i][j];
     }
 }
 
 // What would be under 1e-30 is zero, since subnormal products are slow.
 Floats exponential(Floats x) {
-  Floats twos = _mm512_roundscale_ps(x * 1.44269504f, 0), rest = x - twos * 0.693359375f + twos * 2.12194440e-4f;
+  Floats twos = rounded(x * 1.44269504f), rest = x - twos * 0.693359375f + twos * 2.12194440e-4f;
   Floats series = ZERO + 1.f / 5040;
   for (float factorial : {720.f, 120.f, 24.f, 6.f, 2.f, 1.f, 1.f}) series = series * rest + 1 / factorial;
-  return x < -69.f ? ZERO : (Floats)_mm512_scalef_ps(series, twos);
+  return x < -69.f ? ZERO : times_power_of_two(series, twos);
 }
 
 struct Shape {
@@ -79,7 +99,7 @@ struct Shape {
 
   int64_t tiles_seen_from(int64_t query) const { return (causal ? query + TILE : keys + TILE - 1) / TILE; }
 
-  // The scaled scores of one key, with -inf for those of 16 queries that do not see it.
+  // The scaled scores of one key, with -inf for those queries that do not see it.
   Floats masked(Floats scores, int64_t key, int64_t query) const {
     float first_that_sees = key >= keys ? INFINITY : causal ? key - query : 0;
     return LANE >= first_that_sees ? scores * SCALE : ZERO - INFINITY;
@@ -159,7 +179,7 @@ extern "C" void forward(Shape* shape, Element* q, Element* k, Element* v, Elemen
         for (int c = 0; c < TILE; c += LANES) {
           Floats most = top.lanes(0, c), added = ZERO;
           for (int r = 0; r < TILE; r++)
-            most = _mm512_max_ps(most, scores.lanes(r, c) = s.masked(scores.lanes(r, c), tile * TILE + r, start + c));
+            most = VECTOR(max_ps)(most, scores.lanes(r, c) = s.masked(scores.lanes(r, c), tile * TILE + r, start + c));
           for (int r = 0; r < TILE; r++) added += scores.lanes(r, c) = exponential(scores.lanes(r, c) - most);
           Floats shrink = exponential(top.lanes(0, c) - most);
           top.lanes(0, c) = most, total.lanes(0, c) = total.lanes(0, c) * shrink + added;
@@ -193,7 +213,7 @@ extern "C" void backward(Shape* shape, Element* dout, Element* q, Element* k, El
       auto q_transposed = queries.transposed(), dout_transposed = grads.transposed();
       Matrix<1, TILE> own_lse = {}, mean = {};
       std::copy_n(lse + task * s.queries + start, own(q).rows_from(start), own_lse.at[0]);
-      EACH_VECTOR(r, TILE, c, D) mean.at[0][r] += _mm512_reduce_add_ps(plain.lanes(r, c) * outputs.lanes(r, c));
+      EACH_VECTOR(r, TILE, c, D) mean.at[0][r] += sum_of_lanes(plain.lanes(r, c) * outputs.lanes(r, c));
       Matrix<D, TILE> sum = {};
       for (int64_t tile = 0; tile < s.tiles_seen_from(start); tile++) {
         Matrix<TILE, TILE> shares, dscores;

@@ -1,4 +1,4 @@
-"""Flash attention for CPUs with AVX-512, built when a run compiles. Tensors are as `attention._heads_first` makes them.
+"""Flash attention for x86, built when a run compiles. Tensors are as `attention._heads_first` makes them.
 
 torch's kernel computes the masked half of every block of 512 keys, and uses bf16 arithmetic only on AMX. It is the one
 large item of a CPU step that a library leaves slow.
@@ -18,7 +18,7 @@ _TILE = 64
 
 def takes(q: Tensor) -> bool:
     """A thread's task is a whole head, so it needs as many heads as threads."""
-    has_arithmetic = has_feature("avx512dq") if q.dtype == torch.float32 else has_feature("avx512_bf16")
+    has_arithmetic = has_feature("avx2") if q.dtype == torch.float32 else has_feature("avx512_bf16")
     is_better = has_arithmetic and not (q.dtype == torch.bfloat16 and has_feature("amx_bf16"))
     return (
         CHOICE.compiles_on(q.device) and is_better and q.shape[3] % _TILE == 0 and q.shape[1] >= torch.get_num_threads()
@@ -57,4 +57,5 @@ def _library(head_dim: int, scale: float, dtype: torch.dtype) -> object:
 
     source = files("meshwright.ops").joinpath("tiled_attention.cpp").read_text()
     constants = f"constexpr int D = {head_dim};\nconstexpr float SCALE = {scale};\n"
-    return CppCodeCache.load(f"{constants}#define IS_BF16 {int(dtype == torch.bfloat16)}\n{source}")
+    lanes, is_bf16 = 16 if has_feature("avx512dq") else 8, int(dtype == torch.bfloat16)
+    return CppCodeCache.load(f"{constants}#define LANES {lanes}\n#define IS_BF16 {is_bf16}\n{source}")

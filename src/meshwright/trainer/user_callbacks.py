@@ -52,7 +52,7 @@ class UserCallbacks(LoopCallback):
         run.is_stopping |= order == _STOP
 
     def _call_all(self, run: Attempt) -> None:
-        reserved = {*run.metrics, "val_loss", "val_loss_by_source", "val_perplexity", "val_time_s"}
+        reserved = {*run.metrics, "val_loss", "val_loss_by_source", "val_perplexity", "val_time_s", "expert_tokens"}
         for name, callback in self._callbacks.items():
             view = _View(run, name, self._gather, reserved)
             try:
@@ -90,11 +90,12 @@ class _View:
 
     def weights(self) -> Mapping[str, Tensor]:
         source = self._run.job.source
-        parts: dict[str, tuple[str, ...]] = {name: (name,) for name in source.spec.shapes}
-        if not source.is_wrapped:
-            parts = {
-                tensor: group.params for group in self._run.job.weights.arrangement.trained for tensor in group.tensors
-            }
+        parts: dict[str, tuple[str, ...]] = {name: (name,) for name in (*source.spec.shapes, *self._biases())}
+        for group in () if source.is_wrapped else self._run.job.weights.arrangement.trained:
+            # What the files keep fused, transformers does too.
+            if len(group.params) > 1:
+                parts = {name: own for name, own in parts.items() if name not in group.params}
+                parts |= dict.fromkeys(group.tensors, group.params)
         parts |= {alias: (name,) for alias, name in source.spec.aliases.items() if name in source.spec.shapes}
         return _Weights(parts, self._gather_now)
 
@@ -103,7 +104,14 @@ class _View:
 
     def _gather_now(self, name: str) -> Tensor:
         self._open_run()
-        return self._gather(name)
+        return biases[name].to("cpu", copy=True) if name in (biases := self._biases()) else self._gather(name)
+
+    def _biases(self) -> dict[str, Tensor]:
+        """A model's own routing biases are the only buffers that training changes."""
+        if not (routing := self._run.trainer.routing):
+            return {}
+        shapes = {each.params: next(iter(each.tensors.values())) for each in self._run.job.weights.arrangement.carried}
+        return {name: routing.bias_of(block).view(shapes[name,]) for block, name in routing.experts.biases}
 
     def _open_run(self) -> Attempt:
         if not self.is_open:
