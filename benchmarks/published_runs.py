@@ -65,7 +65,8 @@ def regrets(results: Sequence[Result]) -> list[float]:
 
 
 def is_expert_target(row: Row) -> bool:
-    return bool(number(row, "experts") and number(row, "step_time_s")) and "H100" in row["gpu"] and row["dtype"] == "bf16"
+    is_timed = bool(number(row, "experts") and number(row, "step_time_s"))
+    return is_timed and "H100" in row["gpu"] and row["dtype"] == "bf16"
 
 
 def report(sources: dict[str, list[Result]]) -> list[str]:
@@ -109,8 +110,8 @@ def report_fit(sources: dict[str, list[Result]]) -> None:
     samples = {source: [(r.row, r.run, r.measured_s) for r in results] for source, results in sources.items()}
 
     def fit_without(left_out: set[str], experts: bool) -> dict[str, float]:
-        kept = [some for source, some in samples.items() if source.endswith("/moe") == experts and source not in left_out]
-        return fit([sample for some in kept for sample in some], EXPERT_GUESSES if experts else GUESSES)
+        kept = [source for source in samples if source.endswith("/moe") == experts and source not in left_out]
+        return fit([sample for source in kept for sample in samples[source]], EXPERT_GUESSES if experts else GUESSES)
 
     print("\nConstants fitted to all sources")
     for experts in sorted({source.endswith("/moe") for source in samples}):
