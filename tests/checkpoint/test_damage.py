@@ -155,7 +155,9 @@ def test_a_manifest_that_lacks_anything_is_refused(run, folder):
     needed = [path for path in places(whole) if len(path) == 2 or path[:2] not in optional]
     for key in ("proportions", "document_mask", "end_id", "skipped", "aliases", "reads_cards"):  # These may be absent.
         needed.remove(("state", "data", key))
-    needed = [path for path in needed if path not in (("state", "origin"), ("state", "loss"))]
+    needed = [
+        path for path in needed if path not in (("state", "origin"), ("state", "loss"), ("state", "routing_bias"))
+    ]
     needed += [("state", "settings", section) for section in ("model", "data", "train", "optimizer", "layout")]
     assert {("version",), ("kinds", 1), ("state", "data", "position"), ("state", "random", "seed")} < set(needed)
     for path in needed:

@@ -7,7 +7,6 @@ from unittest.mock import patch
 import pytest
 import torch
 import transformers
-from torch.utils.flop_counter import FlopCounterMode
 
 import meshwright
 from benchmarks import published_runs
@@ -28,7 +27,7 @@ from meshwright.planner.traffic import step_traffic
 from meshwright.spec.layout import Layout
 from meshwright.spec.workload import Traits, Workload, busiest_load
 from tests.planner.test_search import every_layout
-from tests.planner.test_traffic import FORMULAS
+from tests.planner.test_traffic import count_on_rank
 from tests.support.memory import LiveTensors
 from tests.support.program import MESHWRIGHT, run
 from tests.support.tiers import first_tier
@@ -36,20 +35,6 @@ from tests.support.trace import build_trainer, run_step
 
 H100 = CLUSTERS["dgx-h100"]
 NO_SP = {"sequence_parallel": False}
-
-
-def _count_on_rank(device, workload, layout):
-    mesh, trainer = build_trainer(workload, layout, device)
-    trainer.parameters.load(workload.model.random_weights(0))
-    run_step(workload, mesh, trainer)
-    mesh.ledger.clear()
-    with FlopCounterMode(display=False, custom_mapping=FORMULAS) as counter:
-        run_step(workload, mesh, trainer, step=2)
-    traffic = {}
-    for (group, operation, _), size in mesh.ledger.bytes.items():
-        if group != "world" and size:
-            traffic[group, operation] = traffic.get((group, operation), 0) + size
-    return traffic, counter.get_total_flops()
 
 
 @pytest.mark.parametrize(
@@ -77,7 +62,7 @@ def test_the_ledger_has_the_planner_s_bytes(pool, mixture, model, balance, layou
     config = {"sliding_window": None} if model == "mixtral" else {}
     spec = open_model_source(ModelSettings(source=str(mixture(model)), config=config)).spec
     workload = Workload(spec, 12, 2 * layout.dp, "bf16" if layout.devices > 3 else "fp32", balance=balance)
-    traffic, flops = zip(*pool.run(layout.devices, _count_on_rank, workload, layout), strict=True)
+    traffic, flops = zip(*pool.run(layout.devices, count_on_rank, workload, layout), strict=True)
     assert [step_traffic(workload, layout, rank) for rank in range(layout.devices)] == list(traffic)
     if isinstance(spec, Sparse):
         # A shared expert's gate, with its one output, is not priced.

@@ -118,8 +118,10 @@ def _choosing_only_once(device, case):
 )
 def test_12_and_13_recomputation_neither_chooses_nor_counts_again(pool, mixture, model, recompute):
     """NVIDIA-NeMo/Automodel#3140: a tie was broken the other way. #3247: the load was counted twice."""
+    # One step, for in the next the unused experts' scores are equal only up to the GEMM's rounding.
+    source, layout = mixture(model, router="zeros"), Layout(dp=2, ep=2, recompute=recompute)
     with patch.object(cases, "train_on_rank", _choosing_only_once):
-        observed = exact(pool, mixture(model, router="zeros"), Layout(dp=2, ep=2, recompute=recompute), SEQUENCE)
+        observed = exact(pool, source, layout, SEQUENCE, STEPS[:1])
     assert [layer[:3] for layer in observed.routing[0][0]] == [[64, 64, 0]] * len(observed.routing[0][0])
 
 

@@ -138,7 +138,7 @@ def test_unimplemented_features_are_refused_by_name(family, key, value):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "mixtral"}, "model_type='mixtral'"),
+        ({"model_type": "olmoe"}, "model_type='olmoe'"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"attention_dropout": 0.1}, "attention_dropout=0.1"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),

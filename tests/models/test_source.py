@@ -45,7 +45,13 @@ def test_a_hub_name_downloads_only_what_is_asked_for(folder, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     assert open_source("owner/name-1.5", "tokenizer.json").folder == folder
     assert asked == {
-        "owner/name-1.5": ["config.json", "generation_config.json", "*processor_config.json", "tokenizer.json"]
+        "owner/name-1.5": [
+            "config.json",
+            "generation_config.json",
+            "routing_bias.json",
+            "*processor_config.json",
+            "tokenizer.json",
+        ]
     }
 
 

@@ -71,15 +71,16 @@ FORMULAS = {
 }
 
 
-def _count_on_rank(device, workload, layout):
+def count_on_rank(device, workload, layout):
     mesh, trainer = build_trainer(workload, layout, device)
+    trainer.parameters.load(workload.model.random_weights(0))
     run_step(workload, mesh, trainer)
     mesh.ledger.clear()
     with FlopCounterMode(display=False, custom_mapping=FORMULAS) as counter:
         run_step(workload, mesh, trainer, step=2)
     traffic = {}
     for (group, operation, _), size in mesh.ledger.bytes.items():
-        if group != "world":
+        if group != "world" and size:
             traffic[group, operation] = traffic.get((group, operation), 0) + size
     return traffic, counter.get_total_flops()
 
@@ -88,7 +89,7 @@ def _count_on_rank(device, workload, layout):
 def test_bytes_and_flops_are_those_of_a_real_step(pool, model, micro_batches, layout):
     precision = "bf16" if layout.devices > 2 else "fp32"
     workload = Workload(MODELS[model], 12, micro_batches * layout.dp * layout.micro_batch, precision)
-    traffic, flops = zip(*pool.run(layout.devices, _count_on_rank, workload, layout), strict=True)
+    traffic, flops = zip(*pool.run(layout.devices, count_on_rank, workload, layout), strict=True)
     assert [step_traffic(workload, layout, rank) for rank in range(layout.devices)] == list(traffic)
     assert step_flops(workload, layout) == sum(flops)
 

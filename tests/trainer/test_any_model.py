@@ -34,7 +34,7 @@ def tensors_of(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "init"),
-    [("gemma3", "pretrained"), ("mixtral", "random"), ("deepseek_v3", "pretrained"), ("gemma3", "random")],
+    [("gemma3", "pretrained"), ("olmoe", "random"), ("deepseek_v3", "pretrained"), ("gemma3", "random")],
 )
 def test_a_run_resumes_on_another_layout_and_exports_under_the_source_s_names(new_run, tmp_path, model_type, init):
     source = save_small_model(model_type, tmp_path / "source")
@@ -51,8 +51,8 @@ def test_a_run_resumes_on_another_layout_and_exports_under_the_source_s_names(ne
     assert {name: x.shape for name, x in after.items()} == {name: x.shape for name, x in before.items()}
     unchanged = {name for name in before if torch.equal(before[name], after[name])}
     if init == "pretrained":
-        assert unchanged == {name for name in before if name.startswith(("vision", "multi_modal")) or "e_score" in name}
-    assert (moved.path / "model/preprocessor_config.json").exists() == (model_type != "mixtral")
+        assert unchanged == {name for name in before if name.startswith(("vision", "multi_modal"))}
+    assert (moved.path / "model/preprocessor_config.json").exists() == (model_type != "olmoe")
     load_model(moved.path / "model")
     shutil.rmtree(source)
     meshwright.export(moved.path, tmp_path / "export")
