@@ -1,4 +1,4 @@
-"""Train language models split four ways, with exactly the result of one process.
+"""Train language models split five ways, with exactly the result of one process.
 
 The names in `__all__` are the public interface. Everything else is private.
 """

@@ -138,7 +138,9 @@ def test_random_weights_and_dropout_are_the_same_on_every_layout(pool, mixture):
 def test_bf16_is_near_fp32_where_no_choice_is_close(pool, mixture, model):
     """With every expert chosen, rounding cannot change the routing."""
     experts = {"qwen2-moe": 7, "gpt_oss": 5, "deepseek_v3": 8}[model]
-    folder = mixture(model, num_experts_per_tok=experts, **{"topk_group": 4} if model == "deepseek_v3" else {})
+    # A clamp that rounding can cross would switch a gradient on or off.
+    smooth = {"gpt_oss": {"swiglu_limit": 100.0}, "deepseek_v3": {"topk_group": 4}}.get(model, {})
+    folder = mixture(model, num_experts_per_tok=experts, **smooth)
     case = Case(folder, Layout(dp=2, ep=2), random_steps(1, 4), precision="bf16").opened()
     assert_near_oracle(observe(pool, case), case.expected(), 0.1)
 

@@ -23,6 +23,7 @@ from tests.support.attempts import Run, local_job, numbers
 from tests.support.oracle import MIXTURES, batches, load_model, summed_loss
 from tests.support.program import MESHWRIGHT, Program, read_lines, run, save_tokens
 from tests.support.tiers import first_tier
+from tests.support.zoo import save_small_model
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 REAL_TEXT = Path(sysconfig.get_path("stdlib"), "pydoc_data/topics.py")
@@ -149,6 +150,47 @@ def test_a_callback_gets_the_state_dict(new_run, mixture, model):
     torch.testing.assert_close(gathered, dict(load_model(trained.path / "model").state_dict()), rtol=0, atol=0)
 
 
+@pytest.mark.slow
+def test_a_branch_with_another_form_gets_that_form_s_weight(new_run, tmp_path):
+    first = new_run("first", "model.source=tiny-moe", "train.steps=1").attempt()
+    saved = RunConfig.load(first.path / "run.toml")
+    for change, expected in (
+        ("moe.balance=bias", ("bias", 1e-3)),
+        ("moe.balance=none", ("none", 0)),
+        ("model.config.router_aux_loss_coef=0.05", ("sequence", 0.05)),
+    ):
+        job = local_job(RunConfig.load(first.path / "run.toml", change))
+        assert (saved.moe.balance, job.source.spec.balance(job.config.moe)) == ("sequence", expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        ("model.config.router_aux_loss_coef=0.9", "router_aux_loss_coef=0.9 lets the balancing loss rival"),
+        ("model.config.router_aux_loss_coef=0.05 moe.balance_weight=0.01", "=0.05 only goes into the export"),
+    ],
+)
+def test_a_coefficient_that_is_huge_or_overruled_is_warned_of(new_run, settings, warning):
+    trained = new_run("run", "model.source=tiny-moe", "train.steps=1", *settings.split()).attempt()
+    assert [warning in message for message in trained.events("balance")] == [False, True]
+
+
+@pytest.mark.slow
+def test_experts_of_another_form_are_warned_of(new_run, tmp_path):
+    trained = new_run("run", f"model.source={save_small_model('jetmoe', tmp_path / 'jet')}", "train.steps=1").attempt()
+    assert any("nothing balances them" in message for message in trained.events("model"))
+
+
+@pytest.mark.slow
+def test_a_stored_bias_that_is_not_finite_is_refused(new_run, mixture, tmp_path):
+    tensors = tensors_of(source := shutil.copytree(mixture("deepseek_v3"), tmp_path / "source"))
+    tensors["model.layers.2.mlp.gate.e_score_correction_bias"][3] = torch.nan
+    save_file(tensors, source / "model.safetensors")
+    with pytest.raises(InputError, match="the routing bias of layer 2 is not finite"):
+        new_run("run", f"model.source={source}").attempt()
+
+
 def test_a_collapse_is_named_and_the_report_shows_each_layer_s_load(new_run, mixture, tmp_path):
     source = mixture("qwen3-moe", router="zeros", moe_intermediate_size=200)
     validation = f"data.validation={tmp_path / 'ids.npy'}", "train.validation_samples=3"
@@ -160,10 +202,7 @@ def test_a_collapse_is_named_and_the_report_shows_each_layer_s_load(new_run, mix
     assert last["expert_load"] == dict.fromkeys("012", 3.0)
     assert first["expert_tokens"] == last["expert_tokens"] == dict.fromkeys("012", [8 * 24] * 3 + [0] * 6)
     assert (last["balance_loss"], last["val_loss"]) == pytest.approx((3, last["loss"]), rel=0.05)
-    assert tomllib.loads((stuck.path / "run.toml").read_text())["moe"] == {
-        "balance": "sequence",
-        "balance_weight": 1e-3,
-    }
+    assert tomllib.loads((stuck.path / "run.toml").read_text())["moe"] == {"balance": "sequence"}
     page = run_page(read_run(stuck.path))
     assert page.count("<td>3.00</td>") == 9
     assert page.count("M2 3v-3") == 3
@@ -223,7 +262,8 @@ def test_compiled_kernels_pass_the_self_check_and_give_the_same_run(mixture, tmp
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_on_real_text_either_form_ends_with_a_more_even_load_than_none(pool, tmp_path):
+def test_on_real_text_either_form_ends_with_a_more_even_load_than_none(pool, tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "timeout_s", 400)
     usual = "model.source=tiny-moe", f"data.train={REAL_TEXT}", "data.seq_len=128", "train.compile=false"
     usual += "train.steps=150", "optimizer.lr=3e-3"
     busiest = {}

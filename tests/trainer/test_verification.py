@@ -12,6 +12,8 @@ from meshwright.comm.group import Pending
 from meshwright.comm.ledger import Ledger
 from meshwright.config.settings import RunConfig
 from meshwright.errors import InputError, RunError
+from meshwright.models.families import parse_config
+from meshwright.models.presets import PRESETS
 from meshwright.ops.fp8 import Fp8Gemm
 from meshwright.parallel.bucket import Bucket
 from meshwright.parallel.routing import Routing
@@ -236,6 +238,14 @@ def test_a_model_too_large_for_one_device_loses_layers(pool, make_job):
     assert scope.cuts[0].startswith("Cut to the first 2 of 4 layers")
     verdict = verdict_of(pool, job)
     assert (verdict.cause, verdict.tensors) == (None, 21)
+
+
+def test_a_mixture_is_never_cut_down_to_its_dense_layers(make_job):
+    job = with_memory(make_job("tp=2"), 13_000_000)
+    sparse = replace(parse_config(PRESETS["tiny-moe"], "tiny-moe"), dense_layers=frozenset({0, 1, 2}))
+    request = replace(job.request, workload=replace(job.request.workload, model=sparse))
+    with pytest.raises(InputError, match=r"Cut to 4 layer.* with any experts.*Use fewer experts, a shorter"):
+        choose_scope(request, job.layout)
 
 
 def test_the_depth_is_never_cut_below_what_the_stages_need(make_job):

@@ -60,7 +60,7 @@ class RunState(_Record):
     loss: float | None = None
     """Of that step. The run's metrics have it too, which tells the run's own checkpoint from another's."""
     routing_bias: dict[str, list[FiniteFloat]] | None = None
-    """Of each sparse layer in turn, by its name in an export."""
+    """Of each layer that has one, in turn, by its name in an export."""
 
     @field_validator("settings")
     @classmethod

@@ -34,4 +34,4 @@ def _print_version(wanted: bool) -> None:
 def _options(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Train language models split four ways, with exactly the result of one process."""
+    """Train language models split five ways, with exactly the result of one process."""

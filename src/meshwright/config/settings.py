@@ -113,7 +113,7 @@ class OptimizerSettings(Section):
 
 class MoeSettings(Section):
     balance: Annotated[BalanceForm, AnyCase] | None = None
-    balance_weight: Real | None = None
+    balance_weight: Annotated[Real, Field(le=1e6)] | None = None
 
 
 class LayoutSettings(Section):

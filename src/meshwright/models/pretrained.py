@@ -172,6 +172,8 @@ def _open(folder: Path, model: ModelSpec) -> PretrainedWeights:
         )
     weights = PretrainedWeights(tensors, arrangement, model)
     weights.bias_file = read_bias_file(folder, model)
+    if broken := [block - 1 for block, bias in weights.routing_biases().items() if not bias.isfinite().all()]:
+        raise InputError(f"{folder}: the routing bias of layer {broken[0]} is not finite. Restore the files.")
     for group in arrangement.trained:
         first, *others = group.tensors
         for other in () if group.converted or group.stacked else others:

@@ -16,12 +16,12 @@ Biases = Mapping[str, Sequence[float]]
 """A number for each expert, by the name that `bias_names` gives its layer."""
 
 
-def bias_names(model: ModelSpec, arrangement: Arrangement) -> list[str]:
-    """For each sparse layer, the tensor of the model's files that holds its bias, or else a name of ours."""
+def bias_names(model: ModelSpec, arrangement: Arrangement) -> dict[int, str]:
+    """By block, the tensor of the model's files that holds its bias, or else a name of ours."""
     assert model.experts is not None
-    own = dict(model.experts.biases)
     stored = {group.params[0]: next(iter(group.tensors)) for group in arrangement.carried if group.params}
-    return [stored[own[block]] if block in own else _our_name(model, block) for block in model.experts.blocks]
+    own = {block: stored[name] for block, name in model.experts.biases}
+    return own or {block: _our_name(model, block) for block in model.experts.blocks}
 
 
 def _our_name(model: ModelSpec, block: int) -> str:
@@ -36,8 +36,8 @@ def read_bias_file(folder: Path, model: ModelSpec) -> dict[int, list[float]]:
     """By block. It is empty without such a file."""
     if not (model.experts and (path := folder / BIAS_FILE).exists()):
         return {}
-    stored, own = read_json_object(path), dict(model.experts.biases)
-    blocks = {_our_name(model, block): block for block in model.experts.blocks if block not in own}
+    stored = read_json_object(path)
+    blocks = {_our_name(model, block): block for block in model.experts.blocks if not model.experts.biases}
     wrong = InputError(
         f"{path} is not a file of version 1 with {model.experts.total} numbers for each of the model's "
         f"{len(blocks)} sparse layers. Restore it, or remove it to route without a bias."

@@ -113,7 +113,10 @@ def transformers_origin(config: dict[str, Any], name: str, ignore_keys: Collecti
         raise InputError(f"{needed_for}, so it needs transformers: pip install 'meshwright[transformers]'.")
     kept = dict(config)
     if kept.pop("quantization_config", None) and "quantization_config" not in ignore_keys:
-        raise InputError(f"{name}: quantization_config is not implemented. Use the model's fp32, bf16 or fp16 release.")
+        raise InputError(
+            f"{name}: quantization_config is not implemented. Use the model's weights in fp32, bf16 or fp16. To plan, "
+            "or to start from random weights, set model.config.quantization_config=null."
+        )
     return Origin(f"{name} (model_type={config['model_type']})", json.dumps(kept))
 
 

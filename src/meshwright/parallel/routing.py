@@ -45,6 +45,8 @@ class Routing:
         self.bias = torch.zeros(len(self._rows), self.experts.total, dtype=torch.float32, device=rank.mesh.device)
         """Every rank holds all of it, and moves it alike."""
         self.has_bias = self._balance.form == "bias" or bool(self.experts.biases)
+        is_biased = [[block in self.experts.biased_blocks] for block in self.experts.blocks]
+        self._is_biased = to_device(torch.tensor(is_biased), self.bias.device)
         self._load = torch.zeros_like(self.bias, dtype=torch.int64)
         self._loss_sum, self._loss_scale = self.bias.new_zeros((), dtype=torch.float64), 1.0
         self.on_choice: Callable[[int, MicroBatch, Tensor], None] | None = None
@@ -115,6 +117,6 @@ class Routing:
         load = world.all_reduce(self._load, "load").wait()
         if form == "bias":
             shortfall = load.sum(1, keepdim=True) - self.experts.total * load
-            self.bias += (shortfall.sign() * ~skip).float() * weight
+            self.bias += (shortfall.sign() * (self._is_biased & ~skip)).float() * weight
         loss = world.all_reduce(self._loss_sum, "loss").wait() * self._loss_scale if form == "sequence" else None
         return RoutingReport(load, loss)

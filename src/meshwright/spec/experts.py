@@ -24,6 +24,11 @@ class Experts(NamedTuple):
     forms: tuple[BalanceForm, ...] = ("sequence", "bias", "none")
     """Those that its routers can take."""
 
+    @property
+    def biased_blocks(self) -> tuple[int, ...]:
+        """Where some layers have a bias of their own, the others are meant to have none."""
+        return tuple(block for block, _ in self.biases) or self.blocks
+
     def of_first_layers(self, count: int) -> "Experts | None":
         blocks = tuple(block for block in self.blocks if block <= count)
         biases = tuple((block, name) for block, name in self.biases if block <= count)
@@ -42,9 +47,6 @@ def wave_shares(count: int, ep: int) -> tuple[tuple[range, ...], ...]:
 class Balance(NamedTuple):
     form: BalanceForm = "none"
     weight: float = 0.0
-
-    def settings(self) -> dict[str, object]:
-        return {"balance": self.form, "balance_weight": None if self.form == "none" else self.weight}
 
 
 def resolve_balance(settings: MoeSettings, experts: Experts | None, lacks_experts: str) -> Balance:

@@ -138,7 +138,8 @@ def resolve_job(
             "allow_change": False,
         },
         train={"precision": precision, **compiling.settings},
-        moe=balance.settings() if source.spec.experts else {},
+        # The weight stays as it was given, for its default depends on the form, which a branch may change.
+        moe={"balance": balance.form} if source.spec.experts else {},
         layout=asdict(prediction.layout),
         run={"device": cluster.device.type, "cluster": _anchored(config.run.cluster)},
     )

@@ -22,6 +22,8 @@ from meshwright.trainer.job import Job
 from meshwright.trainer.resume import Start
 from meshwright.watch.finding import Finding, Severity
 
+_STRONG_BALANCE = 0.1
+
 
 def open_attempt(job: Job, folder: RunFolder, start: Start) -> None:
     folder.check_owner()
@@ -142,6 +144,16 @@ def _announce_balance(job: Job, folder: RunFolder, start: Start) -> None:
     }
     layers = f"In {len(experts.blocks)} layer(s), each token goes to {experts.top_k} of {experts.total} experts"
     folder.log_event("balance", "info", f"{layers}. {way[form]} (moe.balance={form}).")
+    coefficient, of_loss = f"router_aux_loss_coef={experts.loss_weight:g}", weight * (form == "sequence")
+    if of_loss > _STRONG_BALANCE and job.config.moe.balance_weight is None:
+        message = (
+            f"The config's {coefficient} lets the balancing loss rival the cross-entropy. transformers adds that loss "
+            "only when it is asked to. Set moe.balance_weight, such as 0.001."
+        )
+        folder.log_event("balance", "warning", message)
+    if "router_aux_loss_coef" in (job.config.model.config or {}) and of_loss != experts.loss_weight:
+        message = f"model.config.{coefficient} only goes into the export: the settings of moe decide in this run."
+        folder.log_event("balance", "warning", message)
     if not experts.biases and (form == "bias" or (start.saved and start.saved.routing_bias)):
         message = (
             f"This model's files have no place for a routing bias. An export keeps it in {BIAS_FILE}, which only "

@@ -103,12 +103,12 @@ class Trainer:
         """The rest of what an update changes, by its names in an export. Every rank has all of it."""
         if not (self.routing and self.routing.has_bias):
             return None
-        return dict(zip(bias_names(self.rank.model, arrangement), self.routing.bias.tolist(), strict=True))
+        return {name: self.routing.bias_of(b).tolist() for b, name in bias_names(self.rank.model, arrangement).items()}
 
     def load_routing_bias(self, biases: Biases | None) -> None:
         if self.routing and biases:
             rows = map(torch.tensor, biases.values())
-            self.routing.load_bias(dict(zip(self.routing.experts.blocks, rows, strict=True)))
+            self.routing.load_bias(dict(zip(self.routing.experts.biased_blocks, rows, strict=True)))
 
     def unique_pieces(self, buffers: Sequence[Tensor]) -> Iterator[tuple[Param, Box, Tensor]]:
         for bucket, buffer in zip(self.parameters.buckets, buffers, strict=True):

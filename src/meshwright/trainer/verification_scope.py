@@ -34,7 +34,8 @@ def choose_scope(request: Request, layout: Layout) -> Scope:
     batch = _affordable_batch(request, layout)
     if batch < whole.global_batch:
         cuts.append(f"Cut to the first {batch} of {whole.global_batch} sequences: one process would take too long.")
-    fewest_layers = max(layout.pp, layout.stages - 2)
+    for_stages, experts = max(layout.pp, layout.stages - 2), whole.model.experts
+    fewest_layers = max(for_stages, experts.blocks[0] if experts else 0)
     for layers in range(whole.model.layers, fewest_layers - 1, -1):
         workload = replace(whole, model=whole.model.first_layers(layers), global_batch=batch)
         for unsplit in _UNSPLIT:
@@ -45,10 +46,11 @@ def choose_scope(request: Request, layout: Layout) -> Scope:
                         f"unsplit, more would not fit in {format_bytes(usable_bytes(request))}."
                     )
                 return Scope(workload.model, batch, unsplit, cuts)
-    shallower = "fewer pipeline stages, " if fewest_layers > 1 else ""
+    shallower = "fewer pipeline stages, " * (1 < for_stages == fewest_layers) + "fewer experts, " * bool(experts)
     raise InputError(
         f"verify needs the unsplit model on one device. Cut to {fewest_layers} layer(s), the fewest that this layout "
-        f"can run, it needs {format_bytes(needed)}, and a device has room for {format_bytes(usable_bytes(request))}. "
+        f"can run{' with any experts' * (fewest_layers > for_stages)}, it needs {format_bytes(needed)}, and a device "
+        f"has room for {format_bytes(usable_bytes(request))}. "
         f"Use {shallower}a shorter data.seq_len, or a narrower model.source with the same layout."
     )
 

@@ -28,7 +28,9 @@ class LoadWatcher:
     def __init__(self, model: ModelSpec, layout: Layout, seq_len: int, balance: Balance, memory_bytes: int) -> None:
         assert model.experts is not None
         self._experts, self._layout, self._memory_bytes = model.experts, layout, memory_bytes
-        self._remedy = "Set moe.balance=sequence." if balance.form == "none" else "Raise moe.balance_weight."
+        form = "bias" if model.experts.biases else model.experts.forms[0]
+        unbalanced = "Nothing can balance this model." if form == "none" else f"Set moe.balance={form}."
+        self._remedy = unbalanced if balance.form == "none" else "Raise moe.balance_weight."
         blocks, work = model.experts.blocks, block_work(model, seq_len)
         stages = stage_blocks(model, seq_len, layout.stages)
         holder = {block: number % layout.pp for number, stage in enumerate(stages) for block in stage}

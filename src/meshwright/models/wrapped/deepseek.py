@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from meshwright.errors import InputError
 from meshwright.models.config_keys import ConfigKeys
 from meshwright.models.presets import PRESETS
 from meshwright.models.wrapped.anatomy import Anatomy, LayerKind, Member, Origin, SparseKind, Split, Trace, Vocabulary
@@ -60,6 +61,8 @@ def sketch_deepseek(config: Mapping[str, Any], name: str) -> DeepseekSketch:
     q_rank, kv_rank, rotated = size["q_lora_rank"], size["kv_lora_rank"], size["qk_rope_head_dim"]
     plain, value, width = size["qk_nope_head_dim"], size["v_head_dim"], size["moe_intermediate_size"]
     count, layers = size["n_routed_experts"], size["num_hidden_layers"]
+    if count % size["n_group"] or size["num_experts_per_tok"] > count:
+        raise InputError(f"{name}: n_routed_experts must be a multiple of n_group, and num_experts_per_tok or more.")
 
     def layer(mlp: str, mlp_width: int, others: dict[str, tuple[int, ...]], sparse: SparseKind | None) -> LayerKind:
         matrices = {

@@ -140,7 +140,10 @@ def _remarks(trial: Trial, anatomy: Anatomy, whole: Whole, config: Mapping[str, 
             "A token's logits depend on later tokens or on other sequences, so the model is not a causal one.",
         )
     sparse = [kind.sparse for kind in anatomy.layers if kind.sparse]
-    if config.get("router_aux_loss_coef") and not (sparse and all(kind.has_scores for kind in sparse)):
+    names = (member.name for kind in anatomy.layers if not kind.sparse for member in kind.members)
+    if config and any("expert" in name or "router" in name for name in names):
+        yield True, "The experts are not transformers' common module, so nothing balances them, and ep is not possible."
+    elif config.get("router_aux_loss_coef") and not all(kind.has_scores for kind in sparse):
         yield True, "The loss that balances the experts is not added: only the cross-entropy is trained."
     elif trial.cut.returns_a_loss:
         yield True, "The module returns a loss of its own, which is not added: only the cross-entropy is trained."
