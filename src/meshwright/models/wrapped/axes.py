@@ -116,6 +116,10 @@ def _split_results(
     """The unsplit layer's output, and each rank's. In every round, all ranks get one collective further."""
     layer, weights = cut.layers[index], random_weights(cut, [prefix + member.name for member in kind.members])
     dims = {prefix + member.name: split_dim(kind, member) for member in kind.members}
+    if kind.sparse:
+        # No plan splits the experts, and for each rank in turn they would take most of the time.
+        experts = layer.get_submodule(kind.sparse.module)
+        experts.forward = lambda x, choice, shares: x.tanh() * shares.sum(1, keepdim=True)
     with cut.bound(weights), on_one_rank():
         expected = call_layer(layer, x, call)
     known: list[Tensor] = []
