@@ -29,10 +29,10 @@ def named(run, kind="divergence"):
     return [event["step"] for event in read_lines(run.path / "events.jsonl") if event["kind"] == kind]
 
 
-def onset(losses):
-    """With hindsight: the last step at which the mean of the 9 around it was within a tenth of its best."""
+def onset(losses, rise=0.1):
+    """With hindsight: the last step at which the mean of the 9 around it was within this share of its best."""
     means = np.convolve(np.pad(losses, 4, "edge"), np.ones(9) / 9, "valid")
-    return 1 + int(np.flatnonzero(means <= 1.1 * means.min())[-1])
+    return 1 + int(np.flatnonzero(means <= (1 + rise) * means.min())[-1])
 
 
 def test_a_learning_rate_of_3_is_named(new_run):
@@ -48,7 +48,8 @@ def test_a_slow_climb_is_named_across_restarts_and_a_checkpoint_before_it_is_spa
         run.attempt(stop_at=step)
     losses = run.attempt().column("loss")
     assert max(losses) > 10 > 3.3 > min(losses)
-    assert onset(losses) < named(run)[0] <= onset(losses) + 30
+    # The curve depends on the processor's rounding, and may rest within its own noise of the best before it climbs.
+    assert onset(losses) < named(run)[0] <= onset(losses, rise=0.25) + 15
     assert run.saved_steps()[0] <= onset(losses)
     assert len(run.saved_steps()) <= 1 + MOST_SPARED
 
