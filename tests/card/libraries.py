@@ -75,7 +75,13 @@ def _gemm(func, *args, **kwargs):
         product = (left.float() @ right.float() * args[2] * args[3]).to(kwargs["out_dtype"])
         return product if kwargs.get("out") is None else kwargs["out"].copy_(product)
     # The product that measures the card's rate would take the CPU minutes, and nothing reads it.
-    return kwargs["out"] if left.shape == right.shape == (_ONLY_TIMED,) * 2 else func(*args, **kwargs)
+    if left.shape == right.shape == (_ONLY_TIMED,) * 2:
+        return kwargs["out"]
+    # A card sums in fp32 too. A processor without bf16 arithmetic is many times faster this way.
+    if func is torch.mm and left.dtype == right.dtype == torch.bfloat16 and set(kwargs) <= {"out"}:
+        product = left.float() @ right.float()
+        return product.bfloat16() if kwargs.get("out") is None else kwargs["out"].copy_(product)
+    return func(*args, **kwargs)
 
 
 def _grouped_gemm(left, right, ends):

@@ -10,6 +10,7 @@ import traceback
 from contextlib import nullcontext
 from multiprocessing.connection import wait
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -19,6 +20,9 @@ from meshwright.launch.rendezvous import loopback_interface
 from meshwright.ops.choice import CHOICE
 from meshwright.ops.device import keep_freed_memory
 from tests.card import emulated_card
+
+# A rank keeps the memory that it frees, and a few that once held a real model would fill the machine.
+_MOST_KEPT_BYTES = 2**30
 
 
 class RankPool:
@@ -49,10 +53,14 @@ class RankPool:
             try:
                 for pipe in pipes:
                     pipe.send_bytes(pickle.dumps((f"{folder}/store", size, function, args)))
-                return self._collect(pipes)
+                results = self._collect(pipes)
             except BaseException:
                 self.close()
                 raise
+        kept = max(psutil.Process(process.pid).memory_info().rss for process, _ in self._workers[:size])
+        if self.device != "cuda" and kept > _MOST_KEPT_BYTES:
+            self.close()
+        return results
 
     def _collect(self, pipes):
         results, deadline = {}, time.monotonic() + self.timeout_s
