@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from meshwright.ops.choice import CHOICE
+from meshwright.ops.cpu_gemm import spare_rows
 from meshwright.ops.device import to_device
 from meshwright.ops.gemm import PLAIN
 
@@ -47,7 +48,12 @@ def grouped_mm(x: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
         return torch._grouped_mm(x, matrices, groups.ends)
     out = x.new_empty(len(x), matrices.shape[2])
     for expert, rows in groups.filled():
-        PLAIN.dgrad(x[rows], matrices[expert], out[rows])
+        reach = slice(rows.start, rows.stop + spare_rows(x[rows]))
+        if reach.stop <= len(x):
+            # This saves two copies. The spare rows are those of later experts, which write over them.
+            PLAIN.dgrad(x[reach], matrices[expert], out[reach])
+        else:
+            out[rows] = PLAIN.dgrad(_padded(x[rows]), matrices[expert])[: groups.sizes[expert]]
     return out
 
 
@@ -55,7 +61,7 @@ def grouped_wgrad(grad: Tensor, left: Tensor, right: Tensor, groups: Groups) -> 
     """grad[expert] += left[rows].T @ right[rows], where `grad` is fp32."""
     if kernel_for(left, right.shape[1]) == GEMM_LOOP:
         for expert, rows in groups.filled():
-            PLAIN.wgrad(grad[expert], left[rows], right[rows])
+            PLAIN.wgrad(grad[expert], _padded(left[rows]), _padded(right[rows]))
         return
     products = torch._grouped_mm(left.t(), right, groups.ends)
     for expert, size in enumerate(groups.sizes):
@@ -63,3 +69,8 @@ def grouped_wgrad(grad: Tensor, left: Tensor, right: Tensor, groups: Groups) -> 
             # The kernel may leave it unwritten (pytorch/pytorch#172439).
             products[expert].zero_()
     grad += products
+
+
+def _padded(matrix: Tensor) -> Tensor:
+    spare = spare_rows(matrix)
+    return torch.cat([matrix, matrix.new_zeros(spare, matrix.shape[1])]) if spare else matrix
