@@ -1,12 +1,14 @@
 """Predicted bytes equal the ledger's on every rank, and predicted FLOPs equal a count of the same step."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from meshwright.models.llama.spec import Llama
+from meshwright.ops import grouped_gemm
 from meshwright.planner.flops import step_flops
 from meshwright.planner.traffic import axis_bytes, step_traffic
 from meshwright.spec.layout import Layout
@@ -76,7 +78,9 @@ def count_on_rank(device, workload, layout):
     trainer.parameters.load(workload.model.random_weights(0))
     run_step(workload, mesh, trainer)
     mesh.ledger.clear()
-    with FlopCounterMode(display=False, custom_mapping=FORMULAS) as counter:
+    # The rows that pad an expert's GEMM on some processors are no work of the model's.
+    unpadded = patch.object(grouped_gemm, "spare_rows", return_value=0)
+    with unpadded, FlopCounterMode(display=False, custom_mapping=FORMULAS) as counter:
         run_step(workload, mesh, trainer, step=2)
     traffic = {}
     for (group, operation, _), size in mesh.ledger.bytes.items():
