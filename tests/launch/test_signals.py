@@ -1,7 +1,13 @@
+import os
 import signal
+import sys
 import threading
+import time
 
-from meshwright.launch.signals import stop_requests
+from meshwright import RunConfig
+from meshwright.launch.ranks import open_ranks
+from meshwright.launch.signals import STOP_SIGNALS, stop_requests
+from tests.support.program import ROOT, run
 
 
 def test_a_signal_that_interrupts_the_handler_of_another_does_not_wait_for_its_lock(monkeypatch):
@@ -17,3 +23,27 @@ def test_a_signal_that_interrupts_the_handler_of_another_does_not_wait_for_its_l
         monkeypatch.setattr(request, "set", lambda: interrupted_set(request))
         signal.raise_signal(signal.SIGUSR1)
     assert (request.is_set(), len(entered)) == (True, 1)
+
+
+def _work_that_is_signalled_once_it_is_done(context):
+    at_work = signal.getsignal(signal.SIGTERM)
+
+    def signal_late():
+        while signal.getsignal(signal.SIGTERM) is at_work:
+            time.sleep(0.01)
+        time.sleep(0.1)
+        for number in STOP_SIGNALS:
+            os.kill(os.getpid(), number)
+
+    # The process waits for this thread before it exits.
+    threading.Thread(target=signal_late).start()
+    return "saved"
+
+
+def launch():
+    with open_ranks(RunConfig.load(None), 1) as ranks:
+        print(ranks.run(_work_that_is_signalled_once_it_is_done))
+
+
+def test_a_stop_signal_that_reaches_a_rank_on_its_way_out_is_no_failure():
+    assert run(sys.executable, "-c", f"from {__name__} import launch; launch()", cwd=ROOT).stdout == "saved\n"

@@ -15,7 +15,7 @@ from meshwright.launch.failure import Failure, post_failure, posted_failure
 from meshwright.launch.forkserver import end_with_parent, wake_server, without_main_module
 from meshwright.launch.rendezvous import LoopbackRendezvous, connect_on_loopback
 from meshwright.launch.seat import Seat
-from meshwright.launch.signals import on_stop_signals
+from meshwright.launch.signals import on_stop_signals, outlive_stop_signals
 from meshwright.launch.task import Task
 from meshwright.notices import drain_console, guard_console, tell
 from meshwright.watch.heartbeat import StallTimer, read_heartbeat, silence_limit_s
@@ -125,6 +125,8 @@ class _Agent(SimpleElasticAgent):
 
 
 def _rank_process(task: Task, seat: Seat, port: int) -> None:
+    # A signal to the whole group comes again from the agent, perhaps when the rank has saved and is on its way out.
+    outlive_stop_signals()
     end_with_parent()
     guard_console()
     store = connect_on_loopback(port)

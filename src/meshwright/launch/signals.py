@@ -9,15 +9,24 @@ from itertools import count
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
 
+def _heeded() -> list[signal.Signals]:
+    """nohup asks for a hang-up to change nothing."""
+    return [each for each in STOP_SIGNALS if (each, signal.getsignal(each)) != (signal.SIGHUP, signal.SIG_IGN)]
+
+
+def outlive_stop_signals() -> None:
+    """From now on they do nothing outside `on_stop_signals`. Unlike SIG_IGN, this keeps one that is pending."""
+    for number in _heeded():
+        signal.signal(number, lambda *_: None)
+
+
 @contextmanager
 def on_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
     """Signals that were blocked until now are delivered on entry. Outside the main thread this does nothing."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    # nohup has asked for a hang-up to change nothing.
-    heeded = [each for each in STOP_SIGNALS if (each, signal.getsignal(each)) != (signal.SIGHUP, signal.SIG_IGN)]
-    handlers = {number: signal.signal(number, lambda number, _: handle(number)) for number in heeded}
+    handlers = {number: signal.signal(number, lambda number, _: handle(number)) for number in _heeded()}
     mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     try:
         yield
