@@ -98,6 +98,12 @@ def plain(operand: Operand) -> Tensor:
     return operand
 
 
+def pad_rows(tensor: Tensor, rows: int) -> Tensor:
+    """The tensor with zeros below it, up to that many rows."""
+    missing = rows - len(tensor)
+    return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor
+
+
 def _mm(left: Tensor, right: Tensor, out: Tensor | None) -> Tensor:
     with _library_for(left, right):
         return torch.mm(left, right, out=out)

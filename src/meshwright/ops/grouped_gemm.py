@@ -10,7 +10,7 @@ from torch import Tensor
 from meshwright.ops.choice import CHOICE
 from meshwright.ops.cpu_gemm import spare_rows
 from meshwright.ops.device import to_device
-from meshwright.ops.gemm import PLAIN
+from meshwright.ops.gemm import PLAIN, pad_rows
 
 GROUPED_KERNEL, GEMM_LOOP = "torch._grouped_mm", "a GEMM for each expert"
 _HAS_THE_KERNEL = (9, 10)
@@ -72,5 +72,4 @@ def grouped_wgrad(grad: Tensor, left: Tensor, right: Tensor, groups: Groups) -> 
 
 
 def _padded(matrix: Tensor) -> Tensor:
-    spare = spare_rows(matrix)
-    return torch.cat([matrix, matrix.new_zeros(spare, matrix.shape[1])]) if spare else matrix
+    return pad_rows(matrix, len(matrix) + spare_rows(matrix))

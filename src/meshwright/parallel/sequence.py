@@ -1,17 +1,17 @@
 """The residual stream over a tensor group: whole on every rank or, with sequence parallelism, split by tokens.
 
 The tokens travel in chunks, so that one chunk's matrix product can run while another is on the wire. Each chunk is
-split over the ranks by itself, which keeps every exchange contiguous.
+split over the ranks by itself, which keeps every exchange contiguous. The rows that pad a chunk never reach a matrix
+product, and their gradients are zero.
 """
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
 from meshwright.comm.group import Group, Pending
-from meshwright.ops.gemm import Operand
+from meshwright.ops.gemm import Operand, pad_rows
 from meshwright.spec.partition import sequence_share, sequence_tokens
 
 Rows = TypeVar("Rows", Tensor, Operand)
@@ -104,9 +104,3 @@ class SequenceParallel:
 
     def _chunk_rows(self, tokens: int) -> int:
         return -(-tokens // (self._chunks * self._parts)) * self._parts
-
-
-def pad_rows(per_token: Tensor, rows: int) -> Tensor:
-    """Padding rows never reach a matrix product, and their gradients are zero."""
-    missing = rows - len(per_token)
-    return torch.cat([per_token, per_token.new_zeros(missing, *per_token.shape[1:])]) if missing else per_token

@@ -10,13 +10,13 @@ from meshwright.models.llama.blocks import LayerParts
 from meshwright.models.llama.layer import BranchSaved
 from meshwright.models.llama.spec import MLP_NORM
 from meshwright.models.moe.spec import SHARED_GATE, SparseLayerSpec
+from meshwright.ops.gemm import pad_rows
 from meshwright.ops.norm import Update, add_branch, add_branch_backward
 from meshwright.ops.routing import add_gated, add_gated_backward, routing_weights, routing_weights_backward, sum_copies
 from meshwright.ops.swiglu import swiglu, swiglu_backward
 from meshwright.parallel.block import DeferredWgrads, MicroBatch, Rank
 from meshwright.parallel.experts import GroupedLinear, RoutedExperts, WaveSaved
 from meshwright.parallel.routing import Routed, Routing
-from meshwright.parallel.sequence import pad_rows
 from meshwright.parallel.tensor import DeferredWgrad, TensorParallel
 from meshwright.parallel.weight import Weight
 

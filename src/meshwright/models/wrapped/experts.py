@@ -11,13 +11,13 @@ from torch.autograd import Function
 
 from meshwright.models.wrapped.anatomy import SparseKind
 from meshwright.models.wrapped.router import RouterCall
+from meshwright.ops.gemm import pad_rows
 from meshwright.ops.routing import sum_copies
 from meshwright.parallel.autograd import AllGather, current_frame
 from meshwright.parallel.block import MicroBatch, Rank
 from meshwright.parallel.dispatch import Dispatch
 from meshwright.parallel.experts import Activation, GroupedLinear, RoutedExperts, WaveSaved
 from meshwright.parallel.routing import Routed, Routing
-from meshwright.parallel.sequence import pad_rows
 from meshwright.parallel.weight import Weight
 
 
