@@ -111,7 +111,10 @@ def _start(reports, stdout, stderr, words, env, cwd):
     os.environ.update(env)
     sys.path[:0] = [cwd, *filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
     if "OMP_NUM_THREADS" in env:
-        sys.modules["torch"].set_num_threads(int(env["OMP_NUM_THREADS"]))
+        set_threads = functools.partial(sys.modules["torch"].set_num_threads, int(env["OMP_NUM_THREADS"]))
+        set_threads()
+        # That made a thread pool, which torch rebuilds after a fork without a lock. Gloo's threads would race to it.
+        os.register_at_fork(after_in_child=set_threads)
     util.spawnv_passfds = functools.partial(_fork_helper, util.spawnv_passfds)
     if "PYTHONPATH" in env and importlib.machinery.PathFinder.find_spec("sitecustomize", sys.path[1:2]):
         sys.modules.pop("sitecustomize", None)
