@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 import sys
 
 import pytest
@@ -24,6 +25,17 @@ def _every_kernel_allowed():
     yield
     if choice := sys.modules.get("meshwright.ops.choice"):
         choice.CHOICE.reset()
+
+
+@pytest.fixture(autouse=True)
+def _stop_signals_restored():
+    """`meshwright train` outlives them until its process ends, and some tests call it in this one."""
+    from meshwright.launch.signals import STOP_SIGNALS
+
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture(scope="session")

@@ -3,11 +3,14 @@ import signal
 import sys
 import threading
 import time
+from contextlib import ExitStack
+
+import pytest
 
 from meshwright import RunConfig
 from meshwright.launch.ranks import open_ranks
 from meshwright.launch.signals import STOP_SIGNALS, stop_requests
-from tests.support.program import ROOT, run
+from tests.support.program import MESHWRIGHT, ROOT, Program, read_lines, run, save_tokens, srun_tasks
 
 
 def test_a_signal_that_interrupts_the_handler_of_another_does_not_wait_for_its_lock(monkeypatch):
@@ -47,3 +50,22 @@ def launch():
 
 def test_a_stop_signal_that_reaches_a_rank_on_its_way_out_is_no_failure():
     assert run(sys.executable, "-c", f"from {__name__} import launch; launch()", cwd=ROOT).stdout == "saved\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["nproc", "srun"])
+def test_a_stop_signal_that_is_repeated_until_the_end_leaves_the_status_0(tmp_path, launcher):
+    words = ["train", "model.source=tiny", f"data.train={save_tokens(tmp_path / 'tokens.npy', 4000)}"]
+    words += ["data.seq_len=16", "train.steps=100000", "layout.dp=2", f"run.dir={tmp_path / 'run'}"]
+    with ExitStack() as stack:
+        programs = [
+            stack.enter_context(Program(*MESHWRIGHT, *words, env=env, cold=True))
+            for env in (srun_tasks(2) if launcher == "srun" else [None])
+        ]
+        programs[0].wait_until(lambda: read_lines(tmp_path / "run/metrics.jsonl"))
+        deadline = time.monotonic() + 60
+        while any(program.process.poll() is None for program in programs) and time.monotonic() < deadline:
+            for program in programs:
+                program.process.send_signal(signal.SIGUSR1)
+            time.sleep(0.02)
+        assert "Saved step" in "".join(program.finish().stderr for program in programs)

@@ -3,13 +3,15 @@ import sys
 from meshwright import api
 from meshwright.cli.arguments import Nproc, Settings, load_settings
 from meshwright.launch.seat import seat_from_environment
-from meshwright.launch.signals import on_stop_signals
+from meshwright.launch.signals import on_stop_signals, outlive_stop_signals
 from meshwright.notices import guard_console, tell
 
 
 def train(settings: Settings = None, nproc: Nproc = None) -> None:
     """Train a model. Run again on the same run.dir, it resumes."""
     guard_console()
+    # Containers and impatient users repeat a signal, which must not turn a clean stop into a failure.
+    outlive_stop_signals()
     # Once ranks run, they take these signals over, and save first.
     with on_stop_signals(_stop_early):
         result = api.train(load_settings(settings), nproc=nproc)

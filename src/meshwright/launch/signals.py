@@ -1,5 +1,6 @@
 """The signals that ask a job to save and stop."""
 
+import atexit
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -18,6 +19,8 @@ def outlive_stop_signals() -> None:
     """From now on they do nothing outside `on_stop_signals`. Unlike SIG_IGN, this keeps one that is pending."""
     for number in _heeded():
         signal.signal(number, lambda *_: None)
+        # The interpreter drops its handlers before it unloads torch, which is slow.
+        atexit.register(signal.signal, number, signal.SIG_IGN)
 
 
 @contextmanager
