@@ -13,7 +13,6 @@ FP32_KERNEL, BF16_WGRAD = "oneDNN fp32 GEMM", "oneDNN bf16 wgrad"
 _LEAST_MULTIPLY_ADDS = 2**22
 """Below this, setting oneDNN up takes longer than the product."""
 _BAND_ELEMENTS = 2**21
-_LEAST_ROW_STEP, _STEPS_TO_DOUBLE = 32, 8
 
 
 def kernel_for(dtype: torch.dtype) -> str | None:
@@ -27,18 +26,6 @@ def kernel_for(dtype: torch.dtype) -> str | None:
 def chosen(left: Tensor, right: Tensor) -> str | None:
     is_large = not left.is_cuda and left.numel() * right.shape[1] >= _LEAST_MULTIPLY_ADDS
     return kernel_for(left.dtype) if is_large else None
-
-
-def spare_rows(matrix: Tensor) -> int:
-    """The rows to add to an operand whose height changes from call to call, so that only a few heights occur.
-
-    oneDNN generates a kernel for each new shape, which takes longer than a small expert's GEMM. It also keeps that
-    kernel in the middle of some freed activation's block, so a trickle of new shapes makes the heap grow step by step.
-    """
-    if matrix.is_cuda or not kernel_for(matrix.dtype):
-        return 0
-    power_of_two_below = 2 ** len(matrix).bit_length() // 2
-    return -len(matrix) % max(_LEAST_ROW_STEP, power_of_two_below // _STEPS_TO_DOUBLE)
 
 
 @contextmanager

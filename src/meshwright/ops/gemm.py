@@ -104,6 +104,11 @@ def pad_rows(tensor: Tensor, rows: int) -> Tensor:
     return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor
 
 
+def rows_to_round_up(rows: int, least_step: int = 1) -> int:
+    """The rows to add to reach one of eight heights to the octave, for a library that prepares each shape anew."""
+    return -rows % max(least_step, 2 ** rows.bit_length() // 16)
+
+
 def _mm(left: Tensor, right: Tensor, out: Tensor | None) -> Tensor:
     with _library_for(left, right):
         return torch.mm(left, right, out=out)

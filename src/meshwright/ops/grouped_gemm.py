@@ -7,15 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from meshwright.ops import cpu_gemm
 from meshwright.ops.choice import CHOICE
-from meshwright.ops.cpu_gemm import spare_rows
 from meshwright.ops.device import to_device
-from meshwright.ops.gemm import PLAIN, pad_rows
+from meshwright.ops.gemm import PLAIN, pad_rows, rows_to_round_up
 
 GROUPED_KERNEL, GEMM_LOOP = "torch._grouped_mm", "a GEMM for each expert"
 _HAS_THE_KERNEL = (9, 10)
 """The major compute capabilities. Elsewhere torch itself loops, and makes the host wait to do so."""
 _ALIGNMENT = 8
+_LEAST_ROW_STEP = 32
 
 
 class Groups(NamedTuple):
@@ -69,6 +70,17 @@ def grouped_wgrad(grad: Tensor, left: Tensor, right: Tensor, groups: Groups) -> 
             # The kernel may leave it unwritten (pytorch/pytorch#172439).
             products[expert].zero_()
     grad += products
+
+
+def spare_rows(matrix: Tensor) -> int:
+    """The rows to add to an operand whose height changes from call to call, so that only a few heights occur.
+
+    oneDNN generates a kernel for each new shape, which takes longer than a small expert's GEMM. It also keeps that
+    kernel in the middle of some freed activation's block, so a trickle of new shapes makes the heap grow step by step.
+    """
+    if matrix.is_cuda or not cpu_gemm.kernel_for(matrix.dtype):
+        return 0
+    return rows_to_round_up(len(matrix), _LEAST_ROW_STEP)
 
 
 def _padded(matrix: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from meshwright.ops.attention import aligned, attend, attend_backward, kernel_for
 from meshwright.ops.choice import CHOICE
 from meshwright.ops.device import to_device
+from meshwright.ops.gemm import rows_to_round_up
 
 PACKED_FLASH = "variable-length flash attention"
 LONG_DOCUMENT = 2048
@@ -104,8 +105,7 @@ def _padded(document: Sequence[Tensor]) -> list[Tensor]:
 
     No token attends to the zeros after it, and their own gradients are zero.
     """
-    length = len(document[0])
-    missing = -length % 2 ** max(0, length.bit_length() - 4)
+    missing = rows_to_round_up(len(document[0]))
     return [pad(x, (0, 0) * (x.ndim - 1) + (0, missing))[None] for x in document]
 
 
