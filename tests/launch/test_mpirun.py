@@ -14,7 +14,7 @@ from meshwright.launch.meeting import meeting_point
 from meshwright.launch.seat import Seat, idle_nodes_warning, seat_from_environment
 from meshwright.launch.survey import locate
 from tests.support.attempts import events
-from tests.support.program import MESHWRIGHT, Program, free_port, read_lines, run, save_tokens, torchrun
+from tests.support.program import MESHWRIGHT, Program, free_port, read_lines, run, torchrun
 
 BATCH = "SLURM_JOB_NUM_NODES=2 SLURM_NTASKS=8 SLURM_PROCID=0 SLURM_LOCALID=0"
 # mpirun starts a helper on each node through srun, and the ranks inherit its variables.
@@ -42,12 +42,6 @@ def within(monkeypatch):
             monkeypatch.setenv(name, value)
 
     return set_variables
-
-
-@pytest.fixture
-def words(tmp_path):
-    data = save_tokens(tmp_path / "tokens.npy", 4000)
-    return ["train", "model.source=tiny", f"data.train={data}", "data.seq_len=16", f"run.dir={tmp_path / 'run'}"]
 
 
 def losses(folder):

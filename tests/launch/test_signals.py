@@ -10,7 +10,7 @@ import pytest
 from meshwright import RunConfig
 from meshwright.launch.ranks import open_ranks
 from meshwright.launch.signals import STOP_SIGNALS, stop_requests
-from tests.support.program import MESHWRIGHT, ROOT, Program, read_lines, run, save_tokens, srun_tasks
+from tests.support.program import MESHWRIGHT, ROOT, Program, read_lines, run, srun_tasks
 
 
 def test_a_signal_that_interrupts_the_handler_of_another_does_not_wait_for_its_lock(monkeypatch):
@@ -54,9 +54,8 @@ def test_a_stop_signal_that_reaches_a_rank_on_its_way_out_is_no_failure():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["nproc", "srun"])
-def test_a_stop_signal_that_is_repeated_until_the_end_leaves_the_status_0(tmp_path, launcher):
-    words = ["train", "model.source=tiny", f"data.train={save_tokens(tmp_path / 'tokens.npy', 4000)}"]
-    words += ["data.seq_len=16", "train.steps=100000", "layout.dp=2", f"run.dir={tmp_path / 'run'}"]
+def test_a_stop_signal_that_is_repeated_until_the_end_leaves_the_status_0(tmp_path, words, launcher):
+    words += ["train.steps=100000", "layout.dp=2"]
     with ExitStack() as stack:
         programs = [
             stack.enter_context(Program(*MESHWRIGHT, *words, env=env, cold=True))
