@@ -22,6 +22,7 @@ from meshwright.config.values import (
     Folder,
     Fraction,
     Named,
+    Patterns,
     Real,
     Steps,
     Switch,
@@ -52,6 +53,7 @@ class ModelSettings(Section):
     dropout: Fraction = 0.0
     ignore_keys: Annotated[tuple[str, ...], Commas] = ()
     config: ConfigOverrides | None = None
+    freeze: Patterns = ()
 
     @model_validator(mode="after")
     def _refuse_what_a_factory_would_ignore(self) -> Self:
@@ -76,12 +78,16 @@ class DataSettings(Section):
     cache_dir: Folder | None = None
     allow_change: bool = False
     skip_steps: Annotated[tuple[Steps, ...], Commas] = ()
+    chat_template: Text | None = None
+    too_long: Annotated[Literal["drop", "cut"], AnyCase] = "drop"
+    ignore_fields: Annotated[tuple[str, ...], Commas] = ()
 
 
 class TrainSettings(Section):
     steps: Count = 100
     global_batch: Count = 8
     seed: Whole = 0
+    z_loss: Annotated[Real, Field(le=1)] = 0.0
     precision: Annotated[Precision, AnyCase] | None = None
     deterministic: bool = False
     compile: Switch = "auto"
@@ -92,10 +98,12 @@ class TrainSettings(Section):
 
 
 class OptimizerSettings(Section):
+    name: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
     lr: Real = 3e-4
     betas: Annotated[tuple[Fraction, Fraction], Commas] = (0.9, 0.95)
     eps: Annotated[Real, Field(ge=1e-37)] = 1e-8
     weight_decay: Real = 0.1
+    decay_embeddings: bool = True
     clip: Real = 1.0
     schedule: Annotated[Literal["constant", "cosine", "wsd"], AnyCase] = "cosine"
     warmup_steps: Whole = 0
@@ -114,6 +122,19 @@ class OptimizerSettings(Section):
 class MoeSettings(Section):
     balance: Annotated[BalanceForm, AnyCase] | None = None
     balance_weight: Annotated[Real, Field(le=1e6)] | None = None
+
+
+class LoraSettings(Section):
+    rank: Annotated[Count, Field(le=4096)] | None = None
+    alpha: Annotated[Real, Field(gt=0, le=1e6)] | None = None
+    targets: Patterns = ()
+    also_train: Patterns = ()
+
+    @model_validator(mode="after")
+    def _refuse_adapters_without_a_rank(self) -> Self:
+        if self.rank is None and (self.alpha or self.targets or self.also_train):
+            raise ValueError("alpha, targets and also_train have no effect without a rank. Set lora.rank, such as 16")
+        return self
 
 
 class LayoutSettings(Section):
@@ -206,6 +227,7 @@ class RunConfig(Section):
     train: TrainSettings = TrainSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     moe: MoeSettings = MoeSettings()
+    lora: LoraSettings = LoraSettings()
     layout: LayoutSettings = LayoutSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     run: RunSettings = RunSettings()

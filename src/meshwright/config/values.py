@@ -151,6 +151,8 @@ Steps = Annotated[str, BeforeValidator(_steps)]
 """One step or a run of steps; `step_range` reads it."""
 Named = Annotated[str, BeforeValidator(_named)]
 """A function or a class of the user's own."""
+Patterns = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Commas]
+"""Of the names of parameters or modules."""
 Duration = Annotated[str, BeforeValidator(_duration)]
 """Kept as the user wrote it; `parse_duration` gives the seconds."""
 ConfigOverrides = Annotated[dict[str, Any], BeforeValidator(_config_keys)]

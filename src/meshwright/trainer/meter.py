@@ -54,7 +54,7 @@ class Meter:
             "peak_memory_bytes": reports.combined.peak_memory_bytes,
             "batch_digest": f"{reports.combined.digest:016x}",
             "data_position": position,
-        }
+        } | ({} if result.z_loss is None else {"z_loss": result.z_loss.item()})
 
     def measure_experts(self, result: StepResult, load: NDArray[np.int64], with_counts: bool) -> dict[str, Any]:
         """What a mixture of experts adds to the line, by the number of each sparse layer."""

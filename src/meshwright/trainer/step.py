@@ -37,6 +37,7 @@ class StepResult(NamedTuple):
     grad_norm: Tensor
     lr: float
     routing: RoutingReport | None
+    z_loss: Tensor | None = None
 
 
 class Trainer:
