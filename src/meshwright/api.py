@@ -14,6 +14,7 @@ from meshwright.errors import InputError
 from meshwright.launch.ranks import open_ranks
 from meshwright.launch.signals import stop_signals_blocked
 from meshwright.models.source import open_for_pricing
+from meshwright.models.tuning import tuned
 from meshwright.notices import guarded_console
 from meshwright.planner.request import make_request, usual_precision
 from meshwright.planner.result import PlanResult, make_plan
@@ -85,7 +86,7 @@ def plan(
         raise InputError(f"Name a cluster with --cluster or run.cluster: a file, or one of {', '.join(CLUSTERS)}.")
     if tokens is not None and not 1 <= tokens < 10**24:
         raise InputError(f"A budget of {tokens} tokens cannot be planned for. Give a positive number, such as 15T.")
-    machines, model = load_cluster(os.fspath(source)), open_for_pricing(config.model)
+    machines, model = load_cluster(os.fspath(source)), tuned(open_for_pricing(config.model), config)
     if devices is None:
         named = devices_named(config.layout)
         devices = named if config.layout.dp else machines.devices or math.lcm(named, machines.tiers[0].size or 1)

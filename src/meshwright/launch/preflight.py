@@ -17,6 +17,7 @@ from meshwright.data.read.formats import format_of
 from meshwright.data.tokenize.loading import UnreadTokenizer, load_tokenizer
 from meshwright.errors import InputError
 from meshwright.launch.container import Container
+from meshwright.models.tuning import tuned
 from meshwright.notices import tell
 from meshwright.planner.request import usual_precision
 from meshwright.runlog.dashboards.sink import check_sinks
@@ -58,6 +59,7 @@ def check_before_queueing(
     saved = _find_saved(config, container)
     if model := _open_model(config.model, saved, container, has_other_python):
         precision = config.train.precision or usual_precision("cuda" if has_gpus else "cpu")
+        model = tuned(model, config)
         _, prediction, cautions = plan_job(config, model, precision, described or _ANY_CLUSTER, nodes * ranks_per_node)
         if described:
             tell(f"Planned for {described.name}: {prediction.layout}.")

@@ -16,13 +16,22 @@ _UNUSED = {
 
 
 class Phi3(Llama):
+    def fused_columns(self, branch: str) -> str:
+        return f"{branch}.{_FUSED[branch]}"
+
+    @property
+    def fused(self) -> dict[str, tuple[str, ...]]:
+        return {
+            f"{prefix}{self.fused_columns(branch.name)}.weight": tuple(prefix + name for name in branch.column_weights)
+            for prefix in map(self.prefix, range(1, self.layers + 1))
+            for branch in LayerSpec(self, None).branches(1, 0)
+        }
+
     def arrange(self, tensors: Shapes | None = None) -> Arrangement:
         fused: dict[str, Stored] = {}
-        for block in range(1, self.layers + 1):
-            for branch in LayerSpec(self, None).branches(1, 0):
-                names = tuple(f"{self.prefix(block)}{matrix.name}.weight" for matrix in branch.columns)
-                tensor = f"{self.prefix(block)}{branch.name}.{_FUSED[branch.name]}.weight"
-                fused |= dict.fromkeys(names, Stored(names, {tensor: (branch.channels, self.hidden)}))
+        for tensor, names in self.fused.items():
+            shape = sum(self.shapes[name][0] for name in names), self.hidden
+            fused |= dict.fromkeys(names, Stored(names, {tensor: shape}))
         groups = (fused.get(plain.params[0], plain) for plain in super().arrange(tensors).trained)
         return Arrangement([*{group.params: group for group in groups}.values()])
 

@@ -22,9 +22,9 @@ def embedding_cost(hidden: int) -> BlockCost:
     return BlockCost(forward=Pointwise(0, 4 * hidden, 4), backward=Pointwise(0, 10 * hidden, 4))
 
 
-def head_cost(table: tuple[int, ...], tp: int, tp_index: int) -> BlockCost:
+def head_cost(name: str, table: tuple[int, ...], tp: int, tp_index: int) -> BlockCost:
     ids, hidden = len(width_share(table[0], tp, tp_index)), table[1]
-    output = LinearCost(hidden, ids, "column", padding=-ids % VOCAB_ALIGNMENT)
+    output = LinearCost(hidden, ids, "column", padding=-ids % VOCAB_ALIGNMENT, weights=(name,))
     return BlockCost((output,), forward=Pointwise(2 * hidden, ids, 4), backward=Pointwise(4 * hidden, 2 * ids, 4))
 
 

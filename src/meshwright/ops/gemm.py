@@ -114,6 +114,11 @@ def _mm(left: Tensor, right: Tensor, out: Tensor | None) -> Tensor:
         return torch.mm(left, right, out=out)
 
 
+def add_product(out: Tensor, left: Tensor, right: Tensor, scale: float) -> None:
+    with _library_for(left, right):
+        out.addmm_(left, right, alpha=scale)
+
+
 def _library_for(left: Tensor, right: Tensor) -> AbstractContextManager[None]:
     return cpu_gemm.fp32_on_onednn() if cpu_gemm.chosen(left, right) == cpu_gemm.FP32_KERNEL else nullcontext()
 

@@ -43,9 +43,13 @@ def _is_label(logits: Tensor, labels: Tensor, width: int) -> Tensor:
 
 
 @fused
-def logits_to_gradient(logits: Tensor, labels: Tensor, width: int, lse: Tensor, token_weights: Tensor) -> None:
-    """Overwrite the logits with the gradient of the weighted loss. `lse` is over the whole vocabulary."""
+def logits_to_gradient(
+    logits: Tensor, labels: Tensor, width: int, lse: Tensor, token_weights: Tensor, z_weight: float = 0.0
+) -> None:
+    """Overwrite the logits with the gradient of the weighted loss and z-loss. `lse` is over the whole vocabulary."""
     probabilities = _masked(logits, width).sub_(lse[:, None]).exp_()
+    if z_weight:
+        probabilities.mul_(1 + 2 * z_weight * lse[:, None])
     logits.copy_(probabilities.add_(_is_label(logits, labels, width), alpha=-1).mul_(token_weights[:, None]))
 
 

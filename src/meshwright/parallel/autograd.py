@@ -103,9 +103,9 @@ def _fprop(x: Tensor, slot: int, outputs: int) -> Tensor:
     frame = current_frame()
 
     def compute() -> list[Tensor]:
-        y, operand = x.new_empty(*x.shape[:-1], outputs), frame.weights[slot].operand(frame.gemm)
+        y, by = x.new_empty(*x.shape[:-1], outputs), frame.weights[slot].multiplier(frame.gemm)
         if y.numel():
-            frame.gemm.fprop(x.reshape(-1, x.shape[-1]), operand, y.view(-1, outputs))
+            by.fprop(x.reshape(-1, x.shape[-1]), y.view(-1, outputs))
         return [y]
 
     return frame.taped(slot, compute, 1)[0]
@@ -119,7 +119,7 @@ def _dgrad_and_wgrad(dy: Tensor, x: Tensor, slot: int) -> tuple[Tensor, Tensor]:
         if frame.deferred is not None and frame.reuses_buffers:
             dy, x = dy.clone(), x.clone()
         operand = gemm.prepare(dy.contiguous(), is_grad=True)
-        gemm.dgrad(operand, weight.operand(gemm), dx.view(x.shape))
+        weight.multiplier(gemm).dgrad(operand, dx.view(x.shape))
         wgrad = functools.partial(weight.add_wgrad, operand, x.detach(), gemm)
         wgrad() if frame.deferred is None else frame.deferred.append(wgrad)
     return dx, dx.new_zeros(())

@@ -2,17 +2,22 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from meshwright.comm.mesh import Mesh
+from meshwright.parallel.lora import adapted_weight
 from meshwright.parallel.masks import AttentionMasks, Documents
 from meshwright.parallel.tensor import TensorParallel
+from meshwright.parallel.vocabulary import ZLoss
+from meshwright.parallel.weight import Weight
 from meshwright.parallel.zero import ShardedParameters
 from meshwright.spec.experts import Balance
 from meshwright.spec.model import ModelSpec
+from meshwright.spec.tuning import Adapter
 
 T = TypeVar("T")
 DeferredWgrads = list[Callable[[], None]]
@@ -73,6 +78,7 @@ class Rank:
     dropout: float
     seed: int
     balance: Balance
+    z_loss: ZLoss | None = None
     read_buffers: Callable[[], Mapping[str, Tensor]] = dict
     """Those of the pretrained weights."""
     _built: dict[Hashable, Any] = field(default_factory=dict)
@@ -82,6 +88,17 @@ class Rank:
         if index not in self._built:
             self._built[index] = self.model.blocks[index].build(self, index)
         return self._built[index]
+
+    def weight(self, *names: str) -> Weight:
+        """Those parameters as one, with any adapters that they have."""
+        adapters = [*dict.fromkeys(self._adapters[name] for name in names if name in self._adapters)]
+        if not adapters:
+            return self.parameters.weight(*names)
+        return adapted_weight(self.parameters, names, adapters, self.model.tuning)
+
+    @cached_property
+    def _adapters(self) -> dict[str, Adapter]:
+        return {name: adapter for adapter in self.model.adapters for name in adapter.weights}
 
     def shared(self, make: Callable[["Rank"], T]) -> T:
         """Something that all of the rank's blocks use, made once."""

@@ -6,8 +6,8 @@
     working weights whole     whole     whole     part
 
 A buffer that is kept only in part is made whole for the moment that a block needs it. The parts are cut over
-its `zero` group, and each is the same on all ranks of a `replica` group. A frozen bucket's gradient is empty,
-and so are its moments.
+its `zero` group, and each is the same on all ranks of a `replica` group. A frozen bucket's gradient and
+moments are empty, and its working weights stand in for the master.
 """
 
 from collections.abc import Callable, Iterator
@@ -46,7 +46,8 @@ class Bucket:
         self.owned_weights = self._zeros(owned_size, dtype) if self.weights is None else self.weights[self.span]
         grad_size = 0 if plan.is_frozen else owned_size
         self.owned_grad = self._zeros(grad_size, torch.float32) if self.grad is None else self.grad[self.span]
-        self.master = self.owned_weights if dtype == torch.float32 else self._zeros(owned_size, torch.float32)
+        is_master = dtype == torch.float32 or plan.is_frozen
+        self.master = self.owned_weights if is_master else self._zeros(owned_size, torch.float32)
 
         self.unreduced_sum = self._zeros(1, torch.float32)
         """Of this rank's own gradient. Once reduced, a NaN is everywhere, and only this tells where it came from."""

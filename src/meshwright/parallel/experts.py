@@ -6,7 +6,7 @@ layer's result, and no expert's output is kept for the backward pass.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from meshwright.ops.routing import sum_copies
 from meshwright.ops.swiglu import weighted_swiglu, weighted_swiglu_backward
 from meshwright.parallel.block import DeferredWgrads
 from meshwright.parallel.dispatch import Arriving, Dispatch, Wave, WayBack
+from meshwright.parallel.lora import AdaptedWeight
 from meshwright.parallel.weight import Weight
 
 
@@ -34,20 +35,34 @@ class GroupedLinear:
     bias: Weight | None = None
     is_transposed: bool = False
 
+    @cached_property
+    def _low_rank(self) -> "_LowRank | None":
+        if not isinstance(self.weight, AdaptedWeight):
+            return None
+        return _LowRank(GroupedLinear(self.weight.a), GroupedLinear(self.weight.factors[0].b), self.weight.scale)
+
     def fprop(self, x: Tensor, wave: Wave, bias_scale: Tensor | None = None) -> Tensor:
         matrices = self.weight.value[wave.experts]
         y = grouped_mm(x, matrices if self.is_transposed else matrices.mT, wave.groups)
+        if low := self._low_rank:
+            y += low.b.fprop(low.a.fprop(x, wave).mul_(low.scale), wave)
         if self.bias:
             y += self.bias_rows(wave) if bias_scale is None else self.bias_rows(wave) * bias_scale[:, None]
         return y
 
     def dgrad(self, dy: Tensor, wave: Wave) -> Tensor:
         matrices = self.weight.value[wave.experts]
-        return grouped_mm(dy, matrices.mT if self.is_transposed else matrices, wave.groups)
+        dx = grouped_mm(dy, matrices.mT if self.is_transposed else matrices, wave.groups)
+        if low := self._low_rank:
+            dx += low.a.dgrad(low.b.dgrad(dy, wave).mul_(low.scale), wave)
+        return dx
 
     def wgrad(self, dy: Tensor, x: Tensor, wave: Wave, bias_scale: Tensor | None = None) -> None:
         if not self.weight.is_frozen:
             grouped_wgrad(self.weight.grad[wave.experts], *((x, dy) if self.is_transposed else (dy, x)), wave.groups)
+        if low := self._low_rank:
+            low.a.wgrad(low.b.dgrad(dy, wave).mul_(low.scale), x, wave)
+            low.b.wgrad(dy, low.a.fprop(x, wave).mul_(low.scale), wave)
         if self.bias and not self.bias.is_frozen:
             scaled, grad = dy if bias_scale is None else dy * bias_scale[:, None], self.bias.grad[wave.experts]
             for expert, rows in wave.groups.filled():
@@ -57,6 +72,14 @@ class GroupedLinear:
         assert self.bias is not None
         biases = self.bias.value[wave.experts]
         return torch.cat([bias.expand(size, -1) for bias, size in zip(biases, wave.groups.sizes, strict=True)])
+
+
+class _LowRank(NamedTuple):
+    """Each expert's own adapter."""
+
+    a: GroupedLinear
+    b: GroupedLinear
+    scale: float
 
 
 class Sent(NamedTuple):

@@ -13,7 +13,7 @@ from meshwright.ops.gemm import PLAIN, Gemm, Operand, for_wgrad, plain
 from meshwright.parallel.sequence import Arrival, SequenceParallel
 from meshwright.parallel.weight import Weight
 
-_Multiply = Callable[[Operand, Operand, Tensor | None], Tensor]
+_Multiply = Callable[[Operand, Tensor | None], Tensor]
 
 
 class DeferredWgrad(NamedTuple):
@@ -34,36 +34,36 @@ class TensorParallel(SequenceParallel):
 
     def column(self, stream: Operand, weight: Weight, tokens: int) -> Tensor:
         if not self.is_split:
-            return self.gemm.fprop(stream, weight.operand(self.gemm))
-        x, operand = self.gather(plain(stream), "layers"), weight.operand(self.gemm)
-        return _multiply_on_arrival(x, tokens, self.gemm.fprop, operand, operand.shape[0])
+            return weight.multiplier(self.gemm).fprop(stream)
+        x, by = self.gather(plain(stream), "layers"), weight.multiplier(self.gemm)
+        return _multiply_on_arrival(x, tokens, by.fprop, by.weight.shape[0])
 
     def column_backward(
         self, dy: Operand, stream: Operand, weight: Weight, deferred: list[DeferredWgrad] | None
     ) -> Tensor:
         if deferred is not None:
             deferred.append(DeferredWgrad(weight, for_wgrad(stream), for_wgrad(dy), stream_is_input=True))
-            return self._summed(self.gemm.dgrad, dy, weight, dim=1).wait()
+            return self._summed(dy, weight, is_dgrad=True).wait()
         # Gathering again, behind one product, is what lets the forward pass save only its own tokens.
         x = self._whole(stream, len(dy))
-        dstream = self._summed(self.gemm.dgrad, dy, weight, dim=1)
+        dstream = self._summed(dy, weight, is_dgrad=True)
         weight.add_wgrad(dy, x(), self.gemm)
         return dstream.wait()
 
     def row(self, x: Operand, weight: Weight) -> Tensor:
-        return self._summed(self.gemm.fprop, x, weight, dim=0).wait()
+        return self._summed(x, weight, is_dgrad=False).wait()
 
     def row_backward(
         self, dstream: Operand, x: Operand, weight: Weight, deferred: list[DeferredWgrad] | None
     ) -> Tensor:
-        operand = weight.operand(self.gemm)
+        by = weight.multiplier(self.gemm)
         arrival = self.gather(plain(dstream), "layers") if self.is_split else None
         if arrival and len(arrival.chunks) > 1:
-            dx = _multiply_on_arrival(arrival, len(x), self.gemm.dgrad, operand, x.shape[1])
+            dx = _multiply_on_arrival(arrival, len(x), by.dgrad, x.shape[1])
             dy: Operand = arrival.wait()[: len(x)]
         else:
             dy = self.gemm.prepare(arrival.wait()[: len(x)] if arrival else dstream, is_grad=True)
-            dx = self.gemm.dgrad(dy, operand)
+            dx = by.dgrad(dy)
         if deferred is None:
             weight.add_wgrad(dy, x, self.gemm)
         else:
@@ -89,18 +89,17 @@ class TensorParallel(SequenceParallel):
         arrival = self.gather(plain(stream), "layers")
         return lambda: arrival.wait()[:tokens]
 
-    def _summed(self, multiply: _Multiply, source: Operand, weight: Weight, dim: int) -> Arrival:
-        """The group's sum of a product whose width is that `dim` of the weight."""
-        operand = weight.operand(self.gemm)
-        return self.gemm_reduce_scatter(
-            lambda rows, out: multiply(rows, operand, out), source, weight.like, operand.shape[dim], "layers"
-        )
+    def _summed(self, source: Operand, weight: Weight, is_dgrad: bool) -> Arrival:
+        """The group's sum of an fprop or a dgrad."""
+        by = weight.multiplier(self.gemm)
+        multiply: _Multiply = by.dgrad if is_dgrad else by.fprop
+        return self.gemm_reduce_scatter(multiply, source, weight.like, by.weight.shape[is_dgrad], "layers")
 
 
-def _multiply_on_arrival(arrival: Arrival, tokens: int, multiply: _Multiply, weight: Operand, width: int) -> Tensor:
+def _multiply_on_arrival(arrival: Arrival, tokens: int, multiply: _Multiply, width: int) -> Tensor:
     if len(arrival.chunks) == 1:
-        return multiply(arrival.wait()[:tokens], weight, None)
+        return multiply(arrival.wait()[:tokens], None)
     product = arrival.whole.new_empty(tokens, width)
     for rows, chunk in arrival.as_they_come(tokens):
-        multiply(chunk, weight, product[rows])
+        multiply(chunk, product[rows])
     return product

@@ -1,6 +1,7 @@
 """The embedding and the loss, with the vocabulary split over the tensor group. Whole logits never exist."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,14 @@ IGNORED = -100
 """The label of a token that counts neither in the loss nor in its divisor."""
 
 
+class ZLoss(NamedTuple):
+    """PaLM's z-loss: `weight` times the square of each counted token's log-sum-exp."""
+
+    weight: float
+    total: Tensor
+    """Of the squares, over this step's micro-batches so far."""
+
+
 @dataclass(frozen=True)
 class VocabularyParallel:
     tensor: TensorParallel
@@ -31,6 +40,7 @@ class VocabularyParallel:
     scale: float = 1.0
     cap: float | None = None
     """The logits are `scale` times the output layer's result, soft-capped at this."""
+    z_loss: ZLoss | None = None
 
     def embed(self, tokens: Tensor) -> Tensor:
         rows, mine = self._locate(tokens)
@@ -55,28 +65,32 @@ class VocabularyParallel:
         width, counted = len(self.ids), labels != IGNORED
         x = self.tensor.gather(stream, "output").wait()[: len(labels)]
         dx, losses, weights = torch.empty_like(x), [], counted * (scale * self.scale)
+        lses, z_weight = [], self.z_loss.weight if self.z_loss else 0.0
         chunks = (t.split(loss_chunk_tokens(x.device)) for t in (x, dx, labels - self.ids.start, weights))
         for x_chunk, dx_chunk, local_labels, token_weights in zip(*chunks, strict=True):
             logits, uncapped = self._logits(x_chunk)
-            if self.tensor.group.size == 1:
+            if self.tensor.group.size == 1 and not z_weight:
                 losses.append(cross_entropy_in_place(logits, local_labels, width, token_weights))
             else:
                 chunk_losses, lse = self._cross_entropy(logits, local_labels)
-                logits_to_gradient(logits, local_labels, width, lse, token_weights)
+                logits_to_gradient(logits, local_labels, width, lse, token_weights, z_weight)
                 losses.append(chunk_losses)
+                lses.append(lse)
             if self.cap:
                 soft_cap_backward(logits, uncapped, self.cap)
             if self.bias:
                 self.bias.add_grad(logits[:, :width].sum(0, dtype=torch.float32))
-            PLAIN.dgrad(logits, self.table.value, dx_chunk)
+            self.table.multiplier(PLAIN).dgrad(logits, dx_chunk)
             self.table.add_wgrad(logits, x_chunk, PLAIN)
             del logits, uncapped
+        if self.z_loss:
+            self.z_loss.total.add_((torch.cat(lses).square() * counted).sum(dtype=torch.float64))
         return (torch.cat(losses) * counted).sum(dtype=torch.float64), self.tensor.reduce(dx, "output").wait()
 
     def _logits(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """With the soft cap and without."""
         # The input is the smaller of the two to scale.
-        logits = PLAIN.fprop(x if self.scale == 1 else x * self.scale, self.table.value)
+        logits = self.table.multiplier(PLAIN).fprop(x if self.scale == 1 else x * self.scale)
         if self.bias:
             logits[:, : len(self.ids)].add_(self.bias.value, alpha=self.scale)
         return soft_cap(logits, self.cap) if self.cap else logits, logits

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from meshwright.ops.gemm import Gemm, Operand
+from meshwright.ops.linear import Multiplier
 from meshwright.parallel.bucket import Bucket
 
 
@@ -53,22 +54,26 @@ class Weight:
 
     @property
     def is_frozen(self) -> bool:
-        return self._segments[0].bucket.plan.is_frozen
+        return all(segment.bucket.plan.is_frozen for segment in self._segments)
+
+    def fp32_value(self) -> Tensor:
+        """For a narrow matrix that is multiplied in fp32."""
+        return self.value.float()
 
     def add_grad(self, update: Tensor, scale: float = 1.0) -> None:
         for rows, segment in self._stacked():
             segment.view(segment.bucket.grad).add_(update[rows], alpha=scale)
             segment.bucket.added_to.add(segment.offset)
 
-    def operand(self, gemm: Gemm) -> Operand:
+    def multiplier(self, gemm: Gemm) -> Multiplier:
         """The value as `gemm` reads it. An fp8 cast is made once, and serves until the weights change or go."""
-        bucket, offset, _ = self._segments[0]
+        bucket, offset, _ = next((segment for _, segment in self._stacked()), self._segments[0])
         if offset in bucket.operands:
-            return bucket.operands[offset]
+            return Multiplier(gemm, bucket.operands[offset])
         value = self.value
         if (operand := gemm.prepare(value)) is not value:
             bucket.operands[offset] = operand
-        return operand
+        return Multiplier(gemm, operand)
 
     def add_wgrad(self, dy: Operand, x: Operand, gemm: Gemm) -> None:
         """For y = x @ value.T."""

@@ -30,19 +30,19 @@ class ShardedParameters:
         self.buckets = [Bucket(plan, mesh, dtype) for plan in plans]
         self.trained = [bucket for bucket in self.buckets if not bucket.plan.is_frozen]
         self._buckets_of: dict[int, list[Bucket]] = defaultdict(list)
-        self._segments: dict[str, Segment] = {}
+        self.segments: dict[str, Segment] = {}
         for bucket in self.buckets:
             for block in bucket.plan.blocks:
                 self._buckets_of[block].append(bucket)
             for param, offset in zip(bucket.plan.params, bucket.plan.offsets, strict=False):
-                self._segments[param.name] = Segment(bucket, offset, param.held_shape or (1,))
+                self.segments[param.name] = Segment(bucket, offset, param.held_shape or (1,))
         self._visits: Sequence[Visit] = ()
         self._position = 0
         self._last_addition: dict[Bucket, int] = {}
         self._reducing: list[Bucket] = []
 
     def weight(self, *names: str) -> Weight:
-        return Weight([self._segments[name] for name in names])
+        return Weight([self.segments[name] for name in names])
 
     def load(self, read: Reader) -> None:
         for bucket in self.buckets:

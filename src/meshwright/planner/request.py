@@ -52,6 +52,8 @@ def make_request(config: RunConfig, model: ModelSpec, precision: Precision, clus
         )
     if model.experts and precision == "fp8":
         raise InputError("train.precision=fp8 is not implemented for the grouped GEMMs of experts. Use bf16.")
+    if model.tuning.rank and precision == "fp8":
+        raise InputError("train.precision=fp8 is not implemented for LoRA's adapters. Use bf16.")
     if model.experts and config.train.cuda_graphs:
         raise InputError(
             "train.cuda_graphs replays the same kernels for every micro-batch, and those of experts depend on the "

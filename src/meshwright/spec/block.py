@@ -24,6 +24,20 @@ class LinearCost(NamedTuple):
     split: Literal["column", "row"] | None = None
     padding: int = 0
     """Further outputs that only align the GEMM."""
+    weights: tuple[str, ...] = ()
+    """The parameters that it multiplies as one."""
+    trained: float = 1.0
+    """The share of them that has a wgrad."""
+    rank: int = 0
+    """Of its adapters together."""
+
+    @property
+    def macs(self) -> int:
+        return self.inputs * self.outputs
+
+    @property
+    def adapter_macs(self) -> int:
+        return self.rank * (self.inputs + self.outputs)
 
 
 class AttentionCost(NamedTuple):
@@ -56,7 +70,7 @@ class ExpertsCost(NamedTuple):
     @property
     def macs(self) -> int:
         """For a token that this rank routes."""
-        return self.router_macs + self.top_k * sum(each.inputs * each.outputs for each in (self.up, self.down))
+        return self.router_macs + self.top_k * (self.up.macs + self.down.macs)
 
 
 class Pointwise(NamedTuple):
@@ -82,10 +96,12 @@ class BlockCost(NamedTuple):
     autograd: bool = False
     """Whether autograd makes the backward pass. It then recomputes the whole block, and hides no tensor traffic."""
     experts: ExpertsCost | None = None
+    other_trained: float = 1.0
+    """The share of `other_macs`, and of a router's, that has a wgrad."""
 
     @property
     def dense_macs(self) -> int:
-        return self.other_macs + sum(linear.inputs * linear.outputs for linear in self.linears)
+        return self.other_macs + sum(linear.macs for linear in self.linears)
 
     @property
     def matmul_macs(self) -> int:

@@ -26,17 +26,23 @@ class BucketKey(NamedTuple):
     replicated_over: ReplicaGroup | None
     rule: Rule
     is_expert: bool = False
+    is_adapter: bool = False
 
     @classmethod
     def of(cls, param: Param, block: int, model: ModelSpec) -> "BucketKey":
         if param.is_vector:
             return cls(VECTORS, param.replicated_over, "frozen" if param.rule == "frozen" else "adam")
         is_table = param.name in model.tied or param.row_alignment > 1
-        return cls(param.name if is_table else block, param.replicated_over, param.rule, param.is_expert)
+        owner = param.name if is_table else block
+        return cls(owner, param.replicated_over, param.rule, param.is_expert, param.is_adapter)
 
     def zero(self, layout: Layout) -> int:
-        """Vectors are too small to be worth a collective in every layer, so they stay whole between steps."""
-        return min(layout.sharding(self.is_expert).zero_in_effect, 1 if self.owner == VECTORS else 3)
+        return min(layout.sharding(self.is_expert).zero_in_effect, self.highest_zero)
+
+    @property
+    def highest_zero(self) -> int:
+        """Vectors are too small to be worth a collective in every layer. An adapter's wgrad reads its factors."""
+        return 1 if self.owner == VECTORS else 2 if self.is_adapter else 3
 
     def parts(self, layout: Layout) -> int:
         sharding = layout.sharding(self.is_expert)

@@ -49,14 +49,18 @@ class Balance(NamedTuple):
     weight: float = 0.0
 
 
-def resolve_balance(settings: MoeSettings, experts: Experts | None, lacks_experts: str) -> Balance:
-    """What is left out follows the model's config."""
+def resolve_balance(settings: MoeSettings, experts: Experts | None, lacks_experts: str, keeps_bias: bool) -> Balance:
+    """What is left out follows the model's config. `keeps_bias` is for LoRA, whose files cannot hold a moved one."""
     if experts is None:
         if settings.balance not in (None, "none") or settings.balance_weight:
             raise InputError(f"moe.balance and .balance_weight balance experts, and {lacks_experts}. Leave them out.")
         return Balance()
     usual: BalanceForm = "bias" if experts.biases else "sequence" if experts.loss_weight else "none"
-    form = settings.balance or (usual if usual in experts.forms else "none")
+    if keeps_bias and settings.balance == "bias":
+        raise InputError(
+            "moe.balance=bias would move the routers, and LoRA's adapter has no place for that. Use sequence or none."
+        )
+    form = settings.balance or (usual if usual in experts.forms and not (keeps_bias and usual == "bias") else "none")
     if form not in experts.forms:
         raise InputError(f"moe.balance={form} cannot steer this model's routers. Use {' or '.join(experts.forms)}.")
     if form == "none":

@@ -12,6 +12,7 @@ from meshwright.config.settings import MoeSettings, RunConfig
 from meshwright.spec.block import BlockSpec
 from meshwright.spec.experts import Balance, Experts, resolve_balance
 from meshwright.spec.params import Arrangement, Param, Shapes, Stored
+from meshwright.spec.tuning import Adapter, BlockTuning, TunedBlock, Tuning
 
 if TYPE_CHECKING:
     from meshwright.parallel.bucket import Reader
@@ -26,6 +27,7 @@ class ModelSpec(ABC):
     """The elements of a token between two blocks."""
     vocab: int
     max_positions: int
+    tuning: Tuning
     takes_sequence_parallel = True
 
     def __getstate__(self) -> dict[str, object]:
@@ -48,12 +50,33 @@ class ModelSpec(ABC):
         return "this model has none"
 
     def balance(self, settings: MoeSettings) -> Balance:
-        return resolve_balance(settings, self.experts, self.lacks_experts)
+        return resolve_balance(settings, self.experts, self.lacks_experts, keeps_bias=self.tuning.rank > 0)
 
     @property
     @abstractmethod
-    def blocks(self) -> tuple[BlockSpec, ...]:
+    def plain_blocks(self) -> tuple[BlockSpec, ...]:
         """Block 0 is the embedding, 1 to `layers` are the layers, and the last is the head."""
+
+    @cached_property
+    def blocks(self) -> tuple[BlockSpec, ...]:
+        """As this run trains them."""
+        if not self.tuning.blocks:
+            return self.plain_blocks
+        blocks = enumerate(self.plain_blocks)
+        return tuple(TunedBlock(block, self.tuning_of(index), self.tuning.rank) for index, block in blocks)
+
+    def tuning_of(self, block: int) -> BlockTuning:
+        return self.tuning.blocks[block if block <= self.layers else -1] if self.tuning.blocks else BlockTuning()
+
+    @cached_property
+    def adapters(self) -> list[Adapter]:
+        """Under their full names."""
+        blocks = range(self.layers + 2)
+        return [each.under(self.prefix(block)) for block in blocks for each in self.tuning_of(block).adapters]
+
+    @abstractmethod
+    def adaptable(self, block: int) -> tuple[Adapter, ...]:
+        """All that LoRA can adapt in that block."""
 
     @abstractmethod
     def prefix(self, block: int) -> str:
@@ -92,6 +115,18 @@ class ModelSpec(ABC):
         return {}
 
     @property
+    def fused(self) -> Mapping[str, tuple[str, ...]]:
+        """The matrices that transformers has as one, each with the parameters that are its rows here."""
+        return {}
+
+    @cached_property
+    def module_params(self) -> dict[str, tuple[str, ...]]:
+        """The names in the module's state_dict, each with its parameters here."""
+        parts = {part for own in self.fused.values() for part in own}
+        aliases = {alias: (name,) for alias, name in self.aliases.items() if name in self.shapes}
+        return {name: (name,) for name in self.shapes if name not in parts} | dict(self.fused) | aliases
+
+    @property
     def buffers(self) -> Collection[str]:
         """The tensors that files hold and blocks read, and that are no parameters."""
         return ()
@@ -126,7 +161,8 @@ class ModelSpec(ABC):
 
     @cached_property
     def shapes(self) -> Shapes:
-        return {name: param.shape for name, param in self.whole_params.items()}
+        """Of the model's own parameters, without any adapters."""
+        return {name: param.shape for name, param in self.whole_params.items() if not param.is_adapter}
 
     @property
     def frozen(self) -> list[str]:
@@ -135,6 +171,10 @@ class ModelSpec(ABC):
     @property
     def parameter_count(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def trained_count(self) -> int:
+        return sum(math.prod(param.shape) for param in self.whole_params.values() if param.rule != "frozen")
 
     @cached_property
     def layer_kinds(self) -> Counter[BlockSpec]:

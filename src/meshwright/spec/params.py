@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 ReplicaGroup = Literal["tp", "kv", "tied"]
-Rule = Literal["adamw", "adam", "frozen"]
-"""How a parameter is updated: with weight decay, without it, or not at all. Vectors never decay."""
+Rule = Literal["adamw", "adam", "muon", "frozen"]
+"""How a parameter is updated: by Adam with weight decay or without, by Muon, or not at all. Vectors never decay."""
 Shapes = Mapping[str, tuple[int, ...]]
 
 
@@ -92,6 +92,8 @@ class Param:
     rule: Rule = "adamw"
     is_expert: bool = False
     """Whether it has a row for each expert. Then ep cuts it, and the ranks with the same experts share its state."""
+    is_adapter: bool = False
+    """Whether it is a factor of LoRA, which the model's files do not hold."""
 
     @classmethod
     def of_experts(cls, name: str, shape: tuple[int, ...]) -> "Param":

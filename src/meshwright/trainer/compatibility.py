@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from meshwright.data.sample.state import DataState
 from meshwright.data.sample.stream import Stream, infer_places
 from meshwright.errors import InputError
 from meshwright.models.config_keys import INERT_KEYS
+from meshwright.spec.tuning import Tuning
 from meshwright.trainer.job import Job
 
 Changes = dict[str, tuple[Any, Any]]
@@ -99,7 +100,7 @@ def model_differences(job: Job, manifest: Manifest, folder: Path) -> Changes:
     """In what the model computes with its parameters."""
     saved, state = hand_tuned_model(manifest, folder), manifest.state
     if saved and not job.source.is_wrapped:
-        return differences(asdict(saved), asdict(job.source.spec))  # type: ignore[call-overload]
+        return differences(asdict(saved), asdict(replace(job.source.spec, tuning=Tuning())))  # type: ignore
     old, new = (
         {key: config[key] for key in config if key not in INERT_KEYS} for config in (state.config, job.exported_config)
     )

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from meshwright.errors import InputError
 from meshwright.models.presets import PRESETS
 from meshwright.models.pretrained import PretrainedWeights
 from meshwright.models.source import ModelSource
+from meshwright.models.tuning import tuned
 from meshwright.notices import Note
 from meshwright.ops.device import choose_precision
 from meshwright.planner.request import Request, make_request
@@ -113,6 +114,7 @@ def resolve_job(
     """The cheap checks come first, so that a wrong layout is refused before a download or a tokenization."""
     model, source = open_job_model(config.model, saved)
     config = config.replace(model=model.model_dump(), run={"dir": run_dir_of(config)})
+    source = replace(source, spec=tuned(source.spec, config))
     if saved and not config.data.seq_len:
         config = config.replace(data={"seq_len": saved.manifest.state.data.seq_len})
     check_data_is_named(config)

@@ -69,7 +69,7 @@ def restore(job: Job, mesh: Mesh, trainer: Trainer, folder: RunFolder, store: di
         )
     if job.resumes:
         raise InputError(f"{folder.checkpoints.path} lost its checkpoints while the job was starting. Put them back.")
-    trainer.parameters.load(job.pretrained or job.source.spec.random_weights(job.config.train.seed))
+    trainer.load_initial(job.pretrained)
     close_pickles()
     return Start(job.stream, None, {}, {}, {})
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from meshwright.comm.mesh import Mesh
 from meshwright.config.settings import RunConfig
+from meshwright.models.adapters import with_new_adapters
 from meshwright.models.pretrained import PretrainedWeights
 from meshwright.models.routing_bias import Biases, bias_names
 from meshwright.ops.device import DTYPES
@@ -22,6 +23,7 @@ from meshwright.parallel.masks import AttentionMasks
 from meshwright.parallel.pipeline import Pipeline
 from meshwright.parallel.routing import Routing, RoutingReport
 from meshwright.parallel.tensor import TensorParallel
+from meshwright.parallel.vocabulary import ZLoss
 from meshwright.parallel.zero import ShardedParameters
 from meshwright.spec.buckets import plan_buckets
 from meshwright.spec.model import ModelSpec
@@ -44,7 +46,7 @@ class Trainer:
     def __init__(
         self, config: RunConfig, model: ModelSpec, mesh: Mesh, pretrained: PretrainedWeights | None = None
     ) -> None:
-        """`config` must be resolved. The weights are zero until `parameters.load` or `load_state` is called."""
+        """`config` must be resolved. The weights are zero until `load_initial` or `load_state` is called."""
         assert config.data.seq_len is not None
         assert config.train.precision is not None
         self._config, self._mesh, self.dtype = config, mesh, DTYPES[config.train.precision]
@@ -55,7 +57,8 @@ class Trainer:
         tensor = TensorParallel(mesh.tp, layout.sequence_parallel, layout.tp_chunks, gemm)
         masks, stages = AttentionMasks(mesh.cp, mesh.device), stage_blocks(model, seq_len, layout.stages)
         recipe = config.model.dropout, train.seed, model.balance(config.moe)
-        self.rank = Rank(model, mesh, self.parameters, tensor, masks, stages, seq_len, self.dtype, *recipe)
+        z_loss = ZLoss(train.z_loss, torch.zeros((), dtype=torch.float64, device=mesh.device)) if train.z_loss else None
+        self.rank = Rank(model, mesh, self.parameters, tensor, masks, stages, seq_len, self.dtype, *recipe, z_loss)
         self.routing = self.rank.shared(Routing) if model.experts else None
         if pretrained:
             self.rank.read_buffers = pretrained.buffers
@@ -73,22 +76,33 @@ class Trainer:
         loss_scale = 1 / batch.global_tokens
         if self.routing:
             self.routing.begin_step(loss_scale)
+        if z_loss := self.rank.z_loss:
+            z_loss.total.zero_()
         loss_sum = self._passes.run(batch.micro_batches, loss_scale)
         self.parameters.finish_reduction()
         # A norm taken before the reduction differs between ranks, and the replicas drift apart.
         grad_norm = self.parameters.grad_norm()
-        # The ranks of a tensor group all hold the same sum, so one speaks for them.
-        loss_sum = self._mesh.world.all_reduce(loss_sum * (self._mesh.tp.index == 0), "loss").wait()
+        loss_sum = self._sum_over_tokens(loss_sum)
         lr = learning_rate(self._config.optimizer, batch.step, self._config.train.steps)
         self.before_update()
         skip = ~(loss_sum + grad_norm).isfinite()
         routing = self.routing.finish_step(skip) if self.routing else None
         with self._mesh.ledger.stopwatch.timing("optimizer"):
             self.optimizer.update(batch.step, lr, grad_norm, skip)
-        return StepResult(loss_sum / batch.global_tokens, grad_norm, lr, routing)
+        z_term = self._sum_over_tokens(z_loss.total) * (z_loss.weight * loss_scale) if z_loss else None
+        return StepResult(loss_sum / batch.global_tokens, grad_norm, lr, routing, z_term)
+
+    def _sum_over_tokens(self, own: Tensor) -> Tensor:
+        """The ranks of a tensor group all hold the same sum, so one speaks for them."""
+        return self._mesh.world.all_reduce(own * (self._mesh.tp.index == 0), "loss").wait()
+
+    def load_initial(self, pretrained: PretrainedWeights | None, b_gain: float = 0.0) -> None:
+        """The weights of a new run. They are the same on every layout."""
+        model, seed = self.rank.model, self._config.train.seed
+        self.parameters.load(with_new_adapters(model, pretrained or model.random_weights(seed), seed, b_gain))
 
     def state(self) -> dict[str, list[Tensor]]:
-        """Everything that an update changes, as one fp32 buffer for each bucket. A frozen one's moments are empty."""
+        """Everything that an update changes, as one buffer for each bucket. Moments that its rule lacks are empty."""
         masters = [bucket.master for bucket in self.parameters.buckets]
         return {"weight": masters, "exp_avg": self.optimizer.exp_avg, "exp_avg_sq": self.optimizer.exp_avg_sq}
 

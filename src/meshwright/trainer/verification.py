@@ -32,6 +32,7 @@ from meshwright.trainer.verification_scope import Scope, unsplit_precisions
 from meshwright.trainer.verification_verdict import Comparison, Gradient, Pair, Verdict, judge, tolerance_of
 
 _BAND_ELEMENTS = 2**20
+_B_GAIN = 0.1
 _REPLICA_GROUPS = ("replica", "expert_replica", "tp", "kv", "tied")
 
 
@@ -70,9 +71,8 @@ class Verification:
             if mesh.rank == 0:
                 sides.append(self._step(_mesh_of_one(self._scope.unsplit, mesh.device), clip, each, choices))
         self._begin("Comparing the gradients.")
-        frozen = set(model.frozen)
         split, unsplit, groups, gradients = sides[0], sides[-1], _replica_groups(model, mesh.layout), []
-        for name, shape in reversed([each for each in model.shapes.items() if each[0] not in frozen]):
+        for name, shape in reversed([(p.name, p.shape) for p in model.whole_params.values() if p.rule != "frozen"]):
             box, squares = whole_box(shape), torch.zeros(4, dtype=torch.float64, device=mesh.device)
             for band in box.bands(_BAND_ELEMENTS):
                 ours, *references = (side.gradients(name, band) for side in sides)
@@ -88,11 +88,12 @@ class Verification:
         return Comparison(loss, grad_norm, gradients, tolerance, agreement) if mesh.rank == 0 else None
 
     def _step(self, mesh: Mesh, clip: float, precision: Precision, choices: Choices | None) -> _Outcome:
-        job, model, seed = self._job, self._scope.model, self._job.config.train.seed
+        job, model = self._job, self._scope.model
         plain = {} if mesh is self._mesh else {"one_pass_update": False, "cuda_graphs": False}
         config = job.config.replace(optimizer={"clip": clip}, train={"precision": precision, **plain})
         trainer = Trainer(config, model, mesh, job.pretrained)
-        trainer.parameters.load(job.pretrained or model.random_weights(seed))
+        # With B at zero, A would have no gradient to compare.
+        trainer.load_initial(job.pretrained, b_gain=_B_GAIN)
         if mesh is self._mesh:
             for warning in check_kernels(config, model, mesh, trainer, self._context.store, job.mask_at).warnings:
                 self._tell(f"warning: {warning}")
@@ -105,9 +106,9 @@ class Verification:
         result, buckets = trainer.step(batch), trainer.parameters.buckets
         if choices and mesh is self._mesh:
             choices.gather(mesh)
-        if config.train.one_pass_update:
-            # It has cleared the gradients. After one step, Adam's first moment is a multiple of them.
-            for bucket, exp_avg in zip(buckets, trainer.optimizer.exp_avg, strict=True):
+        for bucket, exp_avg in zip(buckets, trainer.state()["exp_avg"], strict=True):
+            if bucket.owned_grad_is_zero:
+                # The one-pass update has cleared it. After one step, Adam's first moment is a multiple of it.
                 bucket.owned_grad.add_(exp_avg, alpha=1 / (1 - config.optimizer.betas[0]))
         gradients = Assembler(mesh, trainer.unique_pieces([bucket.owned_grad for bucket in buckets]))
         return _Outcome(result.loss.item(), result.grad_norm.item(), gradients, _unequal_replicas(mesh, model, buckets))
@@ -143,7 +144,7 @@ def _replica_groups(model: ModelSpec, layout: Layout) -> dict[str, str]:
 
 def _unequal_replicas(mesh: Mesh, model: ModelSpec, buckets: list[Bucket]) -> dict[str, list[str]]:
     """For each parameter, the groups whose replicas of its gradient differ. An `Assembler` reads only the first."""
-    rows = {name: row for row, name in enumerate(model.shapes)}
+    rows = {name: row for row, name in enumerate(model.whole_params)}
     unequal = torch.zeros(len(rows), len(_REPLICA_GROUPS), dtype=torch.int32, device=mesh.device)
     # All ranks take the groups in one order, so that none waits for another in a circle.
     for column, kind in enumerate(_REPLICA_GROUPS):

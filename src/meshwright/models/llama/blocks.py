@@ -53,8 +53,10 @@ def build_embedding(model: Llama, rank: Rank) -> Embedding:
 
 
 def build_head(spec: HeadSpec, rank: Rank) -> OutputHead:
-    (norm, table), weight = spec.params(rank.mesh.tp.size, rank.mesh.tp.index), rank.parameters.weight
-    vocabulary = VocabularyParallel(rank.tensor, weight(table.name), table.box.rows, scale=spec.model.logits_multiplier)
+    (norm, table), weight = spec.params(rank.mesh.tp.size, rank.mesh.tp.index), rank.weight
+    vocabulary = VocabularyParallel(
+        rank.tensor, weight(table.name), table.box.rows, scale=spec.model.logits_multiplier, z_loss=rank.z_loss
+    )
     return OutputHead(StreamNorm(weight(norm.name), spec.model.norm_eps, rank.tensor), vocabulary)
 
 
@@ -69,14 +71,14 @@ class LayerParts:
         self.feeds_a_layer = index < spec.model.layers and all(index != stage[-1] for stage in rank.stages)
 
     def weight(self, *names: str) -> Weight:
-        return self._rank.parameters.weight(*(self.prefix + name for name in names))
+        return self._rank.weight(*(self.prefix + name for name in names))
 
     def norm(self, name: str) -> StreamNorm:
         return StreamNorm(self.weight(name), self._model.norm_eps, self._rank.tensor)
 
     def linear(self, *matrices: Matrix) -> Linear:
         bias = self.weight(*(f"{matrix.name}.bias" for matrix in matrices)) if matrices[0].has_bias else None
-        return Linear(self.weight(*(f"{matrix.name}.weight" for matrix in matrices)), bias)
+        return Linear(self.weight(*(matrix.weight for matrix in matrices)), bias)
 
     def branch(self, of: BranchSpec, mixer: Mixer) -> Branch:
         parts = self.norm(of.norm), self.linear(*of.columns), mixer, self.linear(of.row), self._rank.tensor

@@ -25,6 +25,7 @@ from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.params import Box, Param, ReplicaGroup, even_share
 from meshwright.spec.partition import width_share
+from meshwright.spec.tuning import Adapter, Tuning
 from meshwright.spec.workload import Workload
 
 if TYPE_CHECKING:
@@ -69,15 +70,25 @@ class Llama(ModelSpec):
     attention_multiplier: float | None = None
     """Of the scores, in place of one over the root of `head_dim`."""
     logits_multiplier: float = 1.0
+    tuning: Tuning = Tuning()  # noqa: RUF009
 
     mlp_inputs = ("gate_proj", "up_proj")
 
-    @cached_property
-    def blocks(self) -> tuple[BlockSpec, ...]:
+    @property
+    def plain_blocks(self) -> tuple[BlockSpec, ...]:
         return (EmbeddingSpec(self), *map(self.layer, range(self.layers)), HeadSpec(self))
 
     def layer(self, number: int) -> "LayerSpec":
         return LayerSpec(self, None if number in self.full_attention_layers else self.sliding_window)
+
+    def adaptable(self, block: int) -> tuple[Adapter, ...]:
+        if not 1 <= block <= self.layers:
+            return (Adapter("lm_head", (OUTPUT,)),) if block and not self.tied_embedding else ()
+        return self.layer(block - 1).adaptable()
+
+    def fused_columns(self, branch: str) -> str | None:
+        """The module of transformers that holds all of that branch's column-parallel matrices, if there is one."""
+        return None
 
     @cached_property
     def _hash(self) -> int:
@@ -148,6 +159,10 @@ class Matrix(NamedTuple):
     has_bias: bool
     replicated_over: ReplicaGroup | None = None
 
+    @property
+    def weight(self) -> str:
+        return f"{self.name}.weight"
+
 
 class BranchSpec(NamedTuple):
     """x + row(mix(column(norm(x)))), where the column-parallel matrices are multiplied as one."""
@@ -161,6 +176,10 @@ class BranchSpec(NamedTuple):
     @property
     def channels(self) -> int:
         return sum(len(matrix.share) for matrix in self.columns)
+
+    @property
+    def column_weights(self) -> tuple[str, ...]:
+        return tuple(matrix.weight for matrix in self.columns)
 
 
 @dataclass(frozen=True)
@@ -195,6 +214,15 @@ class LayerSpec:
     def params(self, tp: int, tp_index: int) -> list[Param]:
         return [param for branch in self.branches(tp, tp_index) for param in self._params_of(branch, tp)]
 
+    def adaptable(self) -> tuple[Adapter, ...]:
+        adapters = []
+        for branch in self.branches(1, 0):
+            if fused := self.model.fused_columns(branch.name):
+                adapters.append(Adapter(fused, branch.column_weights))
+            apart = (branch.row,) if fused else (*branch.columns, branch.row)
+            adapters += [Adapter(matrix.name, (matrix.weight,)) for matrix in apart]
+        return tuple(adapters)
+
     def _params_of(self, branch: BranchSpec, tp: int) -> Iterator[Param]:
         hidden = self.model.hidden
         yield Param.replicated(branch.norm, (hidden,), tp)
@@ -213,7 +241,8 @@ class LayerSpec:
         model, (attention, *mlps) = self.model, self.branches(tp, tp_index)
         hidden, linears = model.hidden, []
         for branch in (attention, *mlps):
-            linears += [LinearCost(hidden, branch.channels, "column"), LinearCost(len(branch.row.share), hidden, "row")]
+            linears.append(LinearCost(hidden, branch.channels, "column", weights=branch.column_weights))
+            linears.append(LinearCost(len(branch.row.share), hidden, "row", weights=(branch.row.weight,)))
         heads, kv_heads, _ = head_share(model, tp, tp_index)
         # Beside the two norms with their residual sums, there are the rotation and the activation.
         rotation, projected = 2 * attention.channels, sum(mlp.channels for mlp in mlps)
@@ -275,7 +304,7 @@ class HeadSpec:
         return [Param.replicated(FINAL_NORM, (model.hidden,), tp), table]
 
     def cost(self, seq_len: int, tp: int, tp_index: int) -> BlockCost:
-        return head_cost((self.model.vocab, self.model.hidden), tp, tp_index)
+        return head_cost(self.model.aliases.get(OUTPUT, OUTPUT), (self.model.vocab, self.model.hidden), tp, tp_index)
 
     def memory(self, workload: Workload, layout: Layout, tp_index: int, device_type: DeviceType) -> BlockMemory:
         return head_memory(

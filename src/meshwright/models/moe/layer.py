@@ -23,7 +23,7 @@ from meshwright.parallel.weight import Weight
 
 def _score(x: Tensor, weight: Weight) -> Tensor:
     """A narrow linear layer in fp32, whole on every tensor rank."""
-    return x.float() @ weight.value.float().t()
+    return x.float() @ weight.fp32_value().t()
 
 
 def _score_backward(
@@ -31,7 +31,7 @@ def _score_backward(
 ) -> Tensor:
     wgrad = partial(weight.add_grad, dy.t() @ x.float(), share)
     wgrad() if deferred is None else deferred.append(wgrad)
-    return dy @ weight.value.float()
+    return dy @ weight.fp32_value()
 
 
 class _SharedSaved(NamedTuple):

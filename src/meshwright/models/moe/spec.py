@@ -12,6 +12,7 @@ from meshwright.spec.block import BlockCost, BlockMemory, ExpertsCost, LinearCos
 from meshwright.spec.experts import Experts
 from meshwright.spec.layout import Layout
 from meshwright.spec.params import Arrangement, Param, Shapes, Stored
+from meshwright.spec.tuning import Adapter
 from meshwright.spec.workload import Workload
 
 if TYPE_CHECKING:
@@ -92,10 +93,16 @@ class SparseLayerSpec(LayerSpec):
             Param.of_experts(model.down, (model.expert_count, hidden, model.expert_width)),
         ]
 
+    def adaptable(self) -> tuple[Adapter, ...]:
+        """The router is no linear layer to peft."""
+        weights = (*[SHARED_GATE] * bool(self.model.shared_width), self.model.gate_up, self.model.down)
+        return (*super().adaptable(), *(Adapter(name.removesuffix(".weight"), (name,)) for name in weights))
+
     @lru_cache(maxsize=4096)  # noqa: B019
     def cost(self, seq_len: int, tp: int, tp_index: int) -> BlockCost:
         model, hidden, width = self.model, self.model.hidden, self.model.expert_width
-        up, down = LinearCost(hidden, len(model.mlp_inputs) * width), LinearCost(width, hidden)
+        up = LinearCost(hidden, len(model.mlp_inputs) * width, weights=(model.gate_up,))
+        down = LinearCost(width, hidden, weights=(model.down,))
         experts = ExpertsCost(model.expert_count, model.top_k, up, down, model.expert_count * hidden, tp)
         return super().cost(seq_len, tp, tp_index)._replace(experts=experts)
 

@@ -44,6 +44,8 @@ class SparseKind(NamedTuple):
     """Whether the router gives a score for every expert, as the balance loss needs."""
     bias: str | None
     """The buffer that the router adds to its scores for the choice."""
+    is_transposed: bool = False
+    """Whether each expert's matrices are kept as [inputs, outputs]."""
 
 
 class LayerKind(NamedTuple):

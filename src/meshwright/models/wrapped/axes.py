@@ -60,7 +60,7 @@ def length_fault(model: "Wrapped", seq_len: int) -> str | None:
     """A table of positions is the usual limit."""
     try:
         with torch.no_grad():
-            _cut_of(model).prologue(random_inputs(model.vocab, 1, seq_len))
+            cut_of(model).prologue(random_inputs(model.vocab, 1, seq_len))
     except Exception as error:  # It is not our code.
         return describe_error(error)
     return None
@@ -75,7 +75,7 @@ def tensor_fault(model: "Wrapped", tp: int) -> str | None:
         for member in kind.members:
             if (dim := split_dim(kind, member)) is not None and member.shape[dim] % tp:
                 return f"{tp} does not divide the {member.shape[dim]} channels of {member.name}"
-    cut = _cut_of(model)
+    cut = cut_of(model)
     with torch.no_grad():
         x, calls = cut.prologue(random_inputs(model.vocab))
         x = torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
@@ -91,7 +91,7 @@ def tensor_fault(model: "Wrapped", tp: int) -> str | None:
     return None
 
 
-def _cut_of(model: "Wrapped") -> Cut:
+def cut_of(model: "Wrapped") -> Cut:
     return Cut.along(model.anatomy, build_skeleton(model.origin).module.eval(), model.origin, CPU, torch.float32)
 
 

@@ -78,12 +78,12 @@ class LayerSpec:
     def cost(self, seq_len: int, tp: int, tp_index: int) -> BlockCost:
         trace, splits, linears = self.trace(seq_len), dict(self.kind.splits), []
         for name, inputs, outputs in trace.linears:
-            if name not in splits:
-                linears.append(LinearCost(inputs, outputs))
-            elif splits[name].startswith("colwise"):
-                linears.append(LinearCost(inputs, outputs // tp, "column"))
-            else:
-                linears.append(LinearCost(inputs // tp, outputs, "row"))
+            linear = LinearCost(inputs, outputs, weights=(f"{name}.weight",))
+            if splits.get(name, "").startswith("colwise"):
+                linear = linear._replace(outputs=outputs // tp, split="column")
+            elif name in splits:
+                linear = linear._replace(inputs=inputs // tp, split="row")
+            linears.append(linear)
         attention = tuple(
             each._replace(heads=each.heads // tp, kv_heads=max(1, each.kv_heads // tp)) if is_split else each
             for each, is_split in trace.attention
@@ -184,9 +184,9 @@ class HeadSpec(_EndSpec):
             math.prod(m.shape) for m in anatomy.head if len(m.shape) > 1 and m.name not in anatomy.vocabulary_params
         )
         if anatomy.vocabulary:
-            cost = head_cost(self.model.shapes[anatomy.vocabulary.output], tp, tp_index)
+            cost = head_cost(anatomy.vocabulary.output, self.model.shapes[anatomy.vocabulary.output], tp, tp_index)
         else:
-            cost = head_cost((self.model.vocab, self.model.hidden), 1, 0)._replace(linears=())
+            cost = head_cost("", (self.model.vocab, self.model.hidden), 1, 0)._replace(linears=())
         return cost._replace(other_macs=others, autograd=True)
 
     def memory(self, workload: Workload, layout: Layout, tp_index: int, device_type: DeviceType) -> BlockMemory:

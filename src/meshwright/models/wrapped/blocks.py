@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from meshwright.errors import RunError
 from meshwright.models.wrapped.block_specs import LayerSpec
-from meshwright.models.wrapped.cut import Call, Cut, EngineLinear, Inputs, Reached, adopt_linears, call_layer
+from meshwright.models.wrapped.cut import Call, Cut, Inputs, Reached, adopt_conv1d, adopt_linears, call_layer
 from meshwright.models.wrapped.experts import AdoptedExperts, SparseCall
 from meshwright.models.wrapped.skeleton import build_skeleton
 from meshwright.models.wrapped.spec import Wrapped
@@ -96,13 +96,13 @@ class _ModuleBlock:
         self._model, self._cut = self._shared.model, self._shared.cut
         self._params = {param.name: param for param in self._model.params(index, mesh.tp.size, mesh.tp.index)}
         own = [param for name, param in self._params.items() if name not in self._model.anatomy.vocabulary_params]
-        own = [param for param in own if not param.is_expert]
+        own = [param for param in own if not (param.is_expert or param.is_adapter)]
         held = {param.name: (rank.parameters.weight(param.name), param.held_shape) for param in own}
         self._trained = {name: each for name, each in held.items() if not each[0].is_frozen}
         self._frozen = {name: each for name, each in held.items() if each[0].is_frozen}
         self._freed = [weight for weight, shape in held.values() if len(shape) > 1 and mesh.layout.zero_in_effect == 3]
         self._anchor = torch.zeros((), dtype=rank.dtype, device=mesh.device, requires_grad=True)
-        self._linears: list[EngineLinear] = []
+        self._linears: list[nn.Module] = []
         self._linear_weights: list[Weight] = []
 
     def _frame(self, batch: MicroBatch, **more: Any) -> Frame:
@@ -146,9 +146,7 @@ class _ModuleBlock:
             return torch.autograd.grad(graph.y, leaves, dy, allow_unused=True)[-1]
 
     def _table(self, name: str, **form: Any) -> VocabularyParallel:
-        return VocabularyParallel(
-            self._rank.tensor, self._rank.parameters.weight(name), self._params[name].box.rows, **form
-        )
+        return VocabularyParallel(self._rank.tensor, self._rank.weight(name), self._params[name].box.rows, **form)
 
 
 def _saving_no_weights(weights: Sequence[Weight]) -> torch.autograd.graph.saved_tensors_hooks:
@@ -208,8 +206,12 @@ class Layer(_ModuleBlock):
         super().__init__(rank, index)
         self._layer, self._first_of_kind = self._cut.layers[index - 1], spec.first
         tp, prefix = rank.mesh.tp, self._model.prefix(index)
-        self._linears = adopt_linears(self._layer, spec.kind, tp.size, tp.index)
-        self._linear_weights = [rank.parameters.weight(f"{prefix}{name}.weight") for name in spec.kind.linears]
+        self._linears = [*adopt_linears(self._layer, spec.kind, tp.size, tp.index)]
+        self._linear_weights = [rank.weight(f"{prefix}{name}.weight") for name in spec.kind.linears]
+        for target, (weight, *_), is_transposed in self._model.tuning_of(index).adapters:
+            if is_transposed and target != weight:
+                self._linears.append(adopt_conv1d(self._layer.get_submodule(target), len(self._linears)))
+                self._linear_weights.append(rank.weight(prefix + weight))
         self._experts = AdoptedExperts(self._layer, spec.kind.sparse, rank, index) if spec.kind.sparse else None
         trace = spec.trace(rank.seq_len)
         self._pays_to_compile = trace.is_static and trace.kernels <= _MOST_COMPILED_KERNELS
@@ -285,7 +287,13 @@ class OutputHead(_ModuleBlock):
         if vocabulary is None:
             logits = self._cut.epilogue(inputs, x).flatten(0, 1).float()
             losses = functional.cross_entropy(logits, batch.labels, ignore_index=IGNORED, reduction="none")
-            return losses.sum(dtype=torch.float64), None
+            total = losses.sum(dtype=torch.float64)
+            if (z_loss := self._rank.z_loss) and batch.step is not None:
+                squares = (logits.logsumexp(1).square() * (batch.labels != IGNORED)).sum(dtype=torch.float64)
+                z_loss.total.add_(squares.detach())
+                # It adds to the gradient, and not to the value.
+                total = total + z_loss.weight * (squares - squares.detach())
+            return total, None
 
         def stop(hidden: Tensor, *_: Any, **__: Any) -> Tensor:
             raise Reached(hidden)
@@ -294,6 +302,7 @@ class OutputHead(_ModuleBlock):
             self._cut.epilogue(inputs, x, {(functional.linear, vocabulary.output): stop})
         except Reached as reached:
             bias = self._rank.parameters.weight(vocabulary.bias) if vocabulary.bias else None
-            output = self._table(vocabulary.output, bias=bias, scale=vocabulary.scale, cap=vocabulary.cap)
+            form = {"bias": bias, "scale": vocabulary.scale, "cap": vocabulary.cap, "z_loss": self._rank.z_loss}
+            output = self._table(vocabulary.output, **form)
             return reached.args[0].flatten(0, 1).to(self._rank.dtype).contiguous(), output
         raise RunError(f"{self._model.origin.name} does not call its output layer as it did in fp32 on the CPU.")

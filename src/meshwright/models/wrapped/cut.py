@@ -79,6 +79,22 @@ class EngineLinear(nn.Linear):
         return y
 
 
+class EngineConv1D(nn.Module):
+    """What GPT-2's linear layer becomes where it has an adapter. No plan splits it."""
+
+    slot: int
+    token: Tensor
+    bias: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return autograd.Linear.apply(x, self.token, self.slot, len(self.bias)) + self.bias  # type: ignore[no-any-return]
+
+
+def adopt_conv1d(module: Any, slot: int) -> nn.Module:
+    module.__class__, module.slot = EngineConv1D, slot
+    return module  # type: ignore[no-any-return]
+
+
 def adopt_linears(layer: nn.Module, kind: LayerKind, tp: int, tp_index: int) -> list[EngineLinear]:
     linears: list[Any] = [layer.get_submodule(name) for name in kind.linears]
     for slot, (name, linear) in enumerate(zip(kind.linears, linears, strict=True)):

@@ -14,6 +14,7 @@ from meshwright.models.presets import PRESETS
 from meshwright.models.wrapped.anatomy import Anatomy, LayerKind, Member, Origin, SparseKind, Split, Trace, Vocabulary
 from meshwright.models.wrapped.spec import Wrapped
 from meshwright.spec.block import AttentionCost, ExpertsCost, LinearCost
+from meshwright.spec.tuning import Adapter
 
 SIZES = tuple(key for key, value in PRESETS["deepseek-v3"].items() if type(value) is int)
 """The keys that may differ from the preset's."""
@@ -36,6 +37,9 @@ class DeepseekSketch(Wrapped):
 
     def length_fault(self, seq_len: int) -> None:
         return None
+
+    def plain_linears(self, layer: int) -> tuple[Adapter, ...]:
+        return tuple(Adapter(name, (f"{name}.weight",)) for name in self.anatomy.layers[layer].linears)
 
     @lru_cache(maxsize=16)  # noqa: B019
     def trace(self, layer: int, seq_len: int, item_bytes: int) -> Trace:
@@ -82,7 +86,8 @@ def sketch_deepseek(config: Mapping[str, Any], name: str) -> DeepseekSketch:
         return LayerKind("", _members(shapes), tuple(matrices), splits, (None,), 0, sparse)
 
     stacks = {"mlp.experts.gate_up_proj": (count, 2 * width, hidden), "mlp.experts.down_proj": (count, hidden, width)}
-    cost = ExpertsCost(count, size["num_experts_per_tok"], LinearCost(hidden, 2 * width), LinearCost(width, hidden))
+    up, down = (LinearCost(inputs, outputs, weights=(name,)) for name, (_, outputs, inputs) in stacks.items())
+    cost = ExpertsCost(count, size["num_experts_per_tok"], up, down)
     experts = SparseKind("mlp.experts", tuple(stacks), cost, "mlp.gate", 2, True, "mlp.gate.e_score_correction_bias")
     shared = "mlp.shared_experts", size["n_shared_experts"] * width
     sparse = layer(*shared, {**stacks, "mlp.gate.weight": (count, hidden)}, experts)

@@ -81,9 +81,7 @@ class AdoptedExperts:
         self._kind, self._index, self._dtype, self._tp = kind, index, rank.dtype, rank.mesh.tp.size
         self.routing, self._module = rank.shared(Routing), layer.get_submodule(kind.module)
         self._is_selective, prefix = rank.mesh.layout.recompute == "selective", rank.model.prefix(index) + kind.module
-        self.experts = routed_experts(
-            self._module, lambda name: rank.parameters.weight(f"{prefix}.{name}"), self._is_selective
-        )
+        self.experts = routed_experts(self._module, lambda name: rank.weight(f"{prefix}.{name}"), self._is_selective)
         self.sums_copies = not has_post_norm(self._module)
         self.call: SparseCall | None = None
         # Their work depends on the tokens, so the compiler takes only what lies around them.

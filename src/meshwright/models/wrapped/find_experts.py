@@ -45,9 +45,11 @@ def find_experts(layer: nn.Module, tokens: int, run: Callable[[], object]) -> Sp
         return None
     if distance(_on_the_engine(module, count, x, choice, weights), result) > CLOSE:
         return None
-    down = LinearCost(getattr(module, "down_proj")[0].numel() // inputs, inputs)  # noqa: B009
-    cost = ExpertsCost(count, choice.shape[1], LinearCost(inputs, outputs), down)
-    kind = SparseKind(name, tuple(f"{name}.{each}" for each in names), cost, None, None, False, None)
+    up_name, down_name = ((f"{name}.{each}",) for each in matrix_names(module))
+    down = LinearCost(getattr(module, "down_proj")[0].numel() // inputs, inputs, weights=down_name)  # noqa: B009
+    cost = ExpertsCost(count, choice.shape[1], LinearCost(inputs, outputs, weights=up_name), down)
+    params = tuple(f"{name}.{each}" for each in names)
+    kind = SparseKind(name, params, cost, None, None, False, None, bool(module.is_transposed))
 
     earlier = calls[: [call.name for call in calls].index(name)]
     routers = (call for call in earlier if any(_is_the_choice(each, choice) for each in tree_leaves(call.result)))

@@ -14,6 +14,7 @@ from meshwright.spec.experts import Experts
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.params import Arrangement, Shapes
+from meshwright.spec.tuning import Adapter, Tuning
 
 if TYPE_CHECKING:
     from meshwright.parallel.bucket import Reader
@@ -35,13 +36,14 @@ class Wrapped(ModelSpec):
     """Why attention is not the only place where its tokens meet, or not ours."""
     remarks: tuple[tuple[bool, str], ...] = ()
     balance_loss_weight: float = 0.0
+    tuning: Tuning = field(default=Tuning(), hash=False)
     findings: dict[Hashable, Any] = field(default_factory=dict, compare=False, repr=False)
     """What was found out later, on demand. It travels to the ranks, which then need not run the module for it."""
 
     takes_sequence_parallel = False
 
-    @cached_property
-    def blocks(self) -> tuple[BlockSpec, ...]:
+    @property
+    def plain_blocks(self) -> tuple[BlockSpec, ...]:
         kinds = self.anatomy.layers
         layers = (LayerSpec(self, kinds.index(kind)) for kind in kinds[: self.layers])
         return (EmbeddingSpec(self), *layers, HeadSpec(self))
@@ -106,6 +108,23 @@ class Wrapped(ModelSpec):
         from meshwright.models.wrapped.axes import length_fault
 
         return self.found(length_fault, seq_len)
+
+    def plain_linears(self, layer: int) -> tuple[Adapter, ...]:
+        from meshwright.models.wrapped.adaptable import plain_linears
+
+        return self.found(plain_linears, layer)
+
+    def adaptable(self, block: int) -> tuple[Adapter, ...]:
+        if not 1 <= block <= self.layers:
+            output = self.anatomy.vocabulary.output if block and self.anatomy.vocabulary else ""
+            is_plain = output.endswith(".weight") and output not in self.tied
+            return (Adapter(output.removesuffix(".weight"), (output,)),) if is_plain else ()
+        kinds = self.anatomy.layers
+        adapters, sparse = self.plain_linears(kinds.index(kinds[block - 1])), kinds[block - 1].sparse
+        if sparse:
+            matrices = (name for name in sparse.params if name in (*sparse.cost.up.weights, *sparse.cost.down.weights))
+            adapters += tuple(Adapter(name, (name,), sparse.is_transposed) for name in matrices)
+        return adapters
 
     def refusal(self, layout: Layout) -> str | None:
         name = self.origin.name
