@@ -16,11 +16,17 @@ from meshwright.storage import durable_file, kept_fresh, sync
 
 MILESTONE = "KEEP"
 """A checkpoint with a file of this name is never pruned."""
+FROZEN = "frozen"
 _COMPLETE = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
 _SCRATCH, _PIN = ".scratch-", ".pin-"
 _PRUNED = "pruned"
 # Long enough for the clocks of two hosts to differ.
 _PIN_LASTS_S = 600.0
+
+
+def frozen_beside(checkpoint: Path) -> Path:
+    """The folder of its frozen weights. A checkpoint may be a link to another run's."""
+    return (checkpoint.resolve().parent / FROZEN).resolve()
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,10 @@ class CheckpointDir:
 
     def folder(self, step: int) -> Path:
         return self.path / f"step-{step:08d}"
+
+    @property
+    def frozen(self) -> Path:
+        return self.path / FROZEN
 
     @retried
     def steps(self) -> list[int]:
@@ -49,8 +59,9 @@ class CheckpointDir:
                 (scratch / MILESTONE).touch()
             (scratch / manifest.NAME).unlink(missing_ok=True)
             sync(scratch)
+            absent = {key for key in ("module", "frozen", "muon", "lora") if not getattr(content, key)}
             with durable_file(scratch / manifest.NAME) as file:
-                file.write(manifest.seal(content.model_dump(exclude=set() if content.module else {"module"})))
+                file.write(manifest.seal(content.model_dump(exclude=absent)))
             sync(scratch)
             # This fails if the name is taken, so a save never touches an older one.
             scratch.rename(folder)
@@ -59,20 +70,35 @@ class CheckpointDir:
         return folder
 
     @retried
+    def publish_frozen(self, scratch: Path) -> None:
+        """Call it only while no checkpoint of this run refers to any earlier frozen weights."""
+        if scratch.exists():
+            sync(scratch)
+            shutil.rmtree(self.frozen, ignore_errors=True)
+            scratch.rename(self.frozen)
+        sync(self.path)
+
+    @retried
     def adopt(self, checkpoint: Path) -> None:
-        """Take in another run's checkpoint, by hard links where both lie on one file system."""
+        """Take in another run's checkpoint, with its frozen weights."""
+        if (frozen := frozen_beside(checkpoint)).is_dir():
+            self.publish_frozen(self._linked(frozen))
+        self._linked(checkpoint).rename(self.path / checkpoint.name)
+        sync(self.path)
+
+    def _linked(self, source: Path) -> Path:
+        """A scratch copy, of hard links where both lie on one file system."""
         scratch = self.path / f"{_SCRATCH}adopted"
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(parents=True)
-        for path in checkpoint.iterdir():
+        for path in source.iterdir():
             if path.name != MILESTONE:
                 try:
                     os.link(path, scratch / path.name)
                 except OSError:
                     sync(shutil.copyfile(path, scratch / path.name))
         sync(scratch)
-        scratch.rename(self.path / checkpoint.name)
-        sync(self.path)
+        return scratch
 
     @contextmanager
     def pinned(self, step: int) -> Iterator[None]:

@@ -29,7 +29,7 @@ def describe_groups(model: ModelSpec, layout: Layout, seq_len: int) -> list[Grou
                 part_size=plan.part_size,
             )
             for plan in plans
-            if plan.is_first_copy and plan.key.is_expert == is_expert
+            if plan.is_first_copy and not plan.is_frozen and plan.key.is_expert == is_expert
         ]
         by_part = sorted(range(len(ranks)), key=layout.sharding(is_expert).part_index)
         groups.append(GroupRecord(files=[ranks[index] for index in by_part], buckets=buckets))

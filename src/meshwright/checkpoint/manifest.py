@@ -2,6 +2,8 @@
 
 import json
 import re
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -11,9 +13,11 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError,
 from meshwright.data.sample.state import DataState, Natural
 from meshwright.errors import InputError
 from meshwright.retries import retried
+from meshwright.spec.params import MOMENTS, Rule
+from meshwright.spec.tuning import Adapter
 
 NAME = "manifest.json"
-VERSION = 3
+VERSION = 4
 KINDS = ("weight", "exp_avg", "exp_avg_sq")
 _PREFIX, _CHECKSUM_DIGITS, _SUFFIX = b'{"checksum":"', 16, b'",'
 _BODY_START = len(_PREFIX) + _CHECKSUM_DIGITS + len(_SUFFIX)
@@ -122,28 +126,66 @@ class ModuleRecord(_Record):
     """For the user's own module, a digest of its layers' classes and switches."""
 
 
+class FrozenRecord(_Record):
+    """The frozen parameters. All checkpoints of a run share their shards, which lie in a folder beside them."""
+
+    dtype: Annotated[str, Field(pattern="^(F32|BF16)$")]
+    files: list[FileRecord]
+    holders: dict[str, Natural]
+    """For each parameter, the one of `files` that has all of it."""
+
+
+class LoraRecord(_Record):
+    rank: _Positive
+    alpha: Annotated[FiniteFloat, Field(gt=0)]
+    adapters: list[Adapter]
+    factors: dict[str, tuple[_Positive, ...]]
+    whole_modules: list[str]
+    whole_tensors: dict[str, tuple[str, ...]]
+
+
 class Manifest(_Record):
-    version: Literal[1, 2, 3]
+    version: Literal[1, 2, 3, 4]
     state: RunState
     kinds: tuple[Literal["weight"], Literal["exp_avg"], Literal["exp_avg_sq"]]
     shapes: dict[str, tuple[_Positive, ...]]
     groups: list[GroupRecord]
     files: list[FileRecord]
     module: ModuleRecord | None = None
+    frozen: FrozenRecord | None = None
+    muon: list[str] = []
+    """The parameters that have a momentum, as `exp_avg`, and no second moment."""
+    lora: LoraRecord | None = None
+
+    @property
+    def all_shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.shapes | (self.lora.factors if self.lora else {})
+
+    @cached_property
+    def rules(self) -> dict[str, Rule]:
+        """Of the parameters that Adam does not update."""
+        frozen = self.frozen.holders if self.frozen else self.module.frozen if self.module else ()
+        return {**dict.fromkeys(self.muon, "muon"), **dict.fromkeys(frozen, "frozen")}
 
     def kinds_of(self, name: str) -> tuple[str, ...]:
-        return self.kinds[:1] if self.module and name in self.module.frozen else self.kinds
+        return self.kinds[: 1 + MOMENTS[self.rules.get(name, "adam")]]
 
     @model_validator(mode="after")
     def _refer_only_to_listed_files(self) -> Self:
         if any(number >= len(self.files) for group in self.groups for number in group.files):
             raise ValueError("a group refers to a file that is not listed")
+        if self.frozen and any(number >= len(self.frozen.files) for number in self.frozen.holders.values()):
+            raise ValueError("a frozen parameter lies in a file that is not listed")
+        if self.lora:
+            needed = [name for each in self.lora.adapters for name in (each.a, *each.bs, *each.weights)]
+            if not self.all_shapes.keys() >= {*needed, *chain(*self.lora.whole_tensors.values())}:
+                raise ValueError("an adapter refers to a parameter that is not listed")
         if len({file.name for file in self.files}) < len(self.files):
             raise ValueError("a file is listed twice")
         if self.version < 3 and (self.version == 2) != (self.module is not None):
             raise ValueError("version 2 describes a module, and version 1 does not")
         if (self.version < 3) != (self.state.data.places is None):
-            raise ValueError("version 3, and no earlier one, has the places of the sources")
+            raise ValueError("version 3, and every later one, but no earlier one, has the places of the sources")
         if self.module and sorted(name for group in self.module.stored for name in group.params) != sorted(self.shapes):
             raise ValueError("the stored tensors do not hold each parameter once")
         return self

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from meshwright.checkpoint.directory import CheckpointDir
+from meshwright.checkpoint.directory import CheckpointDir, frozen_beside
 from meshwright.checkpoint.index import Index
 from meshwright.checkpoint.manifest import NAME, DamagedCheckpoint, Manifest, read_manifest
 from meshwright.checkpoint.shard_file import Tile, Values, read_tiles
@@ -31,13 +31,19 @@ class Checkpoint:
         if self.model and manifest.shapes != self.model.shapes:
             raise DamagedCheckpoint(f"{folder / NAME} lists other tensors than its model has.")
         self._index = Index(manifest.groups)
-        self._tiles_in = functools.lru_cache(_CACHED_HEADERS)(lambda number: read_tiles(folder, manifest.files[number]))
+        self._files = files = [(folder, file, "F32") for file in manifest.files]
+        self._frozen: dict[str, list[int]] = {}
+        if frozen := manifest.frozen:
+            self._frozen = {name: [len(files) + number] for name, number in frozen.holders.items()}
+            beside = frozen_beside(folder)
+            files += [(beside, file, frozen.dtype) for file in frozen.files]
+        self._tiles_in = functools.lru_cache(_CACHED_HEADERS)(lambda number: read_tiles(*files[number]))
         self._values_of = functools.lru_cache(_CACHED_TILES)(Tile.read)
 
     def read(self, kind: str, name: str, wanted: Box) -> Values:
         parts = [
             (tile, shared)
-            for number in dict.fromkeys(self._index.files_with(name, wanted))
+            for number in self._frozen.get(name) or dict.fromkeys(self._index.files_with(name, wanted))
             for tile in self._tiles_in(number).get((kind, name), ())
             if (shared := tile.box.overlap(wanted)).size
         ]
@@ -53,13 +59,13 @@ class Checkpoint:
 
     def check_headers(self, share: int = 0, shares: int = 1) -> None:
         """That the files are there and whole, even those that hold no tile."""
-        for number in range(share, len(self.manifest.files), shares):
+        for number in range(share, len(self._files), shares):
             self._tiles_in(number)
 
     def verify(self) -> None:
         """Read every byte."""
         self.check_headers()
-        for name, shape in self.manifest.shapes.items():
+        for name, shape in self.manifest.all_shapes.items():
             for kind in self.manifest.kinds_of(name):
                 for band in whole_box(shape).bands(_VERIFY_ELEMENTS):
                     self.read(kind, name, band)

@@ -1,11 +1,11 @@
-"""One rank's safetensors file: fp32 tiles under global names, each with a checksum of its own."""
+"""One rank's safetensors file: tiles under global names, each with a checksum of its own."""
 
 import json
 import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from meshwright.checkpoint.manifest import DamagedCheckpoint, FileRecord
 from meshwright.retries import retried
 from meshwright.spec.params import Box
-from meshwright.storage import TensorHeader, durable_file, safetensors_header
+from meshwright.storage import FLOAT_TYPES, TensorHeader, durable_file, safetensors_header
 
 Values = NDArray[np.float32]
 TILE_SHAPE = (256, 512)
@@ -25,7 +25,7 @@ TILE_SHAPE = (256, 512)
 _KEY = re.compile(r"(.+):(\w+)@(\d+),(\d+)")
 _DIGITS = 16
 _LENGTH_BYTES = 8
-_ITEM_BYTES = 4
+_ITEM_BYTES = {name: size for size, name in FLOAT_TYPES.items()}
 _MOST_TILE_ELEMENTS = 2**20
 # The safetensors library's limit. Without it, one flipped bit in the length could have a whole shard read at once.
 _LONGEST_HEADER = 10**8
@@ -38,30 +38,22 @@ class Piece(NamedTuple):
     values: Values
 
 
-class ShardWriter:
-    """Writes whatever the pieces' arrays hold at the time, as often as it is asked."""
+def tile_key(kind: str, name: str, tile: Box) -> str:
+    return f"{name}:{kind}@{tile.rows.start},{tile.columns.start}"
 
-    def __init__(self, pieces: Iterable[Piece]) -> None:
-        self._tiles = {
-            f"{name}:{kind}@{tile.rows.start},{tile.columns.start}": values[tile.within(box)]
-            for kind, name, box, values in pieces
-            for tile in box.tiles(*_tile_shape(box))
-        }
-        self._blank = b"-" * (_DIGITS * len(self._tiles))
-        headers = {key: TensorHeader(values.shape) for key, values in self._tiles.items()}
+
+class TileFile:
+    """A shard's layout, into which the tiles' bytes are streamed."""
+
+    def __init__(self, headers: Mapping[str, TensorHeader]) -> None:
+        self._blank = b"-" * (_DIGITS * len(headers))
         self._header = safetensors_header(headers, checksums=self._blank.decode())
 
-    def write(self, path: Path) -> FileRecord:
-        checksums, scratch = [], np.empty(math.prod(TILE_SHAPE), dtype="<f4")
+    def write(self, path: Path, contents: Iterable[memoryview]) -> FileRecord:
+        checksums = []
         with durable_file(path) as file:
             file.seek(len(self._header))
-            for key, values in self._tiles.items():
-                tile = scratch[: values.size]
-                tile.reshape(values.shape)[...] = values
-                # Such a checkpoint could never be trained from, and a good one would be pruned for it.
-                if not np.isfinite(tile).all():
-                    raise FloatingPointError(f"{key} is not finite")
-                data = tile.data.cast("B")
+            for data in contents:
                 checksums.append(xxhash.xxh3_64_hexdigest(data))
                 file.write(data)
             size, header = file.tell(), self._header.replace(self._blank, "".join(checksums).encode(), 1)
@@ -70,22 +62,51 @@ class ShardWriter:
         return FileRecord(name=path.name, size=size, header_checksum=xxhash.xxh3_64_hexdigest(header))
 
 
+class ShardWriter:
+    """Writes whatever the pieces' arrays hold at the time, as often as it is asked."""
+
+    def __init__(self, pieces: Iterable[Piece]) -> None:
+        self._tiles = {
+            tile_key(kind, name, tile): values[tile.within(box)]
+            for kind, name, box, values in pieces
+            for tile in box.tiles(*tile_shape(box))
+        }
+        self._file = TileFile({key: TensorHeader(values.shape) for key, values in self._tiles.items()})
+
+    def write(self, path: Path) -> FileRecord:
+        return self._file.write(path, self._contents())
+
+    def _contents(self) -> Iterator[memoryview]:
+        scratch = np.empty(math.prod(TILE_SHAPE), dtype="<f4")
+        for key, values in self._tiles.items():
+            tile = scratch[: values.size]
+            tile.reshape(values.shape)[...] = values
+            # Such a checkpoint could never be trained from, and a good one would be pruned for it.
+            if not np.isfinite(tile).all():
+                raise FloatingPointError(f"{key} is not finite")
+            yield tile.data.cast("B")
+
+
 class Tile(NamedTuple):
     path: Path
     key: str
     box: Box
     offset: int
     checksum: str
+    item_bytes: int
 
     def read(self) -> Values:
-        data = _read(self.path, self.offset, _ITEM_BYTES * self.box.size)
+        data = _read(self.path, self.offset, self.item_bytes * self.box.size)
         if xxhash.xxh3_64_hexdigest(data) != self.checksum:
             raise DamagedCheckpoint(f"{self.path}: {self.key} does not match its checksum.")
+        if self.item_bytes == 2:
+            # A bf16 is the upper half of an fp32.
+            data = (np.frombuffer(data, dtype="<u2").astype("<u4") << 16).tobytes()
         return np.frombuffer(data, dtype="<f4").reshape(self.box.shape)
 
 
 @retried
-def read_tiles(folder: Path, record: FileRecord) -> dict[tuple[str, str], list[Tile]]:
+def read_tiles(folder: Path, record: FileRecord, dtype: str = "F32") -> dict[tuple[str, str], list[Tile]]:
     """The file's tiles by kind and name, once its size and its header are found to be as they were written."""
     path = folder / record.name
     with _reading(path):
@@ -97,28 +118,28 @@ def read_tiles(folder: Path, record: FileRecord) -> dict[tuple[str, str], list[T
     if xxhash.xxh3_64_hexdigest(header) != record.header_checksum:
         raise DamagedCheckpoint(f"{path}: the header does not match its checksum.")
     try:
-        return _parse_header(path, header, size)
+        return _parse_header(path, header, size, dtype)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DamagedCheckpoint(f"{path}: the header does not describe the file's tiles: {error!r}.") from error
 
 
-def _parse_header(path: Path, header: bytes, size: int) -> dict[tuple[str, str], list[Tile]]:
+def _parse_header(path: Path, header: bytes, size: int, dtype: str) -> dict[tuple[str, str], list[Tile]]:
     entries = json.loads(header[_LENGTH_BYTES:])
     checksums = entries.pop("__metadata__")["checksums"]
     if not isinstance(checksums, str) or len(checksums) != _DIGITS * len(entries):
         raise ValueError("not one checksum for each tile")
-    tiles, offset = defaultdict(list), 0
+    tiles, offset, item_bytes = defaultdict(list), 0, _ITEM_BYTES[dtype]
     for number, (key, entry) in enumerate(entries.items()):
         match, (rows, columns) = _KEY.fullmatch(key), entry["shape"]
-        if not (match and entry["dtype"] == "F32" and rows > 0 and 0 < columns <= _MOST_TILE_ELEMENTS // rows):
+        if not (match and entry["dtype"] == dtype and rows > 0 and 0 < columns <= _MOST_TILE_ELEMENTS // rows):
             raise ValueError(f"{key} is not a tile")
         name, kind, top, left = match.groups()
         box = Box(range(int(top), int(top) + rows), range(int(left), int(left) + columns))
-        if entry["data_offsets"] != [offset, offset + _ITEM_BYTES * box.size]:
+        if entry["data_offsets"] != [offset, offset + item_bytes * box.size]:
             raise ValueError(f"{key} does not follow the tile before it")
         checksum = checksums[number * _DIGITS : (number + 1) * _DIGITS]
-        tiles[kind, name].append(Tile(path, key, box, len(header) + offset, checksum))
-        offset += _ITEM_BYTES * box.size
+        tiles[kind, name].append(Tile(path, key, box, len(header) + offset, checksum, item_bytes))
+        offset += item_bytes * box.size
     if len(header) + offset != size:
         raise ValueError("the tiles do not end where the file does")
     return dict(tiles)
@@ -138,6 +159,6 @@ def _reading(path: Path) -> Iterator[None]:
         raise DamagedCheckpoint(f"{path} cannot be read: {error.strerror}.") from error
 
 
-def _tile_shape(box: Box) -> tuple[int, int]:
+def tile_shape(box: Box) -> tuple[int, int]:
     """A row that is longer than a whole tile, as an expert's is, is cut by itself."""
     return (1, math.prod(TILE_SHAPE)) if len(box.columns) > math.prod(TILE_SHAPE) else TILE_SHAPE

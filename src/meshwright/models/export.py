@@ -124,7 +124,7 @@ def _write_files(folder: Path, entries: Sequence[_Entry]) -> None:
             for values in (values for entry in group for values in entry.values):
                 file.write(values.contiguous().flatten().view(torch.uint8).numpy().data)
     if len(groups) > 1:
-        _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
 def write_carried(
@@ -169,10 +169,10 @@ def write_description(
     if tokenizer:
         shutil.copytree(tokenizer, folder, dirs_exist_ok=True)
     if generation_config:
-        _write_json(folder / "generation_config.json", generation_config)
+        write_json(folder / "generation_config.json", generation_config)
     if config:
-        _write_json(folder / "config.json", in_both_spellings(config, str(dtype).removeprefix("torch.")))
+        write_json(folder / "config.json", in_both_spellings(config, str(dtype).removeprefix("torch.")))
 
 
-def _write_json(path: Path, value: Mapping[str, Any]) -> None:
+def write_json(path: Path, value: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

@@ -76,6 +76,12 @@ class PretrainedWeights:
     def whole(self, tensor: str) -> Tensor:
         return self.tensors[tensor].whole()
 
+    def is_bf16(self, params: Collection[str]) -> bool:
+        """Whether bf16 holds every value that is read for them. The new rows of a vocabulary are means."""
+        stored = (each for name in params for each in self._groups[name].tensors.items())
+        pairs = ((self.tensors[name], shape) for name, shape in stored)
+        return all(each.dtype in ("BF16", "torch.bfloat16") and each.shape == shape for each, shape in pairs)
+
     def fingerprint(self) -> str:
         """Of the first, the middle and the last row of each trained tensor. Any training changes some of them."""
         digest = xxhash.xxh3_64()

@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
@@ -42,11 +41,7 @@ def tuned(model: Model, config: RunConfig) -> Model:
     for block, own in enumerate(model.tuning.blocks or [BlockTuning()] * len(model.blocks)):
         prefix, changed = model.prefix(block), (p.name for p in model.params(block) if p.name in rules)
         blocks.append(own._replace(rules=tuple((name.removeprefix(prefix), rules[name]) for name in changed)))
-    return _with(model, model.tuning._replace(blocks=tuple(blocks)))
-
-
-def _with(model: Model, tuning: Tuning) -> Model:
-    return replace(model, tuning=tuning)  # type: ignore[type-var]
+    return model.with_tuning(model.tuning._replace(blocks=tuple(blocks)))
 
 
 def _with_adapters(model: Model, config: RunConfig, excluded: set[str]) -> tuple[Model, set[str]]:
@@ -70,7 +65,7 @@ def _with_adapters(model: Model, config: RunConfig, excluded: set[str]) -> tuple
         for block, adapters in enumerate(local)
     )
     tuning = Tuning(blocks, lora.rank, lora.alpha or 2.0 * lora.rank, whole_modules)
-    return _with(model, tuning), set(model.shapes) - whole
+    return model.with_tuning(tuning), set(model.shapes) - whole
 
 
 def _targeted(patterns: Sequence[str], adapters: Collection[Adapter], model: ModelSpec) -> set[Adapter]:

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from meshwright.cluster.hardware import Device
 from meshwright.planner import constants
-from meshwright.spec.block import AttentionCost, BlockCost, ExpertsCost, Pointwise
+from meshwright.spec.block import AttentionCost, BlockCost, ExpertsCost, LinearCost, Pointwise
 from meshwright.spec.experts import wave_shares
 from meshwright.spec.layout import Layout
 from meshwright.spec.workload import Workload, heaviest_tp_index
@@ -116,6 +116,8 @@ def host_s(workload: Workload, layout: Layout, layer: BlockCost) -> float:
     forward = layer.forward.kernels + linears + rings * (3 * layout.cp - 1) + collectives + chunks + scalings
     backward = layer.backward.kernels + 2 * linears + rings * (6 * layout.cp - 4)
     backward += 1.5 * collectives + chunks + 2.5 * scalings
+    adapters = sum(linear.rank > 0 for linear in layer.linears)
+    forward, backward = forward + 3 * adapters, backward + 11 * adapters
     if layer.experts:
         routing = _ROUTING_LAUNCHES + _WAVE_LAUNCHES * len(wave_shares(layer.experts.total, layout.ep))
         forward, backward = forward + routing, backward + routing
@@ -172,13 +174,15 @@ def work(
         return pointwise_s(tokens * (stream + moved.channels), moved.kernels)
 
     in_fp8 = is_layer and workload.precision == "fp8"
-    products = tuple(product(each.inputs, each.outputs, chunks if is_layer else 1, in_fp8) for each in cost.linears)
+    price_linear = partial(product, chunks=chunks if is_layer else 1, in_fp8=in_fp8)
+    products = tuple(_tuned(each, price_linear) for each in cost.linears)
     price = _fused_attention if traits.fused_attention else _unfused_attention
     attention = tuple(price(workload, device, each, cp, micro_batch) for each in cost.attention)
     other_s = 2 * tokens * cost.other_macs / (device.fp32_flops if item_bytes == 4 else device.matmul_flops)
     gemms_s, attention_s = sum(p.forward_s for p in products), sum(each.forward_s for each in attention)
     forward_s = passes_over_s(cost.forward, masks=2) + attention_s + gemms_s + other_s
-    backward_s = passes_over_s(cost.backward, masks=4) + sum(each.backward_s for each in attention) + 2 * other_s
+    backward_s = passes_over_s(cost.backward, masks=4) + sum(each.backward_s for each in attention)
+    backward_s += (1 + cost.other_trained) * other_s
     backward_s += sum(p.input_grad_s + p.weight_grad_s for p in products)
 
     selective_s = passes_over_s(cost.selective) + other_s if traits.fused_attention else attention_s
@@ -198,6 +202,20 @@ def work(
     if block > model.layers and traits.chunked_loss:
         forward_s, backward_s = 0.0, forward_s + backward_s
     return Work(cost, Passes(forward_s, backward_s), products, attention, selective_s, full_s, experts)
+
+
+def _tuned(linear: LinearCost, product: Callable[[int, int], Product]) -> Product:
+    """Without the wgrads of what is frozen, and with an adapter's narrow GEMMs."""
+    forward_s, dgrad_s, wgrad_s = product(linear.inputs, linear.outputs)
+    if not linear.rank:
+        return Product(forward_s, dgrad_s, linear.trained * wgrad_s)
+    a, b = product(linear.inputs, linear.rank), product(linear.rank, linear.outputs)
+    # The second GEMM of each pair adds to the wide result, which it must read too.
+    return Product(
+        forward_s + a.forward_s + b.forward_s + b.input_grad_s,
+        dgrad_s + b.input_grad_s + a.input_grad_s + a.forward_s,
+        linear.trained * wgrad_s + a.forward_s + b.input_grad_s + a.weight_grad_s + b.weight_grad_s,
+    )
 
 
 def _experts(
@@ -226,7 +244,7 @@ def _experts(
     moved = (3 + 4 * (ep > 1 and own > 1)) * cost.up.inputs / workload.traits.expert_slices
     activation = cost.up.outputs + cost.down.inputs
     moving = (pointwise_s(copies * (moved + passes * activation), _ROUTING_LAUNCHES) for passes in (1, 2))
-    return ExpertWork(product(*cost.up[:2]), product(*cost.down[:2]), Passes(*moving))
+    return ExpertWork(_tuned(cost.up, product), _tuned(cost.down, product), Passes(*moving))
 
 
 def _fused_attention(workload: Workload, device: Device, attention: AttentionCost, cp: int, micro_batch: int) -> Passes:

@@ -152,6 +152,7 @@ class Sharded(NamedTuple):
     """The matrices that share their data groups: the experts, or all others."""
 
     sizes: Blocks
+    trained: Blocks
     shards: int
     link: Route
     replica_link: Route
@@ -164,8 +165,10 @@ def data_s(
     weight_bytes = workload.item_bytes
     grad_bytes = 4 if workload.traits.fp32_gradients else weight_bytes
     gathers = reductions = replica_sums = FREE.forward
-    for sizes, shards, link, replica_link in kinds:
-        gathers = gathers.plus(Blocks(*[size and link.gather_s(size * weight_bytes) for size in sizes]))
+    for whole, sizes, shards, link, replica_link in kinds:
+        # Frozen weights that stay whole are gathered only once.
+        gathered = whole if layout.zero == 3 else sizes
+        gathers = gathers.plus(Blocks(*[size and link.gather_s(size * weight_bytes) for size in gathered]))
         reductions = reductions.plus(Blocks(*[size and link.scatter_s(size * grad_bytes) for size in sizes]))
         sums = Blocks(*[size and replica_link.all_reduce_s(size * grad_bytes / shards) for size in sizes])
         replica_sums = replica_sums.plus(sums)

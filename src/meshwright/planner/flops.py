@@ -5,6 +5,9 @@ from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.workload import Workload
 
+_ADAPTER_PASSES = 4
+"""An adapter's wgrads make the products of its fprop and dgrad again, so that nothing more is kept for them."""
+
 
 def flops_per_token(model: ModelSpec, seq_len: int, causal: bool = False, document_len: int | None = None) -> int:
     """Forward and backward. The tables count all of attention; `causal` counts the part that the mask leaves.
@@ -12,7 +15,12 @@ def flops_per_token(model: ModelSpec, seq_len: int, causal: bool = False, docume
     With `document_len`, attention stops at the ends of documents of that length.
     """
     length = seq_len if document_len is None else document_len
-    return 6 * sum(count * kind.cost(seq_len, 1, 0).macs(length, causal) for kind, count in model.block_kinds.items())
+    macs = 0
+    for kind, count in model.block_kinds.items():
+        cost = kind.cost(seq_len, 1, 0)
+        experts = cost.experts.training_macs(cost.other_trained) if cost.experts else 0
+        macs += count * (cost.dense_training_macs() + experts + 3 * cost.attention_macs(length, causal))
+    return 2 * macs
 
 
 def step_flops(workload: Workload, layout: Layout) -> int:
@@ -21,12 +29,13 @@ def step_flops(workload: Workload, layout: Layout) -> int:
     for kind, count in model.block_kinds.items():
         for index in range(layout.tp):
             cost = kind.cost(workload.seq_len, layout.tp, index)
-            padding = sum(linear.inputs * linear.padding for linear in cost.linears)
+            padding = sum(round((2 + linear.trained) * linear.inputs * linear.padding) for linear in cost.linears)
             attention = sum(_attention_flops(workload, layout, each) for each in cost.attention)
             redone = _recomputed_macs(workload, layout, cost) if kind in model.layer_kinds else 0
-            per_token += count * (6 * (cost.dense_macs + padding) + 2 * redone + attention)
+            per_token += count * (2 * (cost.dense_training_macs(_ADAPTER_PASSES) + padding + redone) + attention)
         if cost.experts:
-            per_token += count * (6 * cost.experts.macs + 2 * _recomputed_expert_macs(workload, layout, cost))
+            macs = cost.experts.training_macs(cost.other_trained, _ADAPTER_PASSES)
+            per_token += 2 * count * (macs + _recomputed_expert_macs(workload, layout, cost))
     return workload.tokens_per_step * per_token
 
 

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from meshwright.cluster.hardware import DeviceType
 from meshwright.planner.memory_buckets import ExpertPlace, first_of_its_kind, kind_counts, rank_buckets
-from meshwright.planner.memory_peaks import Footprint, PeakPoints, Whole, heavy_ranks, made_whole
+from meshwright.planner.memory_peaks import Footprint, Matrices, PeakPoints, Whole, heavy_ranks, made_whole
 from meshwright.spec.block import BlockMemory
 from meshwright.spec.buckets import VECTORS
 from meshwright.spec.layout import Layout
+from meshwright.spec.params import MOMENTS, Rule
 from meshwright.spec.workload import (
     Workload,
     heaviest_tp_index,
@@ -32,7 +33,7 @@ class Memory:
     weights_bytes: int
     gradients_bytes: int
     optimizer_bytes: int
-    """Adam's two moments, and the fp32 master weights where the working weights are narrower."""
+    """The moments, and the fp32 master weights where the working weights are narrower."""
     activations_bytes: int
     """What forward passes have kept at the moment of the peak."""
     buffers_bytes: int
@@ -75,16 +76,13 @@ def _ends_of_runs(workload: Workload, pp: int, stages: int) -> list[int]:
 class _Holdings(NamedTuple):
     """A rank's experts, or its other parameters, in elements."""
 
-    matrices: int
-    vectors: int
-    frozen_matrices: int
-    frozen_vectors: int
-    """Both are among the above."""
+    totals: Counter[tuple[Rule, int]]
+    """By their rule, and by the highest ZeRO stage that applies to them."""
     in_layers: int
-    layer: int
-    """The largest layer's matrices."""
-    table: int
-    """The matrices of the embedding or of the head, whichever has more."""
+    layer: Matrices
+    """The most of any layer."""
+    table: Matrices
+    """The more of the embedding's and the head's."""
     kinds: dict[int, int]
     """How many of its layers equal each block."""
 
@@ -102,19 +100,21 @@ def _holdings(
     is_expert: bool,
 ) -> _Holdings:
     model, own = workload.model, stages_for(workload, stages)[pp_index::pp]
-    totals, by_block = [0, 0, 0, 0], dict.fromkeys(first_of_its_kind(model), 0)
+    totals: Counter[tuple[Rule, int]] = Counter()
+    gathered, trained = Counter[int](), Counter[int]()
     for bucket in rank_buckets(model, tp, tp_index, pp > 1, parts, own, place):
         if bucket.key.is_expert != is_expert:
             continue
-        is_vector = bucket.key.owner == VECTORS
-        totals[is_vector] += bucket.copies * bucket.elements
-        totals[2 + is_vector] += bucket.copies * bucket.elements * (not bucket.is_trained)
-        for block in bucket.blocks:
-            by_block[block] += bucket.elements * (not is_vector)
+        totals[bucket.key.rule, bucket.key.highest_zero] += bucket.copies * bucket.elements
+        for block in () if bucket.key.owner == VECTORS else bucket.blocks:
+            gathered[block] += bucket.elements * (not bucket.key.is_adapter)
+            trained[block] += bucket.elements * bucket.is_trained
     kinds = Counter(first_of_its_kind(model)[block] for stage in own for block in layers_in(stage, model))
-    in_layers = sum(count * by_block[block] for block, count in kinds.items())
-    layer, table = max((by_block[block] for block in kinds), default=0), max(by_block[0], by_block[model.layers + 1])
-    return _Holdings(totals[0], totals[1], totals[2], totals[3], in_layers, layer, table, kinds)
+    layer, table = (
+        Matrices(*(max((sizes[block] for block in blocks), default=0) for sizes in (gathered, trained)))
+        for blocks in (kinds, (0, model.layers + 1))
+    )
+    return _Holdings(totals, sum(count * gathered[block] for block, count in kinds.items()), layer, table, kinds)
 
 
 def _rank_peak(
@@ -140,22 +140,20 @@ def _rank_peak(
     buffers += _lasting_bytes(workload, layout, micro_batches, sizes)
     if not workload.traits.chunked_loss:
         # Megatron-LM adds up gradients in place, and hands autograd a placeholder for each shape of matrix.
-        buffers += (held.layer + (pp_index == layout.pp - 1) * held.table) * item
+        buffers += (held.layer.trained + (pp_index == layout.pp - 1) * held.table.trained) * item
     return *state, activations, buffers
 
 
 def _state_bytes(workload: Workload, held: _Holdings, shards: int, zero: int) -> tuple[int, int, int]:
     """Of weights, gradients and the optimizer, between steps."""
-    item, matrices, vectors = (
-        workload.item_bytes,
-        held.matrices - held.frozen_matrices,
-        held.vectors - held.frozen_vectors,
-    )
-    weights = (held.matrices // (shards if zero == 3 else 1) + held.vectors) * item
+    item, weights, gradients, optimizer = workload.item_bytes, 0, 0, 0
+    for (rule, highest_zero), elements in held.totals.items():
+        stage, is_trained = min(zero, highest_zero), rule != "frozen"
+        weights += elements // (shards if stage == 3 else 1) * item
+        gradients += is_trained * elements // (shards if stage >= 2 else 1) * _FP32
+        optimizer += (MOMENTS[rule] + (is_trained and item < _FP32)) * elements // shards * _FP32
     # In fp8 a layer's matrices are also held in two layouts, for as long as they are whole.
-    weights += 2 * (workload.precision == "fp8") * (held.layer if zero == 3 else held.in_layers)
-    gradients = (matrices // (shards if zero >= 2 else 1) + vectors) * _FP32
-    optimizer = (2 * (matrices + vectors) + (item < _FP32) * (held.matrices + held.vectors)) // shards * _FP32
+    weights += 2 * (workload.precision == "fp8") * (held.layer.gathered if zero == 3 else held.in_layers)
     return weights, gradients, optimizer
 
 

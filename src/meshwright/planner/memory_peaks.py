@@ -97,8 +97,16 @@ class Whole(NamedTuple):
     """The buffer of a reduction that happens once a step. It lasts until the next reduction but one."""
 
 
-def made_whole(elements: int, item_bytes: int, zero: int, shards: int, device_type: DeviceType) -> Whole:
-    gradient = elements * _FP32
+class Matrices(NamedTuple):
+    """A block's, in elements."""
+
+    gathered: int = 0
+    """Under ZeRO-3, which is all but the adapters."""
+    trained: int = 0
+
+
+def made_whole(matrices: Matrices, item_bytes: int, zero: int, shards: int, device_type: DeviceType) -> Whole:
+    elements, gradient = matrices.gathered, matrices.trained * _FP32
     # gloo's reduce-scatter receives into a buffer as large as its input.
     staged = gradient if device_type == "cpu" and zero else 0
     if zero < 2:

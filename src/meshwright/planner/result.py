@@ -20,7 +20,6 @@ from meshwright.planner.warnings import warnings_about
 from meshwright.spec.layout import Layout
 
 LISTED = 5
-_STATE_BYTES_PER_PARAMETER = 12
 # Assumed where checkpoint.cost is left out. A run measures its own.
 _HOST_COPY_BYTES_PER_S, _RANK_WRITE_BYTES_PER_S, _STORAGE_BYTES_PER_S = 25e9, 250e6, 200e9
 _SLOWDOWN_WHILE_FLUSHING, _RESTART_S = 0.1, 120.0
@@ -97,6 +96,8 @@ class LayoutPlan:
 class PlanResult:
     model: str
     parameters: int
+    trained_parameters: int = 0
+    """With any adapters, and without what is frozen."""
     cluster: str
     device: str
     devices: int
@@ -117,6 +118,7 @@ def make_plan(request: Request, model_name: str, checkpoint: CheckpointSettings,
     return PlanResult(
         model=model_name,
         parameters=workload.model.parameter_count,
+        trained_parameters=workload.model.trained_count,
         cluster=request.cluster.name,
         device=request.cluster.device.name,
         devices=request.devices,
@@ -151,7 +153,7 @@ def describe(request: Request, priced: Priced, checkpoint: CheckpointSettings, t
             exposed_s=timing.exposed_s[axis],
         )
     training_s = tokens / workload.tokens_per_step * timing.step_time_s
-    state_bytes = _STATE_BYTES_PER_PARAMETER * workload.model.parameter_count
+    state_bytes = workload.model.saved_bytes
     mtbf_s = parse_duration(checkpoint.mtbf) if checkpoint.mtbf else estimate_mtbf_s(request.devices)
     interval_s, kept = _saving(checkpoint, state_bytes, request.devices, mtbf_s, timing.step_time_s, training_s)
     parts = ("weights", "gradients", "optimizer", "activations", "buffers")

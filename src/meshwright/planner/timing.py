@@ -90,7 +90,7 @@ def step_time(workload: Workload, layout: Layout, cluster: Cluster, *, from_tabl
         "tp": micro_batches * prices.tensor.of(own),
         "cp": micro_batches * prices.context.of(own),
         "pp": pipeline_s(workload, layout, prices.pipeline, busy.of(own) / layout.virtual_stages)
-        + _tied_sum_s(workload, layout, prices.pipeline, kinds[0].sizes),
+        + _tied_sum_s(workload, layout, prices.pipeline, kinds[0].trained),
         # A wait in every pass also lengthens the filling and the draining.
         "dp": micro_batches * each_s * (1 + bubble_s / busy_s) + once_s,
     }
@@ -168,14 +168,16 @@ def _share(model: ModelSpec, block: int, count: int) -> Blocks:
 
 
 @lru_cache(maxsize=1024)
-def _matrices(workload: Workload, tp: int, ep: int, is_expert: bool) -> Blocks:
-    """The elements in the experts or in the other matrices, on the rank that has most."""
-    model, sizes = workload.model, FREE.forward
+def _matrices(workload: Workload, tp: int, ep: int, is_expert: bool) -> tuple[Blocks, Blocks]:
+    """The elements in the experts or in the other matrices, on the rank that has most: all, and those trained."""
+    model, sizes, trained = workload.model, FREE.forward, FREE.forward
     for block, count in kind_counts(model).items():
         params = model.blocks[block].params(tp, heaviest_tp_index(model, workload.seq_len, tp))
-        size = sum(p.on_expert_rank(ep, 0).box.size for p in params if not p.is_vector and p.is_expert == is_expert)
-        sizes = sizes.plus(_share(model, block, count).times(size))
-    return sizes
+        own = [p.on_expert_rank(ep, 0) for p in params if not p.is_vector and p.is_expert == is_expert]
+        share = _share(model, block, count)
+        sizes = sizes.plus(share.times(sum(p.box.size for p in own)))
+        trained = trained.plus(share.times(sum(p.box.size for p in own if p.rule != "frozen")))
+    return sizes, trained
 
 
 def _work(workload: Workload, layout: Layout, cluster: Cluster, block: int) -> Work:
@@ -202,7 +204,7 @@ def _sharded(
     layout = Layout(*degrees, ep=ep, order=order, zero=int(bool(zero_group)), zero_group=zero_group)
     return tuple(
         Sharded(
-            _matrices(workload, layout.tp, ep, is_expert),
+            *_matrices(workload, layout.tp, ep, is_expert),
             layout.sharding(is_expert).zero_shards,
             *zero_routes(cluster, layout, is_expert),
         )
@@ -231,9 +233,9 @@ def _tied_sum_s(workload: Workload, layout: Layout, link: Route, sizes: Blocks) 
 def _update_s(
     workload: Workload, layout: Layout, cluster: Cluster, stages: Stages, kinds: tuple[Sharded, ...]
 ) -> float:
-    most = max((rank.own for rank in stages.ranks), key=lambda own: sum(own.dot(kind.sizes) for kind in kinds))
+    most = max((rank.own for rank in stages.ranks), key=lambda own: sum(own.dot(kind.trained) for kind in kinds))
     held = owned = 0.0
-    for sizes, shards, *_ in kinds:
+    for _, sizes, shards, *_ in kinds:
         parameters = most.dot(sizes) - (sizes.output if workload.model.tied and layout.pp == 1 else 0)
         held, owned = held + parameters, owned + parameters / shards
     return optimizer_s(workload, cluster.device, held if layout.zero < 2 else owned, owned, len(kinds) * int(sum(most)))

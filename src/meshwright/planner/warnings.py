@@ -22,6 +22,7 @@ _NOTABLE_IMBALANCE = 1.1
 _GROUP_NAMES = {"tp": "tensor", "cp": "context", "pp": "pipeline", "dp": "data", "ep": "expert"}
 _MOST_RANKS_SHOWN = 4
 _DEGREES = (*AXES, "ep")
+_SUGGESTED_RANK = 16
 PLANNED_KEYS = (*_DEGREES, "micro_batch", "zero", "zero_group", "recompute", "schedule", "virtual_stages", "order")
 
 
@@ -83,6 +84,10 @@ def _smallest_change(request: Request, layout: Layout) -> str:
         if seq_len and anything_fits(replace(free, workload=replace(request.workload, seq_len=seq_len))):
             remedies.append(f"with data.seq_len={seq_len}")
             break
+    if not request.workload.model.tuning.rank and request.workload.precision != "fp8":
+        adapted = replace(request.workload, model=request.workload.model.with_lora(_SUGGESTED_RANK))
+        if adapted.model.adapters and anything_fits(replace(free, workload=adapted)):
+            remedies.append(f"with lora.rank={_SUGGESTED_RANK}, which trains adapters alone")
     return f"It would fit {' or '.join(remedies)}." if remedies else "Use a smaller model, or devices with more memory."
 
 

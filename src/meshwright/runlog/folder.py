@@ -18,6 +18,8 @@ from meshwright.runlog.log_file import LogFile
 from meshwright.storage import STAGING
 from meshwright.watch.finding import Severity
 
+ADAPTER = "adapter"
+"""Where LoRA's adapter lies, in a run's folder and in an export."""
 TRIAL_FOLDER = ".meshwright-check"
 """Where `check` works. It is no part of a run."""
 
@@ -30,6 +32,7 @@ class RunFolder:
         """The steps that are done, for events that name no step of their own."""
         self.settings = path / "run.toml"
         self.model = path / "model"
+        self.adapter = path / ADAPTER
         self.metrics = LogFile(path / "metrics.jsonl", self._check_token)
         self.inherited = LogFile(path / "parent-metrics.jsonl")
         """Of a branch: its parent's last lines before it began."""

@@ -39,6 +39,10 @@ class LinearCost(NamedTuple):
     def adapter_macs(self) -> int:
         return self.rank * (self.inputs + self.outputs)
 
+    def training_macs(self, adapter_passes: int = 3) -> int:
+        """Forward and backward. A frozen weight has no wgrad."""
+        return round((2 + self.trained) * self.macs) + adapter_passes * self.adapter_macs
+
 
 class AttentionCost(NamedTuple):
     """One tensor rank's heads."""
@@ -71,6 +75,10 @@ class ExpertsCost(NamedTuple):
     def macs(self) -> int:
         """For a token that this rank routes."""
         return self.router_macs + self.top_k * (self.up.macs + self.down.macs)
+
+    def training_macs(self, router_trained: float, adapter_passes: int = 3) -> int:
+        own = sum(each.training_macs(adapter_passes) for each in (self.up, self.down))
+        return round((2 + router_trained) * self.router_macs) + self.top_k * own
 
 
 class Pointwise(NamedTuple):
@@ -107,11 +115,16 @@ class BlockCost(NamedTuple):
     def matmul_macs(self) -> int:
         return self.dense_macs + (self.experts.macs // self.experts.tp if self.experts else 0)
 
+    def dense_training_macs(self, adapter_passes: int = 3) -> int:
+        other = round((2 + self.other_trained) * self.other_macs)
+        return other + sum(linear.training_macs(adapter_passes) for linear in self.linears)
+
+    def attention_macs(self, seq_len: int, causal: bool = True) -> int:
+        return sum(each.heads * each.head_dim * each.keys(seq_len, causal) for each in self.attention)
+
     def macs(self, seq_len: int, causal: bool = True) -> int:
         """For a token, forward."""
-        return self.matmul_macs + sum(
-            each.heads * each.head_dim * each.keys(seq_len, causal) for each in self.attention
-        )
+        return self.matmul_macs + self.attention_macs(seq_len, causal)
 
 
 class BlockMemory(NamedTuple):

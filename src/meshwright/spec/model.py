@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 from meshwright.config.settings import MoeSettings, RunConfig
 from meshwright.spec.block import BlockSpec
 from meshwright.spec.experts import Balance, Experts, resolve_balance
-from meshwright.spec.params import Arrangement, Param, Shapes, Stored
+from meshwright.spec.params import MOMENTS, Arrangement, Param, Rule, Shapes, Stored
 from meshwright.spec.tuning import Adapter, BlockTuning, TunedBlock, Tuning
 
 if TYPE_CHECKING:
@@ -73,6 +73,17 @@ class ModelSpec(ABC):
         """Under their full names."""
         blocks = range(self.layers + 2)
         return [each.under(self.prefix(block)) for block in blocks for each in self.tuning_of(block).adapters]
+
+    def with_tuning(self, tuning: Tuning) -> Self:
+        return replace(self, tuning=tuning)  # type: ignore[type-var]
+
+    def with_lora(self, rank: int) -> Self:
+        """Frozen, and with every adapter that its layers can take. It is what the planner tries as a remedy."""
+        blocks = []
+        for block, plain in enumerate(self.plain_blocks):
+            rules: tuple[tuple[str, Rule], ...] = tuple((param.name, "frozen") for param in plain.params(1, 0))
+            blocks.append(BlockTuning(rules, self.adaptable(block) if block <= self.layers else ()))
+        return self.with_tuning(Tuning(tuple(blocks), rank, rank))
 
     @abstractmethod
     def adaptable(self, block: int) -> tuple[Adapter, ...]:
@@ -175,6 +186,12 @@ class ModelSpec(ABC):
     @property
     def trained_count(self) -> int:
         return sum(math.prod(param.shape) for param in self.whole_params.values() if param.rule != "frozen")
+
+    @cached_property
+    def saved_bytes(self) -> int:
+        """Of each checkpoint: the master weights and the moments of what is trained."""
+        trained = (param for param in self.whole_params.values() if param.rule != "frozen")
+        return sum(4 * (1 + MOMENTS[param.rule]) * math.prod(param.shape) for param in trained)
 
     @cached_property
     def layer_kinds(self) -> Counter[BlockSpec]:

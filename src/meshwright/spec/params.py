@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 ReplicaGroup = Literal["tp", "kv", "tied"]
 Rule = Literal["adamw", "adam", "muon", "frozen"]
 """How a parameter is updated: by Adam with weight decay or without, by Muon, or not at all. Vectors never decay."""
+MOMENTS: dict[Rule, int] = {"adamw": 2, "adam": 2, "muon": 1, "frozen": 0}
+"""How many fp32 numbers the optimizer keeps for an element, beside its master weight."""
 Shapes = Mapping[str, tuple[int, ...]]
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ Changes = dict[str, tuple[Any, Any]]
 """By dotted key, the old value and the new."""
 DEFAULTS = flatten(RunConfig().model_dump(mode="json"))
 _MOST_SHOWN = 5
+_OF_THE_STATE = ("model.freeze", "lora.", "optimizer.name")
+_OF_THE_RECIPE = (*_OF_THE_STATE, "train.", "optimizer.", "moe.", "data.skip_steps")
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Changes:
@@ -48,7 +50,7 @@ def training_differences(job: Job, stored: Mapping[str, Any]) -> Changes:
     return {
         key: change
         for key, change in settings_differences(job, stored).items()
-        if key.startswith(("model.dropout", "model.implementation", "train.", "optimizer.", "moe.", "data.skip_steps"))
+        if key.startswith(("model.dropout", "model.implementation", *_OF_THE_RECIPE))
         and not key.startswith("train.validat")
     }
 
@@ -92,15 +94,29 @@ def data_differences(job: Job, state: RunState) -> Changes:
 
 def shape_differences(job: Job, manifest: Manifest) -> Changes:
     """The two kinds of blocks can go on from each other's checkpoints, where their parameters are the same."""
-    model, frozen = job.source.spec, manifest.module.frozen if manifest.module else []
-    return differences({"frozen": frozen, **manifest.shapes}, {"frozen": model.frozen, **model.shapes})
+    return differences(manifest.shapes, job.source.spec.shapes)
+
+
+def _check_tuning(job: Job, manifest: Manifest, folder: Path) -> None:
+    """The checkpoint has the state of one choice of adapters, frozen weights and optimizer."""
+    model, lora = job.source.spec, manifest.lora
+    rules = {name: param.rule for name, param in model.whole_params.items() if param.rule in ("frozen", "muon")}
+    adapters = (lora.rank, lora.alpha, set(lora.adapters)) if lora else (0, 0.0, set())
+    if (manifest.rules, adapters) != (rules, (model.tuning.rank, model.tuning.alpha, set(model.adapters))):
+        settings = settings_differences(job, manifest.state.settings).items()
+        changes = {key: change for key, change in settings if key.startswith(_OF_THE_STATE)}
+        changes = changes or differences({"frozen or Muon's": manifest.rules}, {"frozen or Muon's": rules})
+        raise InputError(
+            f"{folder} trains other parameters, or by another rule ({describe(changes)}). To go on, give the settings "
+            "that it had. To start anew from its weights, export them as the model.source of another run.dir."
+        )
 
 
 def model_differences(job: Job, manifest: Manifest, folder: Path) -> Changes:
     """In what the model computes with its parameters."""
     saved, state = hand_tuned_model(manifest, folder), manifest.state
     if saved and not job.source.is_wrapped:
-        return differences(asdict(saved), asdict(replace(job.source.spec, tuning=Tuning())))  # type: ignore
+        return differences(asdict(saved), asdict(job.source.spec.with_tuning(Tuning())))  # type: ignore[call-overload]
     old, new = (
         {key: config[key] for key in config if key not in INERT_KEYS} for config in (state.config, job.exported_config)
     )
@@ -118,6 +134,7 @@ def check_checkpoint(job: Job, manifest: Manifest, folder: Path) -> None:
             f"{folder} holds another model than {config.model.name} ({describe(model_changes or changes)}). "
             "Choose another run.dir for a new model. To start it from these weights, export them as its model.source."
         )
+    _check_tuning(job, manifest, folder)
     _check_origin(job, state, folder)
     if not job.allow_change and state.step != config.run.branch_step:
         if model_changes:

@@ -10,14 +10,15 @@ from meshwright.checkpoint.manifest import DamagedCheckpoint
 from meshwright.checkpoint.reader import open_step
 from meshwright.config.settings import WeightPrecision
 from meshwright.errors import InputError, RunError
+from meshwright.models.adapters import Lora, merged, peft_tensors, write_adapter
 from meshwright.models.export import CARRIED_FILE, Contents, write_description, write_weights
 from meshwright.models.export_folder import staged
 from meshwright.models.source import transformers_origin
 from meshwright.notices import tell
 from meshwright.ops.device import DTYPES
 from meshwright.retries import retried
-from meshwright.runlog.folder import RunFolder
-from meshwright.spec.params import Stored
+from meshwright.runlog.folder import ADAPTER, RunFolder
+from meshwright.spec.params import Box, Stored
 from meshwright.storage import STAGING
 
 
@@ -62,10 +63,16 @@ def _export(folder: RunFolder, step: int, out: Path, precision: WeightPrecision 
     if tokenizer and not tokenizer.is_dir():
         tell(f"warning: {tokenizer} is missing, so the export has no tokenizer.")
         tokenizer = None
+    lora = Lora(**dict(checkpoint.manifest.lora)) if checkpoint.manifest.lora else None
+
+    def read(name: str, box: Box) -> torch.Tensor:
+        return torch.from_numpy(checkpoint.read("weight", name, box))
+
     with _new_or_empty(out), staged(out) as staging:
-        write_weights(
-            staging, contents, lambda name, box: torch.from_numpy(checkpoint.read("weight", name, box)), dtype
-        )
+        if lora:
+            (staging / ADAPTER).mkdir()
+            write_adapter(staging / ADAPTER, lora, peft_tensors(lora, contents.shapes, read), state.settings["model"])
+        write_weights(staging, contents, merged(lora, read), dtype)
         write_description(staging, state.config, state.generation_config, tokenizer, dtype)
     return step
 

@@ -2,16 +2,19 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from meshwright.models.adapters import Lora, merged, peft_tensors, write_adapter
 from meshwright.models.export import Contents, export_order, write_description, write_weights
 from meshwright.models.export_folder import staged
 from meshwright.parallel.zero import Assembler
 from meshwright.runlog.events import latest
+from meshwright.runlog.folder import RunFolder
 from meshwright.storage import sync
 from meshwright.trainer.callback import Attempt, LoopCallback
 
@@ -71,7 +74,7 @@ def profiled_if_asked(run: Attempt) -> Iterator[None]:
 
 
 class FinalModel(LoopCallback):
-    """The `model/` folder of a finished run. The weights of an earlier end are replaced, and the user's files stay."""
+    """A finished run's `model/` and `adapter/`. Those of an earlier end are replaced, and the user's files stay."""
 
     def __init__(self, run: Attempt) -> None:
         if run.is_finished and run.mesh.rank == 0:
@@ -94,19 +97,33 @@ class FinalModel(LoopCallback):
             carried,
             trainer.routing_bias(arrangement),
         )
+        # The model comes last, for it marks the run as finished.
+        if lora := Lora.of(model):
+            tensors = peft_tensors(lora, model.shapes, assemble)
+            if run.mesh.rank == 0:
+                with _replacing(folder, folder.adapter) as staging:
+                    write_adapter(staging, lora, tensors, job.config.model.model_dump())
+            del tensors
+        read = merged(lora, assemble)
         if run.mesh.rank > 0:
             for name, band in export_order(contents):
-                assemble(name, band)
+                read(name, band)
             return
-        folder.check_owner()
-        # The first time, the folder appears whole.
-        target = folder.model.resolve() if os.path.lexists(folder.model) else folder.path / ".model.partial"
-        target.mkdir(exist_ok=True)
-        with staged(target, stale=folder.tokenizer_files()) as staging:
-            write_weights(staging, contents, assemble, trainer.dtype)
+        with _replacing(folder, folder.model, stale=folder.tokenizer_files()) as staging:
+            write_weights(staging, contents, read, trainer.dtype)
             tokenizer = folder.tokenizer(job.tokenizer.fingerprint) if job.tokenizer else None
             write_description(staging, job.exported_config, job.generation_config, tokenizer, trainer.dtype)
-            folder.check_owner()
-        if not folder.model.exists():
-            target.rename(folder.model)
-            sync(folder.path)
+
+
+@contextmanager
+def _replacing(folder: RunFolder, path: Path, stale: Collection[Path] = ()) -> Iterator[Path]:
+    """Yields a folder to fill. The first time, `path` then appears whole."""
+    folder.check_owner()
+    target = path.resolve() if os.path.lexists(path) else path.with_name(f".{path.name}.partial")
+    target.mkdir(exist_ok=True)
+    with staged(target, stale) as staging:
+        yield staging
+        folder.check_owner()
+    if not path.exists():
+        target.rename(path)
+        sync(folder.path)

@@ -77,9 +77,9 @@ def restore(job: Job, mesh: Mesh, trainer: Trainer, folder: RunFolder, store: di
 def _load(job: Job, mesh: Mesh, trainer: Trainer, checkpoint: Checkpoint) -> None:
     check_checkpoint(job, checkpoint.manifest, checkpoint.folder)
     checkpoint.check_headers(mesh.rank, mesh.world.size)
-    trainer.load_state(functools.partial(_read, checkpoint))
+    trainer.load_state(functools.partial(read_checkpoint, checkpoint))
     trainer.load_routing_bias(checkpoint.manifest.state.routing_bias)
 
 
-def _read(checkpoint: Checkpoint, kind: str, name: str, box: Box) -> torch.Tensor:
+def read_checkpoint(checkpoint: Checkpoint, kind: str, name: str, box: Box) -> torch.Tensor:
     return torch.from_numpy(checkpoint.read(kind, name, box))

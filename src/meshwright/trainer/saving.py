@@ -10,18 +10,20 @@ from pathlib import Path
 import torch.distributed as dist
 
 from meshwright.checkpoint.index import describe_groups
-from meshwright.checkpoint.manifest import KINDS, VERSION, FileRecord, Manifest, RandomState, RunState
+from meshwright.checkpoint.manifest import KINDS, VERSION, FileRecord, FrozenRecord, Manifest, RandomState, RunState
 from meshwright.checkpoint.saver import Publisher, SaveOutcome, Saver
 from meshwright.checkpoint.shard_file import Piece
 from meshwright.comm.mesh import Mesh
 from meshwright.config.units import format_duration
 from meshwright.data.sample.stream import Stream
 from meshwright.errors import RunError, Setback, StorageFault
+from meshwright.models.adapters import Lora
 from meshwright.ops.staging import HostCopies
 from meshwright.runlog.folder import RunFolder
 from meshwright.trainer.cadence import Cadence
 from meshwright.trainer.callback import Attempt, LoopCallback
 from meshwright.trainer.compatibility import data_state
+from meshwright.trainer.frozen_weights import keep_frozen_weights
 from meshwright.trainer.job import Job
 from meshwright.trainer.step import Trainer
 from meshwright.watch.finding import name_ranks
@@ -47,7 +49,7 @@ class Checkpointer(LoopCallback):
             (kind, bucket, bucket.own_part(buffer))
             for kind in KINDS
             for bucket, buffer in zip(trainer.parameters.buckets, trainer.state()[kind], strict=True)
-            if bucket.plan.is_first_copy and len(buffer)
+            if bucket.plan.is_first_copy and not bucket.plan.is_frozen and len(buffer)
         ]
         self._copies = HostCopies([part for *_, part in held], mesh.device)
         self._routing_bias = trainer.routing_bias
@@ -63,12 +65,20 @@ class Checkpointer(LoopCallback):
         self._cadence = self._new_cadence() if mesh.rank == 0 else None
         self._outcomes: deque[SaveOutcome] = deque()
         self._errors_in_a_row: list[str] = []
+        self._frozen: FrozenRecord | None = None
+        self._lacks_frozen = bool(job.source.spec.frozen)
         self._loss: float | None = None
         self._pause_s, self._flush_s, self._saving_for_s = 0.0, 0.0, 0.0
 
     @property
     def is_busy(self) -> bool:
         return self._saver.is_busy
+
+    def before_step(self, run: Attempt) -> None:
+        if self._lacks_frozen:
+            with run.between_steps():
+                self._frozen = keep_frozen_weights(self._job, self._mesh, self._folder, run.context.store)
+            self._lacks_frozen = False
 
     def before_reports(self, run: Attempt) -> None:
         is_due = self._cadence is not None and self._cadence.is_due(run.step, time.monotonic())
@@ -189,6 +199,8 @@ class Checkpointer(LoopCallback):
                 "design": job.source.design,
             }
         content = {"state": state, "kinds": KINDS, "shapes": model.shapes, "files": files, "module": module}
+        muon, lora = [name for name, param in model.whole_params.items() if param.rule == "muon"], Lora.of(model)
+        content |= {"frozen": self._frozen, "muon": muon, "lora": lora and lora._asdict()}
         groups = describe_groups(model, job.layout, job.seq_len)
         return Manifest.model_validate({"version": VERSION, "groups": groups, **content})
 

@@ -13,6 +13,7 @@ from meshwright.comm.group import ExchangeError
 from meshwright.config.imports import describe_error, import_named
 from meshwright.config.settings import RunSettings
 from meshwright.errors import InputError
+from meshwright.models.adapters import Lora, merged
 from meshwright.models.export import read_whole
 from meshwright.ops.device import to_device
 from meshwright.parallel.zero import Assembler
@@ -34,6 +35,7 @@ class UserCallbacks(LoopCallback):
     def __init__(self, run: Attempt) -> None:
         self._run, self._shapes = run, list(run.job.source.spec.shapes.items())
         self._assemble = Assembler(run.mesh, run.trainer.unique_pieces(run.trainer.state()["weight"]))
+        self._lora = Lora.of(run.job.source.spec)
         self._callbacks = {}
         for name, make in find_callbacks(run.job.config.run).items() if run.mesh.rank == 0 else ():
             try:
@@ -48,7 +50,7 @@ class UserCallbacks(LoopCallback):
                 order = self._order(_STOP if run.stopped_by else _GO_ON)
             else:
                 while (order := self._order(0)) > _GO_ON:
-                    read_whole(self._assemble, *self._shapes[order])
+                    self._read(order)
         run.is_stopping |= order == _STOP
 
     def _call_all(self, run: Attempt) -> None:
@@ -66,7 +68,10 @@ class UserCallbacks(LoopCallback):
 
     def _gather(self, name: str) -> Tensor:
         number = next(number for number, (known, _) in enumerate(self._shapes) if known == name)
-        return read_whole(self._assemble, *self._shapes[self._order(number)])
+        return self._read(self._order(number))
+
+    def _read(self, number: int) -> Tensor:
+        return read_whole(merged(self._lora, self._assemble), *self._shapes[number])
 
     def _order(self, own: int) -> int:
         mesh = self._run.mesh
@@ -89,14 +94,7 @@ class _View:
         self._open_run().metrics[name] = number
 
     def weights(self) -> Mapping[str, Tensor]:
-        source = self._run.job.source
-        parts: dict[str, tuple[str, ...]] = {name: (name,) for name in (*source.spec.shapes, *self._biases())}
-        for group in () if source.is_wrapped else self._run.job.weights.arrangement.trained:
-            # What the files keep fused, transformers does too.
-            if len(group.params) > 1:
-                parts = {name: own for name, own in parts.items() if name not in group.params}
-                parts |= dict.fromkeys(group.tensors, group.params)
-        parts |= {alias: (name,) for alias, name in source.spec.aliases.items() if name in source.spec.shapes}
+        parts = self._run.job.source.spec.module_params | {name: (name,) for name in self._biases()}
         return _Weights(parts, self._gather_now)
 
     def stop(self) -> None:

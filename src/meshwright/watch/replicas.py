@@ -98,7 +98,7 @@ class ReplicaWatcher:
             sums: Counter[str] = Counter()
             for _, bucket, values in self._replicas[column]:
                 for param, box, offset in bucket.plan.pieces(bucket.span):
-                    sums[param.name] += int(values[offset : offset + box.size].view(torch.int32).sum())
+                    sums[param.name] += int(values[offset : offset + box.size].view(torch.int16).sum())
             self._store.set(f"replica/{self._mesh.rank}", json.dumps(sums))
         first, second = (json.loads(self._store.get(f"replica/{rank}")) for rank in ranks)
         return [name for name in first if first[name] != second[name]] or ["the padding of a bucket"]
