@@ -75,8 +75,11 @@ class Case:
         mesh = build_mesh(self.layout, spec, device)
         pretrained = None if self.init == "random" else open_pretrained(Path(self.source), spec)
         trainer = Trainer(config, spec, mesh, pretrained)
-        trainer.parameters.load(pretrained or spec.random_weights(self.seed))
+        self.load(trainer, pretrained)
         return mesh, trainer
+
+    def load(self, trainer, pretrained):
+        trainer.load_initial(pretrained)
 
     def batch(self, mesh, step):
         micro_batches, parts = [], self.steps[step - 1]
@@ -96,7 +99,7 @@ class Case:
 def held_pieces(trainer, buffers):
     """All that this rank holds of `buffers`, replicas included."""
     return [
-        (param.name, param.shape, box, buffer[offset : offset + box.size].to("cpu", copy=True))
+        (param.name, param.shape, box, buffer[offset : offset + box.size].to("cpu", torch.float32, copy=True))
         for bucket, buffer in zip(trainer.parameters.buckets, buffers, strict=True)
         for param, box, offset in bucket.plan.pieces(bucket.span)
         if len(buffer)

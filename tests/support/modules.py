@@ -268,3 +268,12 @@ def no_module():
 
 def fails():
     raise KeyError("width")
+
+
+class Bypassing(Mlp):
+    def forward(self, x):
+        return x + self.up(x).tanh() @ self.down.weight.T + self.down.bias
+
+
+def bypassed():
+    return Stack(Bypassing(), Bypassing())

@@ -10,10 +10,11 @@ from meshwright.planner.result import LayoutPlan, PlanResult
 
 def print_plan(plan: PlanResult) -> None:
     console, best = output(), plan.layouts[0]
+    trained = f"{plan.trained_parameters:,} trained, " * (plan.trained_parameters != plan.parameters)
     console.print(
-        f"{plan.model} ({plan.parameters:,} parameters, {plan.precision}) on {plan.devices:,} x {plan.device} "
-        f"({plan.cluster}), {plan.global_batch:,} sequences of {plan.seq_len:,} tokens a step.\n"
-        "All figures are predictions."
+        f"{plan.model} ({plan.parameters:,} parameters, {trained}{plan.precision}) "
+        f"on {plan.devices:,} x {plan.device} ({plan.cluster}), {plan.global_batch:,} sequences of "
+        f"{plan.seq_len:,} tokens a step.\nAll figures are predictions."
     )
     console.print("" if best.fits else "\nNothing fits. This comes closest:")
     for part in (_ranking(plan), _time(best), _memory(best, plan.usable_memory_bytes)):

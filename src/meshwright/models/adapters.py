@@ -94,10 +94,10 @@ def peft_tensors(lora: Lora, shapes: Shapes, read: Reader) -> dict[str, Tensor]:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     tensors: dict[str, Tensor] = {}
-    stacks = [each.target for each in lora.adapters if _is_of_experts(each)]
+    stacks = [each.target for each in lora.adapters if each.is_of_experts]
     for adapter in lora.adapters:
         module, a, b = adapter.target, whole(adapter.a), whole(*adapter.bs)
-        if _is_of_experts(adapter):
+        if adapter.is_of_experts:
             # peft wraps a module once for each of its parameters, so an earlier one's wrapper lies deeper.
             module, later = module.rpartition(".")[0], stacks[stacks.index(adapter.target) + 1 :]
             module += ".base_layer" * sum(other.rpartition(".")[0] == module for other in later)
@@ -113,7 +113,7 @@ def write_adapter(folder: Path, lora: Lora, tensors: Mapping[str, Tensor], model
         file.write(safetensors_header({name: TensorHeader(tuple(each.shape)) for name, each in tensors.items()}))
         for tensor in tensors.values():
             file.write(tensor.contiguous().numpy().data)
-    modules = [each for each in lora.adapters if not _is_of_experts(each)]
+    modules = [each for each in lora.adapters if not each.is_of_experts]
     config = {
         "peft_type": "LORA",
         "task_type": None if model.get("factory") else "CAUSAL_LM",
@@ -127,9 +127,5 @@ def write_adapter(folder: Path, lora: Lora, tensors: Mapping[str, Tensor], model
         "target_modules": [each.target for each in modules],
         "modules_to_save": list(lora.whole_modules) or None,
     }
-    stacks = [each.target for each in lora.adapters if _is_of_experts(each)]
+    stacks = [each.target for each in lora.adapters if each.is_of_experts]
     write_json(folder / "adapter_config.json", config | ({"target_parameters": stacks} if stacks else {}))
-
-
-def _is_of_experts(adapter: Adapter) -> bool:
-    return adapter.target in adapter.weights

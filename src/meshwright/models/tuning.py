@@ -1,13 +1,14 @@
 """From a run's settings to a model's `Tuning`. Every pattern must match something."""
 
 import difflib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from meshwright.config.settings import RunConfig
 from meshwright.errors import InputError
 from meshwright.models.hidden_matrices import hidden_matrices
+from meshwright.notices import Note
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.params import Rule
 from meshwright.spec.tuning import Adapter, BlockTuning, Tuning
@@ -42,6 +43,23 @@ def tuned(model: Model, config: RunConfig) -> Model:
         prefix, changed = model.prefix(block), (p.name for p in model.params(block) if p.name in rules)
         blocks.append(own._replace(rules=tuple((name.removeprefix(prefix), rules[name]) for name in changed)))
     return model.with_tuning(model.tuning._replace(blocks=tuple(blocks)))
+
+
+def notes_on_tuning(model: ModelSpec, is_pretrained: bool) -> Iterator[Note]:
+    """What the start of a run says of it."""
+    trained = f"{model.trained_count:,} parameters are trained"
+    if adapters := model.adapters:
+        whole = f", and trains {_leaves(model.tuning.whole_modules)} in full" * bool(model.tuning.whole_modules)
+        stacks = sum(each.is_of_experts for each in adapters)
+        what = f"{len(adapters) - stacks} linear layers" + f" and {stacks} stacks of experts" * bool(stacks)
+        yield Note(
+            f"LoRA of rank {model.tuning.rank} adapts {what} ({_leaves(each.target for each in adapters)}) with alpha "
+            f"{model.tuning.alpha:g}{whole}. {trained}."
+        )
+        if not is_pretrained:
+            yield Note("LoRA adapts random weights, which no file holds. Only the merged model will be of use.", True)
+    elif model.frozen:
+        yield Note(f"{len(model.frozen)} tensors are frozen ({_leaves(model.frozen)}), and {trained}.")
 
 
 def _with_adapters(model: Model, config: RunConfig, excluded: set[str]) -> tuple[Model, set[str]]:

@@ -30,14 +30,11 @@ class LinearCost(NamedTuple):
     """The share of them that has a wgrad."""
     rank: int = 0
     """Of its adapters together."""
+    adapter_macs: int = 0
 
     @property
     def macs(self) -> int:
         return self.inputs * self.outputs
-
-    @property
-    def adapter_macs(self) -> int:
-        return self.rank * (self.inputs + self.outputs)
 
     def training_macs(self, adapter_passes: int = 3) -> int:
         """Forward and backward. A frozen weight has no wgrad."""

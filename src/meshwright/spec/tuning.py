@@ -33,6 +33,10 @@ class Adapter(NamedTuple):
     def bs(self) -> tuple[str, ...]:
         return tuple(f"{weight.removesuffix('.weight')}.lora_B.weight" for weight in self.weights)
 
+    @property
+    def is_of_experts(self) -> bool:
+        return self.target in self.weights
+
     def under(self, prefix: str) -> "Adapter":
         return self._replace(target=prefix + self.target, weights=tuple(prefix + weight for weight in self.weights))
 
@@ -76,19 +80,23 @@ class TunedBlock:
 
     @lru_cache(maxsize=4096)  # noqa: B019
     def cost(self, seq_len: int, tp: int, tp_index: int) -> BlockCost:
-        cost, left = self.block.cost(seq_len, tp, tp_index), {p.name: p for p in self.params(tp, tp_index)}
+        cost, params = self.block.cost(seq_len, tp, tp_index), {p.name: p for p in self.params(tp, tp_index)}
+        seen: set[str] = set()
 
         def tuned(linear: LinearCost) -> LinearCost:
             adapters = [each for each in self.tuning.adapters if each.weights[0] in linear.weights]
-            for name in (name for each in adapters for name in (each.a, *each.bs)):
-                left.pop(name, None)
-            weights = [left.pop(name) for name in linear.weights if name in left]
-            return linear._replace(trained=_trained_share(weights), rank=self.rank * len(adapters))
+            names = [*linear.weights, *(name for each in adapters for name in (each.a, *each.bs))]
+            own = [params[name] for name in names if name in params]
+            seen.update(names)
+            # A token passes one expert's factors.
+            macs = sum(len(p.box.columns) if p.is_expert else p.box.size for p in own if p.is_adapter)
+            trained = _trained_share([param for param in own if not param.is_adapter])
+            return linear._replace(trained=trained, rank=self.rank * len(adapters), adapter_macs=macs)
 
         cost = cost._replace(linears=tuple(map(tuned, cost.linears)))
         if experts := cost.experts:
             cost = cost._replace(experts=experts._replace(up=tuned(experts.up), down=tuned(experts.down)))
-        others = [param for param in left.values() if not param.is_vector and not param.is_expert]
+        others = [p for p in params.values() if not (p.name in seen or p.is_vector or p.is_expert)]
         adapter_macs = sum(param.box.size for param in others if param.is_adapter)
         return cost._replace(other_macs=cost.other_macs + adapter_macs, other_trained=_trained_share(others))
 

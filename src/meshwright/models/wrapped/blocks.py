@@ -208,10 +208,10 @@ class Layer(_ModuleBlock):
         tp, prefix = rank.mesh.tp, self._model.prefix(index)
         self._linears = [*adopt_linears(self._layer, spec.kind, tp.size, tp.index)]
         self._linear_weights = [rank.weight(f"{prefix}{name}.weight") for name in spec.kind.linears]
-        for target, (weight, *_), is_transposed in self._model.tuning_of(index).adapters:
-            if is_transposed and target != weight:
-                self._linears.append(adopt_conv1d(self._layer.get_submodule(target), len(self._linears)))
-                self._linear_weights.append(rank.weight(prefix + weight))
+        for adapter in self._model.tuning_of(index).adapters:
+            if adapter.is_transposed and not adapter.is_of_experts:
+                self._linears.append(adopt_conv1d(self._layer.get_submodule(adapter.target), len(self._linears)))
+                self._linear_weights.append(rank.weight(*adapter.under(prefix).weights))
         self._experts = AdoptedExperts(self._layer, spec.kind.sparse, rank, index) if spec.kind.sparse else None
         trace = spec.trace(rank.seq_len)
         self._pays_to_compile = trace.is_static and trace.kernels <= _MOST_COMPILED_KERNELS
