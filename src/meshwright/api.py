@@ -15,7 +15,7 @@ from meshwright.launch.ranks import open_ranks
 from meshwright.launch.signals import stop_signals_blocked
 from meshwright.models.source import open_for_pricing
 from meshwright.models.tuning import tuned
-from meshwright.notices import guarded_console
+from meshwright.notices import guarded_console, tell
 from meshwright.planner.request import make_request, usual_precision
 from meshwright.planner.result import PlanResult, make_plan
 from meshwright.retries import retried
@@ -54,11 +54,12 @@ def train(config: RunConfig, *, nproc: int | None = None) -> TrainResult:
             from meshwright.launch.training import train_on
 
         folder = train_on(ranks, config)
-    return _result(folder, config.train.steps)
+    return _result(folder)
 
 
 @retried
-def _result(folder: RunFolder, steps: int) -> TrainResult:
+def _result(folder: RunFolder) -> TrainResult:
+    steps = int(folder.stored_settings()["train"]["steps"])
     # Only a finished checkpoint that came from another run leaves no line.
     step, loss, val_loss = steps, math.nan, None
     for line in folder.metrics.records():
@@ -92,8 +93,20 @@ def plan(
         devices = named if config.layout.dp else machines.devices or math.lcm(named, machines.tiers[0].size or 1)
     precision = config.train.precision or usual_precision(machines.device.type)
     request = make_request(config, model, precision, machines, devices)
-    budget = tokens or config.train.steps * request.workload.tokens_per_step
+    budget = tokens or _planned_tokens(config, request.workload.seq_len)
     return make_plan(request, config.model.name, config.checkpoint, budget)
+
+
+def _planned_tokens(config: RunConfig, seq_len: int) -> int:
+    train = config.train
+    if train.epochs and config.run.resolved_length:
+        return config.run.resolved_length[1]
+    if train.epochs:
+        tell(
+            f"warning: A plan reads no data, so it cannot tell how long {train.length} is. Its duration is that of "
+            f"{train.steps} steps. For the run's own, give --tokens."
+        )
+    return train.tokens or train.batch_sizes.between(0, train.steps) * seq_len
 
 
 def export(

@@ -7,9 +7,8 @@ import typer
 
 from meshwright import api
 from meshwright.cli.arguments import AsJson, Settings, load_settings
+from meshwright.config.units import parse_tokens
 from meshwright.errors import InputError
-
-_SUFFIXES = {"k": "e3", "m": "e6", "b": "e9", "t": "e12"}
 
 
 def plan(
@@ -20,7 +19,7 @@ def plan(
     devices: Annotated[
         int | None, typer.Option(help="By default all that the cluster describes, or one domain.")
     ] = None,
-    tokens: Annotated[str | None, typer.Option(help="A budget such as 15T. By default that of train.steps.")] = None,
+    tokens: Annotated[str | None, typer.Option(help="A budget such as 15T. By default the run's own.")] = None,
     as_json: AsJson = False,
     report: Annotated[Path | None, typer.Option(help="Also draw the best layout, as an HTML page.")] = None,
 ) -> None:
@@ -39,8 +38,7 @@ def plan(
 
 
 def _count(text: str) -> int:
-    suffix = _SUFFIXES.get(text[-1].lower())
     try:
-        return int(float(text[:-1].strip() + suffix if suffix else text))
-    except (ValueError, OverflowError):
-        raise InputError(f"--tokens {text} is not a number of tokens. Write 300B, 15T or 2e12.") from None
+        return parse_tokens(text)
+    except ValueError as error:
+        raise InputError(f"--tokens {text} {error}.") from None

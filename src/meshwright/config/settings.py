@@ -2,13 +2,14 @@
 
 import difflib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from meshwright.config.batch_ramp import BatchSizes
 from meshwright.config.data_sources import DataSources
 from meshwright.config.overrides import apply_override, flatten, warn_of_replaced_data
 from meshwright.config.toml_file import Keys, TomlFile
@@ -23,16 +24,19 @@ from meshwright.config.values import (
     Fraction,
     Named,
     Patterns,
+    Ramp,
     Real,
     Steps,
     Switch,
     Text,
+    Tokens,
     Whole,
 )
 from meshwright.errors import InputError
 from meshwright.notices import tell
 
 _NEAR_MISS = 0.75
+_LENGTHS = ("steps", "tokens", "epochs")
 AXES = ("tp", "cp", "pp", "dp")
 Precision = Literal["fp32", "bf16", "fp8"]
 WeightPrecision = Literal["fp32", "bf16"]
@@ -85,7 +89,10 @@ class DataSettings(Section):
 
 class TrainSettings(Section):
     steps: Count = 100
+    tokens: Tokens | None = None
+    epochs: Annotated[Real, Field(gt=0)] | None = None
     global_batch: Count = 8
+    batch_ramp: Ramp = ()
     seed: Whole = 0
     z_loss: Annotated[Real, Field(le=1)] = 0.0
     precision: Annotated[Precision, AnyCase] | None = None
@@ -95,6 +102,24 @@ class TrainSettings(Section):
     cuda_graphs: bool = False
     validate_every: Count | None = None
     validation_samples: Count | None = None
+
+    @model_validator(mode="after")
+    def _refuse_a_ramp_that_does_not_grow(self) -> Self:
+        BatchSizes(self.global_batch, self.batch_ramp)
+        return self
+
+    @property
+    def batch_sizes(self) -> BatchSizes:
+        return BatchSizes(self.global_batch, self.batch_ramp)
+
+    @property
+    def length_key(self) -> str:
+        """The one that says how long the run is. Unless it is `steps`, those count only once the run is resolved."""
+        return "tokens" if self.tokens else "epochs" if self.epochs else "steps"
+
+    @property
+    def length(self) -> str:
+        return f"train.{self.length_key}={getattr(self, self.length_key)}"
 
 
 class OptimizerSettings(Section):
@@ -205,6 +230,8 @@ class RunSettings(Section):
     tensorboard: bool = False
     wandb: Text | None = None
     callbacks: Annotated[tuple[Named, ...], Commas] = ()
+    resolved_length: Annotated[tuple[Whole, Whole], Commas] | None = None
+    """The steps and the tokens at the run's end, as the run has worked them out."""
 
     @model_validator(mode="after")
     def _refuse_a_step_of_no_run(self) -> Self:
@@ -240,6 +267,12 @@ class RunConfig(Section):
             wrong = _WrongSettings("\n".join(problems))
             wrong.problems = problems
             raise wrong from None
+        given = [key for key in _LENGTHS if key in self.train.model_fields_set and getattr(self.train, key)]
+        if "steps" in given and self.run.resolved_length and self.run.resolved_length[0] == self.train.steps:
+            given.remove("steps")
+        if len(given) > 1:
+            both = " and ".join(f"train.{key}={getattr(self.train, key)}" for key in given)
+            raise InputError(f"{both} each say how long the run is. Give only one.")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None, *overrides: str) -> Self:
@@ -256,6 +289,7 @@ class RunConfig(Section):
         ):
             # That step was of another parent.
             run.pop("branch_step", None)
+        _forget_length(sections, [key for key in _LENGTHS if _sets(overrides, f"train.{key}")])
         for override in overrides:
             apply_override(sections, override)
         try:
@@ -266,13 +300,27 @@ class RunConfig(Section):
 
     def replace(self, **sections: Mapping[str, Any]) -> Self:
         """A copy with some keys changed: `config.replace(layout={"tp": 2})`."""
-        current = self.model_dump()
+        current = self._tables()
+        _forget_length(current, [key for key in _LENGTHS if sections.get("train", {}).get(key) is not None])
         if sections.get("run", {}).get("branch_from", self.run.branch_from) != self.run.branch_from:
             current["run"]["branch_step"] = None
         return type(self)(**current | {name: {**current.get(name, {}), **keys} for name, keys in sections.items()})
 
     def to_toml(self) -> str:
-        return tomli_w.dumps(self.model_dump(exclude_none=True))
+        return tomli_w.dumps(self._tables(exclude_none=True))
+
+    def _tables(self, exclude_none: bool = False) -> dict[str, Any]:
+        tables = self.model_dump(exclude_none=exclude_none)
+        if self.train.length_key != "steps" and not self.run.resolved_length:
+            del tables["train"]["steps"]
+        return tables
+
+
+def _forget_length(tables: dict[str, Any], new_keys: Collection[str]) -> None:
+    """A new length takes the place of the old one, in whichever unit each is given."""
+    for name, keys in (("train", _LENGTHS), ("run", ["resolved_length"])) if new_keys else ():
+        if isinstance(tables.get(name), dict):
+            tables[name] = {key: value for key, value in tables[name].items() if key not in keys}
 
 
 def _sets(overrides: Sequence[str], key: str) -> bool:

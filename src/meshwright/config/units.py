@@ -99,6 +99,17 @@ FLOPS = Kind(_flops, ("TFLOP/s", "GFLOP/s", "MFLOP/s"), '"989 TFLOP/s"', 1e6, 1e
 TIME = Kind(_time, ("s", "ms", "us", "ns"), '"5 us"', 1e-9, 10)
 
 
+_TOKEN_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+
+
+def parse_tokens(text: str) -> int:
+    """A number of tokens, in which the letters stand for powers of 1000."""
+    match = _QUANTITY.fullmatch(text.strip().replace("_", "")) if len(text) <= _LONGEST_TEXT else None
+    if not match or match[2].lower() not in _TOKEN_SUFFIXES:
+        raise ValueError("is not a number of tokens. Write 300B, 15T or 2e12")
+    return int(Decimal(match[1]) * _TOKEN_SUFFIXES[match[2].lower()])
+
+
 def rounded(value: float) -> float:
     """To three digits, which is all that a measurement or a rule of thumb is good for."""
     return float(f"{value:.3g}")

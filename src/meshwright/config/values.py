@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
-from meshwright.config.units import parse_duration
+from meshwright.config.batch_ramp import RAMP_SPELLING
+from meshwright.config.units import parse_duration, parse_tokens
 
 _LONGEST_NAME, _LONGEST_PATH = 255, 4000
 NULL = "null"
@@ -43,6 +44,22 @@ def _whole_number(value: Any) -> Any:
         if number.is_finite() and number.adjusted() < 30 and number == number.to_integral_value():
             return int(number)
     return _number(value)
+
+
+def _tokens(value: Any) -> Any:
+    if not isinstance(value, str) or not value.strip()[-1:].isalpha():
+        return _whole_number(value)
+    try:
+        return parse_tokens(value)
+    except ValueError as error:
+        raise ValueError(f"it {error}") from None
+
+
+def _ramp_entry(value: Any) -> str:
+    text = re.sub(r"\s*:\s*", ":", str(value))
+    if not re.fullmatch(r"[1-9][0-9]{0,9}:[1-9][0-9]{0,9}", text):
+        raise ValueError(f"each entry is a batch size and its last step. {RAMP_SPELLING}")
+    return text
 
 
 def _items(value: Any) -> Any:
@@ -143,6 +160,9 @@ Commas = BeforeValidator(_items)
 AnyCase = BeforeValidator(_lower_case)
 Whole = Annotated[int, BeforeValidator(_whole_number), Field(ge=0, lt=2**63)]
 Count = Annotated[int, BeforeValidator(_whole_number), Field(ge=1, lt=2**31)]
+Tokens = Annotated[int, BeforeValidator(_tokens), Field(ge=1, lt=2**62)]
+Ramp = Annotated[tuple[Annotated[str, BeforeValidator(_ramp_entry)], ...], Commas]
+"""`BatchSizes` reads it."""
 Real = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[Real, Field(lt=1)]
 Text = Annotated[str, BeforeValidator(_text)]

@@ -98,7 +98,7 @@ class _Owner:
             if parent.step == job.config.train.steps:
                 raise InputError(
                     f"A branch from step {parent.step} would have no step to train. "
-                    "Give an earlier run.branch_step, or raise train.steps."
+                    f"Give an earlier run.branch_step, or raise train.{job.config.train.length_key}."
                 )
         self._hold()
         if parent:
@@ -173,7 +173,8 @@ def check_on(ranks: Ranks, config: RunConfig) -> list[dict[str, Any]]:
             "branch_from": None,
             "branch_step": None,
         },
-        train={"steps": max(job.config.train.steps, STEPS_TO_VERDICT + 1)},
+        # The speed that matters, and the most memory, are those of the full batch.
+        train={"steps": max(job.config.train.steps, STEPS_TO_VERDICT + 1), "batch_ramp": ()},
         checkpoint={"every": STEPS_TO_VERDICT, "mtbf": None, "cost": None, "keep_every": None},
     )
     with ExitStack() as stack:

@@ -6,7 +6,7 @@ A graph holds no exchange, so the model must be whole on each rank, and nothing 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ from meshwright.parallel.zero import Visit
 
 class _Recording(NamedTuple):
     batch: MicroBatch
-    loss_scale: float
     replay: Callable[[], None]
 
 
@@ -30,19 +29,21 @@ class GraphedPasses:
         self._reads = [Visit(block, True, False, False) for block in range(blocks)]
         self._additions = [Visit(block, False, True, True) for block in reversed(range(blocks))]
         self._loss_sum = parameters.buckets[0].master.new_zeros((), dtype=torch.float64)
+        # On the device, because a graph cannot change its constants.
+        self._loss_scale = self._loss_sum.new_zeros((), dtype=torch.float32)
         self._recording: _Recording | None = None
 
     def run(self, micro_batches: Sequence[MicroBatch], loss_scale: float) -> Tensor:
         self._parameters.begin_step(self._reads + self._additions)
         self._loss_sum.zero_()
+        self._loss_scale.fill_(loss_scale)
         self._exchange(self._reads)
         for batch in micro_batches:
+            assert batch.documents is None, "a graph cannot change the boundaries of its attention"
             if self._recording is None:
                 own = replace(batch, tokens=batch.tokens.clone(), labels=batch.labels.clone())
-                replay = run_and_record(partial(self._forward_and_backward, own, loss_scale))
-                self._recording = _Recording(own, loss_scale, replay)
+                self._recording = _Recording(own, run_and_record(partial(self._forward_and_backward, own)))
             else:
-                assert loss_scale == self._recording.loss_scale, "a graph cannot change its constants"
                 self._recording.batch.tokens.copy_(batch.tokens)
                 self._recording.batch.labels.copy_(batch.labels)
                 self._recording.replay()
@@ -55,7 +56,7 @@ class GraphedPasses:
             with self._parameters.visit(visit):
                 pass
 
-    def _forward_and_backward(self, batch: MicroBatch, loss_scale: float) -> None:
+    def _forward_and_backward(self, batch: MicroBatch) -> None:
         # A replay runs no Python, so the fp8 casts of the weights must be part of the graph.
         for bucket in self._parameters.buckets:
             bucket.operands.clear()
@@ -64,7 +65,7 @@ class GraphedPasses:
             flow, kept = self._rank.block(index).forward(flow, batch)
             saved.append(kept)
         del kept
-        loss, flow = self._rank.block(self._blocks - 1).loss_and_gradient(flow, batch, loss_scale)
+        loss, flow = self._rank.block(self._blocks - 1).loss_and_gradient(flow, batch, cast(float, self._loss_scale))
         self._loss_sum += loss
         for index in reversed(range(self._blocks - 1)):
             flow = self._rank.block(index).backward(flow, saved.pop(), batch, None)

@@ -1,10 +1,10 @@
 """The question that the planner answers, from a run's settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from meshwright.cluster.hardware import Cluster, DeviceType
 from meshwright.cluster.presets import is_known_to_lack_fp8, lacks_fp8
-from meshwright.config.settings import LayoutSettings, Precision, RunConfig
+from meshwright.config.settings import LayoutSettings, Precision, RunConfig, TrainSettings
 from meshwright.errors import InputError
 from meshwright.spec.layout import check_device_count
 from meshwright.spec.model import ModelSpec
@@ -23,6 +23,11 @@ class Request:
     fixed: LayoutSettings
     cluster: Cluster
     devices: int
+    batch_unit: int | None = None
+    """With a batch ramp, the largest number that divides all of its sizes. dp x micro_batch must divide it."""
+
+    def with_batch(self, sequences: int) -> "Request":
+        return replace(self, workload=replace(self.workload, global_batch=sequences), batch_unit=None)
 
 
 def usual_precision(device_type: DeviceType) -> Precision:
@@ -64,6 +69,7 @@ def make_request(config: RunConfig, model: ModelSpec, precision: Precision, clus
     if graphs := config.train.cuda_graphs:
         _check_graphs(config, cluster, devices)
     check_device_count(config.layout, devices)
+    check_ramp(config.train, config.layout.dp or 1, config.layout.micro_batch or 1)
     one_pass = config.train.one_pass_update
     if one_pass is None:
         is_auto = config.train.compile == "auto"
@@ -76,7 +82,19 @@ def make_request(config: RunConfig, model: ModelSpec, precision: Precision, clus
         if model.takes_sequence_parallel
         else config.layout.model_copy(update={"sequence_parallel": False})
     )
-    return Request(workload, fixed, cluster, devices)
+    return Request(
+        workload, fixed, cluster, devices, config.train.batch_sizes.unit if config.train.batch_ramp else None
+    )
+
+
+def check_ramp(train: TrainSettings, dp: int, micro_batch: int) -> None:
+    per_round = dp * micro_batch
+    if odd := [size for size in train.batch_sizes.sizes[:-1] if size % per_round]:
+        raise InputError(
+            f"layout.dp={dp} with layout.micro_batch={micro_batch} needs each size of train.batch_ramp to be a "
+            f"multiple of {per_round}, and {odd[0]} is not. Use {odd[0] + -odd[0] % per_round}, or a dp and a "
+            f"micro_batch whose product divides {train.batch_sizes.unit}."
+        )
 
 
 def _check_graphs(config: RunConfig, cluster: Cluster, devices: int) -> None:

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from meshwright.config.batch_ramp import BatchSizes
 from meshwright.config.units import format_duration
 from meshwright.retries import retried
 from meshwright.runlog.events import Event, kept, last_word, latest
 from meshwright.runlog.folder import RunFolder
-from meshwright.runlog.progress import RECENT_STEPS, time_left_s
+from meshwright.runlog.progress import RECENT_STEPS, step_time_s, time_left_s
 from meshwright.storage import FRESH_EVERY_S
 
 State = Literal["running", "stalled", "stopped", "failed", "finished"]
@@ -51,10 +52,9 @@ def read_status(folder: RunFolder) -> Status:
     saves = folder.saved_steps() if not folder.lock.path.exists() else folder.checkpoints.steps()
     events, lines = folder.read_events(), folder.metrics.tail()
     step = max((line["step"] for line in lines), default=start.step if (start := latest(events, "start")) else 0)
-    steps = folder.stored_settings().get("train", {}).get("steps")
-    steps = steps if isinstance(steps, int) else None
-    state, reason = _state(folder, events, lines, silent_s, has_steps_left=step != steps)
-    recent_s = [line["step_time_s"] for line in lines[-RECENT_STEPS:]]
+    train = folder.stored_settings().get("train", {})
+    steps, sizes = train["steps"] if isinstance(train.get("steps"), int) else None, _batch_sizes(train)
+    state, reason = _state(folder, events, lines, silent_s, sizes, has_steps_left=step != steps)
     saved_at = {event.step: event.time for event in events if event.kind in ("checkpoint", "branch")}
     return Status(
         state,
@@ -63,12 +63,20 @@ def read_status(folder: RunFolder) -> Status:
         steps,
         loss=lines[-1]["loss"] if lines else None,
         val_loss=_last_val_loss(folder, lines) if latest(events, "validation") else None,
-        eta_s=time_left_s(recent_s, max(0, steps - step)) if steps and recent_s else None,
+        eta_s=time_left_s(lines[-RECENT_STEPS:], sizes, step, steps) if steps and lines else None,
         last_save={"step": saves[0], "time": saved_at.get(saves[0])} if saves else None,
         warnings=[
             {key: getattr(event, key) for key in ("kind", "severity", "step", "message")} for event in _open(events)
         ],
     )
+
+
+def _batch_sizes(train: Mapping[str, Any]) -> BatchSizes:
+    """A run.toml that was edited into nonsense costs only the ramp."""
+    try:
+        return BatchSizes(max(1, int(train["global_batch"])), train.get("batch_ramp", ()))
+    except (KeyError, ValueError, TypeError, AttributeError):
+        return BatchSizes(1)
 
 
 def _last_val_loss(folder: RunFolder, tail: Sequence[Mapping[str, Any]]) -> float | None:
@@ -82,6 +90,7 @@ def _state(
     events: Sequence[Event],
     lines: Sequence[Mapping[str, Any]],
     silent_s: float | None,
+    sizes: BatchSizes,
     has_steps_left: bool,
 ) -> tuple[State, str | None]:
     last = last_word(events)
@@ -95,7 +104,8 @@ def _state(
         return "stalled", f"The job has given no sign of life for {format_duration(silent_s)}."
     if last and last.kind == "start":
         own = [line for line in lines[-RECENT_STEPS:] if line["step"] > last.step]
-        longest_s = max((line["step_time_s"] + line.get("val_time_s", 0) for line in own), default=0)
+        upcoming = max(sizes.of(own[-1]["step"] + 1), own[-1].get("global_batch", 0)) if own else 0
+        longest_s = max((step_time_s(line, sizes, upcoming) + line.get("val_time_s", 0) for line in own), default=0)
         limit_s = max(_QUIET_S, _QUIET_STEPS * longest_s) if own and has_steps_left else _QUIET_OUTSIDE_STEPS_S
         if (quiet_s := time.time() - (folder.metrics.path.stat().st_mtime if own else last.time)) > limit_s:
             return "stalled", f"No step has ended for {format_duration(quiet_s)}."

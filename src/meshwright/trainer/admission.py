@@ -25,6 +25,7 @@ from meshwright.trainer.past import Saved
 
 # They choose kernels, and a finished run may be looked at from another kind of machine.
 _OF_THE_MACHINE = ("train.compile", "train.one_pass_update", "train.cuda_graphs", "train.deterministic")
+_DERIVED = ("run.dir", "run.resolved_length")
 _IDENTITY = ("model.source", "model.factory", "data.train")
 _INPUTS = (
     *_IDENTITY,
@@ -75,11 +76,11 @@ def admit(job: Job, folder: RunFolder, saved: Saved | None) -> bool:
         # The ranks say what is wrong with each.
         return True
     stored = folder.stored_settings()
-    differing = {key: change for key, change in settings_differences(job, stored).items() if key != "run.dir"}
+    differing = {key: change for key, change in settings_differences(job, stored).items() if key not in _DERIVED}
     if saved and saved.step == steps:
         changes = data_differences(job, saved.manifest.state) | model_differences(job, saved.manifest, saved.path)
         changes |= training_differences(job, saved.settings)
-        _refuse_idle(folder, changes, "no step is left to use them. Raise train.steps, or")
+        _refuse_idle(folder, changes, f"no step is left to use them. Raise train.{job.config.train.length_key}, or")
         has_new_sink = any(f"run.{name}" in differing for name in sinks_asked_for(job.config.run))
         if has_new_sink or finished_at < steps or logged > steps:
             return True

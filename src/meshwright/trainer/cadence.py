@@ -23,6 +23,7 @@ class Cadence:
         self._flush_s, self._pause_s, self._slowdown_s = 0.0, 0.0, 0.0
         self._saving, self._failed = False, False
         self._told_s: float | None = None
+        self._batch: int | None = None
 
     def is_due(self, step: int, now: float) -> bool:
         every = self._settings.every
@@ -38,7 +39,11 @@ class Cadence:
             return not self._failed and self._steps_seen + 1 >= _STEPS_BEFORE_TRIAL
         return now - self._saved_at >= interval_s
 
-    def step_done(self, step_time_s: float) -> None:
+    def step_done(self, step_time_s: float, batch: int | None = None) -> None:
+        """`batch` is the step's size during a ramp. Steps of another size say nothing of what a save costs."""
+        if batch != self._batch:
+            self._batch = batch
+            self._quiet_steps_s.clear()
         self._steps_seen += 1
         self._trained_s += step_time_s
         if self._saving and self._quiet_steps_s:

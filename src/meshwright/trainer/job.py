@@ -22,7 +22,7 @@ from meshwright.models.source import ModelSource
 from meshwright.models.tuning import tuned
 from meshwright.notices import Note
 from meshwright.ops.device import choose_precision
-from meshwright.planner.request import Request, make_request
+from meshwright.planner.request import Request, check_ramp, make_request
 from meshwright.planner.search import Priced, search
 from meshwright.planner.warnings import Caution, warnings_about
 from meshwright.runlog.folder import RunFolder
@@ -31,6 +31,7 @@ from meshwright.spec.model import ModelSpec
 from meshwright.trainer.compiling import Compiling, Decide, decide_compiling
 from meshwright.trainer.job_data import open_job_data
 from meshwright.trainer.job_model import JobWeights, open_job_model, open_job_weights
+from meshwright.trainer.length import run_length
 from meshwright.trainer.past import Saved
 from meshwright.trainer.special_tokens import describe_for_export
 from meshwright.trainer.validation_plan import check_validation_settings, plan_validation
@@ -64,6 +65,8 @@ class Job:
     """It holds for this command alone, so `config` never has it."""
     compiling: Compiling
     resumes: bool
+    tokens: int
+    """Those that the run will have trained on at its end."""
 
     @property
     def pretrained(self) -> PretrainedWeights | None:
@@ -85,7 +88,7 @@ class Job:
     @property
     def stream(self) -> Stream:
         """From the run's beginning."""
-        return Stream(self.samples, self.config.train.global_batch, self.config.data.skip_steps)
+        return Stream.of(self.config, self.samples)
 
     @property
     def corpora(self) -> list[Corpus]:
@@ -127,6 +130,8 @@ def resolve_job(
     )
     seq_len, balance = request.workload.seq_len, source.spec.balance(config.moe)
     data = open_job_data(config, source, seq_len, saved)
+    steps, tokens = run_length(config, data.samples, saved.manifest.state if saved else None)
+    _check_profile_steps(config, steps)
     if data.validation:
         plan_validation(config, data.validation.per_epoch)
     weights = open_job_weights(model, source, saved, decide)
@@ -139,16 +144,26 @@ def resolve_job(
             "tokenizer": _anchored(data.tokenizer_name),
             "allow_change": False,
         },
-        train={"precision": precision, **compiling.settings},
+        train={
+            **config.train.model_dump(include={"tokens", "epochs"}),
+            "steps": steps,
+            "precision": precision,
+            **compiling.settings,
+        },
         # The weight stays as it was given, for its default depends on the form, which a branch may change.
         moe={"balance": balance.form} if source.spec.experts else {},
         layout=asdict(prediction.layout),
-        run={"device": cluster.device.type, "cluster": _anchored(config.run.cluster)},
+        run={
+            "device": cluster.device.type,
+            "cluster": _anchored(config.run.cluster),
+            "resolved_length": (steps, tokens),
+        },
     )
     described = describe_for_export(resolved, source, data, saved)
     planned = (request, prediction, cautions, launcher_ranks)
     read = (data.samples, data.validation, data.end_id, data.tokenizer, data.aliases)
-    return Job(resolved, source, *read, weights, *planned, *described, config.data.allow_change, compiling, bool(saved))
+    attempt = (config.data.allow_change, compiling, bool(saved))
+    return Job(resolved, source, *read, weights, *planned, *described, *attempt, tokens)
 
 
 def check_data_is_named(config: RunConfig) -> None:
@@ -163,6 +178,7 @@ def plan_job(
     check_settings_have_effect(config)
     request = make_request(config, model, precision, cluster, devices)
     prediction = search(request, 1)[0]
+    check_ramp(config.train, prediction.layout.dp, prediction.layout.micro_batch)
     cautions = warnings_about(request, prediction)
     # The prediction is good to a few percent. Short of hopeless, the job may try.
     if prediction.memory.total_bytes > _HOPELESS * cluster.device.memory_bytes:
@@ -177,8 +193,13 @@ def check_settings_have_effect(config: RunConfig) -> None:
             f"checkpoint.mtbf and .cost have no effect with checkpoint.every={config.checkpoint.every}. "
             "Use auto, or leave them out."
         )
-    if beyond := [step for step in config.run.profile_steps if step > config.train.steps]:
-        raise InputError(f"run.profile_steps has {beyond[0]}, and the run ends at train.steps={config.train.steps}.")
+    if config.train.length_key == "steps":
+        _check_profile_steps(config, config.train.steps)
+
+
+def _check_profile_steps(config: RunConfig, steps: int) -> None:
+    if beyond := [step for step in config.run.profile_steps if step > steps]:
+        raise InputError(f"run.profile_steps has {beyond[0]}, and the run ends at train.steps={steps}.")
 
 
 def _anchored(name: str | None) -> str | None:

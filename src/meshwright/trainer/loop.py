@@ -104,9 +104,10 @@ class Loop:
     def _train(self, stop_after: int | None) -> None:
         run, last_step = self._run, stop_after or self._run.job.config.train.steps
         watched = [each for corpus in run.job.corpora for each in corpus.stamps] if run.mesh.rank == 0 else []
+        sizes = run.job.config.train.batch_sizes
         run.restart_clock()
         with (
-            progress_display(last_step, visible=run.mesh.rank == 0) as self._log.show,
+            progress_display(last_step, sizes, visible=run.mesh.rank == 0) as self._log.show,
             without_automatic_collection(),
             BatchReader(run.mesh, run.stream, run.job.mask_at, last_step, watched) as batches,
         ):
@@ -147,7 +148,10 @@ class Loop:
                 step == 1 or step % _STEPS_BETWEEN_COUNTS == 0 or run.is_finished or run.reports.combined.wants_stop
             )
             run.metrics |= self._meter.measure_experts(result, run.expert_load, with_counts=bool(is_due))
-        run.context.watchdog.step_done(run.metrics["step_time_s"])
+        if run.job.config.train.batch_ramp:
+            run.metrics["global_batch"] = run.stream.batch_size(step)
+        growth = run.stream.batch_size(step + 1) / run.stream.batch_size(step)
+        run.context.watchdog.step_done(run.metrics["step_time_s"] * growth)
 
     def _close(self, is_trial: bool) -> None:
         run, step, log = self._run, self._run.step, self._run.folder.log_event

@@ -19,6 +19,7 @@ from meshwright.trainer.admission import inputs_of
 from meshwright.trainer.compatibility import DEFAULTS, data_state, describe, settings_differences, training_differences
 from meshwright.trainer.data_notes import notes_on_data
 from meshwright.trainer.job import Job
+from meshwright.trainer.length import epoch_samples, run_length
 from meshwright.trainer.resume import Start
 from meshwright.watch.finding import Finding, Severity
 
@@ -76,8 +77,7 @@ def _fill_once(kept: Path, fill: Callable[[Path], None]) -> None:
 def _keep_plan(job: Job, folder: RunFolder) -> None:
     """For the report, which then needs neither the model nor the cluster."""
     config, request = job.config, replace(job.request, fixed=job.config.layout)
-    tokens = config.train.steps * request.workload.tokens_per_step
-    plan = make_plan(request, config.model.name, config.checkpoint, tokens)
+    plan = make_plan(request, config.model.name, config.checkpoint, job.tokens)
     replace_file(folder.path / "plan.json", json.dumps({"version": 1, **asdict(plan)}).encode())
 
 
@@ -98,12 +98,11 @@ def announce_return(job: Job, folder: RunFolder, events: Sequence[Event], lost: 
 
 def announce_job(job: Job, folder: RunFolder, start: Start, last_start: Event | None) -> None:
     config, model = job.config, job.source.spec
-    tokens = config.train.steps * job.request.workload.tokens_per_step
     folder.log_event(
         "start",
         "info",
         f"Training {config.model.name} ({model.parameter_count:,} parameters, {config.model.init} weights, "
-        f"{config.train.precision}) for {config.train.steps:,} steps, {tokens:,} tokens.",
+        f"{config.train.precision}) for {config.train.steps:,} steps, {job.tokens:,} tokens.",
         **inputs_of(job),
         data=data_state(job, start.stream, start.step).model_dump(mode="json"),
         settings=config.model_dump(mode="json"),
@@ -117,6 +116,7 @@ def announce_job(job: Job, folder: RunFolder, start: Start, last_start: Event | 
     folder.log_event("model", "info", message, show=job.source.is_wrapped, implementation=job.source.implementation)
     for is_warning, remark in model.notes(job.layout):
         folder.log_event("model", "warning" if is_warning else "info", remark)
+    _announce_length(job, folder, start)
     _announce_balance(job, folder, start)
     for kind, notes in (("model", job.source.notes), ("init", job.weights.notes), ("tokenizer", job.tokenizer_notes)):
         for note in notes:
@@ -131,6 +131,30 @@ def announce_job(job: Job, folder: RunFolder, start: Start, last_start: Event | 
     if job.seq_len > model.max_positions and not config.model.factory:
         message = f"data.seq_len={job.seq_len} exceeds the model's max_position_embeddings={model.max_positions}."
         folder.log_event("seq_len", "warning", message)
+
+
+def _announce_length(job: Job, folder: RunFolder, start: Start) -> None:
+    train, stream = job.config.train, start.stream
+    if train.epochs:
+        wanted = epoch_samples(train.epochs, job.samples)
+        message = f"{train.length} is {wanted:,} samples."
+        if len(job.samples.sources) > 1:
+            message += " An epoch of a mixture ends where the first of its sources would repeat."
+        if more := stream.position_after(train.steps) - wanted:
+            message += f" The last batch is filled up with the {more:,} that follow."
+        folder.log_event("length", "info", message)
+    if start.damaged and (steps := run_length(job.config, job.samples, start.saved)[0]) != train.steps:
+        message = (
+            f"The run's end was worked out from a damaged checkpoint. From this one, {train.length} is met at step "
+            f"{steps:,}. For that end, stop the run and give train.steps={steps}."
+        )
+        folder.log_event("length", "warning", message)
+    if train.batch_ramp:
+        last_size = stream.batch_size(train.steps)
+        message = f"The batch grows from {train.batch_sizes.sizes[0]:,} to {train.global_batch:,} sequences."
+        if is_short := last_size < train.global_batch:
+            message = f"The run ends with batches of {last_size:,}, before the ramp reaches train.global_batch."
+        folder.log_event("batch_ramp", "warning" if is_short else "info", message)
 
 
 def _announce_balance(job: Job, folder: RunFolder, start: Start) -> None:

@@ -31,6 +31,7 @@ from meshwright.watch.verdict import give_verdict
 _UNTIMED_STEPS = 1
 STEPS_TO_VERDICT = _UNTIMED_STEPS + WINDOW + 1
 MOST_SPARED = 3
+_RESIZING = {"train.global_batch", "train.batch_ramp"}
 
 
 class _Trouble(NamedTuple):
@@ -50,7 +51,7 @@ class Watchers(LoopCallback):
         self.replicas = ReplicaWatcher(mesh, trainer.parameters.buckets, trainer.state(), self._store)
         self._previous: Mapping[str, Any] | None = None
         self._previous_loads: NDArray[np.float64] | None = None
-        self._has_judged = False
+        self._judged_batch = 0
         self._troubles: list[_Trouble] = []
         self._divergence = DivergenceWatcher()
         history, undone = self._read_history(start) if mesh.rank == 0 else ([], {})
@@ -103,24 +104,26 @@ class Watchers(LoopCallback):
             self._folder.log_event(*turn, **{"since": since} if since else {})  # type: ignore[arg-type]
         timed, self._previous = self._previous, line
         if timed and timed["step"] >= self._first_timed_step and timed["step"] not in job.config.run.profile_steps:
-            self._watch_pace(timed, reports)
+            self._watch_pace(timed, reports, run.stream.batch_size(timed["step"]))
         loads = np.ones(self._mesh.world.size)
-        if job.mask_at is not None:
-            queries = job.request.workload.tokens_per_step // self._mesh.data.size
+        if reports.attended_pairs.any():
+            queries = run.stream.batch_size(step) * job.seq_len // self._mesh.data.size
             loads = relative_load(job.source.spec, job.seq_len, reports.attended_pairs / queries)
         if self._load and run.expert_load is not None:
             self._tell(self._load.see(step, run.expert_load, reports.peak_memory_bytes, run.is_finished))
             loads *= self._load.relative_work(run.expert_load)
         self._previous_loads = loads
 
-    def _watch_pace(self, line: Mapping[str, Any], reports: StepReports) -> None:
-        window = self._pace.add(line["step"], line["step_time_s"], reports.timings, self._previous_loads)
+    def _watch_pace(self, line: Mapping[str, Any], reports: StepReports, batch: int) -> None:
+        window = self._pace.add(line["step"], line["step_time_s"], reports.timings, self._previous_loads, batch)
         if window is None:
             return
         troubles = self._pace.judge(window)
         self._tell(troubles)
-        if not self._has_judged:
-            self._has_judged, job = True, self._job
+        # A ramp is judged once early on, and again at the full batch.
+        is_due = not self._judged_batch or self._judged_batch < batch == self._job.config.train.global_batch
+        if is_due and window.has_one_size:
+            self._judged_batch, job = batch, self._job
             mfu = line["mfu"] * line["step_time_s"] / window.step_time_s
             verdict = give_verdict(
                 job.request, job.prediction, job.cautions, [t.message for t in troubles], window, mfu
@@ -150,8 +153,8 @@ class Watchers(LoopCallback):
             return [], {}
         # Another batch size leaves the loss as it is, and changes its noise and the gradient's norm.
         changes, since = training_differences(self._job, start.saved.settings), curve_begins_after(events)
-        resized = [event.step for event in events if "train.global_batch" in event.details.get("changes", ())]
-        steady_since = start.step if "train.global_batch" in changes else max([since, *resized])
+        resized = [event.step for event in events if _RESIZING.intersection(event.details.get("changes", ()))]
+        steady_since = start.step if _RESIZING.intersection(changes) else max([since, *resized])
         # With other settings, the redone steps are not meant to come out the same.
         repeats = steady_since < start.step and not changes
         repeats = repeats and not training_differences(self._job, self._folder.stored_settings())
@@ -172,7 +175,10 @@ class Watchers(LoopCallback):
         mismatch = last_line and position_mismatch(last_line, saved.step, saved.data.position)
         if mismatch:
             self._store.set("position mismatch", mismatch)
-        has_moments = torch.stack([moments.any() for moments in self._trainer.state()["exp_avg_sq"]]).any()
+        # Muon has only a first moment.
+        state = self._trainer.state()
+        pairs = zip(state["exp_avg"], state["exp_avg_sq"], strict=True)
+        has_moments = torch.stack([(second if len(second) else first).any() for first, second in pairs]).any()
         ranks_with_moments = self._mesh.world.all_reduce(has_moments.float(), "resume").wait().item()
         if self._store.check(["position mismatch"]):
             raise Corruption("data_repeat", self._store.get("position mismatch").decode(), saved.step)

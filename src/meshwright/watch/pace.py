@@ -31,6 +31,7 @@ class Window:
         step_times_s: Sequence[float],
         tables: Sequence[NDArray[np.float64]],
         loads: Sequence[NDArray[np.float64]] = (),
+        batches: Sequence[int] = (1,),
     ) -> None:
         self.steps = f"steps {last_step - len(tables) + 1} to {last_step}"
         self.step_time_s = float(np.median(step_times_s))
@@ -39,6 +40,7 @@ class Window:
         self.loads = np.stack(loads) if loads else np.ones(self.by_step.shape[:2])
         """By step and rank: the most that documents and routing make of the work. 1 is with no mask and even load."""
         self.load = float(np.median(self.loads.max(axis=1)))
+        self.batch, self.has_one_size = float(np.median(batches)), len(set(batches)) == 1
 
     def mean(self, part: str) -> float:
         return float(self.by_rank[:, COLUMN[part]].mean())
@@ -54,22 +56,28 @@ class PaceWatcher:
     def __init__(self, peers: Sequence[Sequence[int]], device_type: str) -> None:
         """`peers` are the sets of ranks that have the same work."""
         self._peers, self._device_type = [np.array(ranks) for ranks in peers if len(ranks) > 1], device_type
-        self._recent: deque[tuple[float, NDArray[np.float64]]] = deque()
+        self._recent: deque[tuple[float, NDArray[np.float64], int]] = deque()
         self._loads: list[NDArray[np.float64]] = []
         self._baseline: Window | None = None
         self._windows = 0
         self._troubles: set[str] = set()
 
     def add(
-        self, step: int, step_time_s: float, timings: NDArray[np.float64], loads: NDArray[np.float64] | None = None
+        self,
+        step: int,
+        step_time_s: float,
+        timings: NDArray[np.float64],
+        loads: NDArray[np.float64] | None = None,
+        batch: int = 1,
     ) -> Window | None:
         """`timings` has a row of `Timings` for each rank. Every few steps it completes a window."""
-        self._recent.append((step_time_s, timings))
+        self._recent.append((step_time_s, timings, batch))
         if loads is not None:
             self._loads.append(loads)
         if len(self._recent) < WINDOW:
             return None
-        window = Window(step, [time_s for time_s, _ in self._recent], [table for _, table in self._recent], self._loads)
+        times_s, tables, batches = zip(*self._recent, strict=True)
+        window = Window(step, times_s, tables, self._loads, batches)
         self._recent.clear()
         self._loads.clear()
         return window
@@ -81,6 +89,9 @@ class PaceWatcher:
             self._baseline = window
         findings = [*self._stragglers(window), *self._starved_loader(window)]
         findings = findings or list(self._sag(window, self._baseline))
+        # Part of a step does not grow with the batch, so the smaller batch would excuse too much from here on.
+        if window.batch > self._baseline.batch and not findings:
+            self._baseline = window
         new = [finding for finding in findings if finding.kind not in self._troubles]
         self._troubles = {finding.kind for finding in findings}
         return new
@@ -117,17 +128,19 @@ class PaceWatcher:
             )
 
     def _sag(self, window: Window, baseline: Window) -> Iterator[Finding]:
-        lost_s = window.step_time_s - baseline.step_time_s
-        fair_s = baseline.step_time_s * max(1, window.load / baseline.load)
+        grown = window.batch / baseline.batch
+        lost_s = window.step_time_s - grown * baseline.step_time_s
+        fair_s = grown * baseline.step_time_s * max(1, window.load / baseline.load)
         if lost_s < _SMALLEST_LOSS_S or window.step_time_s < _SAG_FACTOR[self._device_type] * fair_s:
             return
         message = (
             f"In {window.steps} a step took {format_duration(window.step_time_s)}, against "
-            f"{format_duration(baseline.step_time_s)} in {baseline.steps}."
+            f"{format_duration(baseline.step_time_s)} in {baseline.steps}"
+            + ("." if grown == 1 else f", and the batch is only {grown:.3g} times as large.")
         )
         parts = ("own", "tp", "cp", "pp", "dp", "ep", "world")
-        growth_s = {part: window.mean(part) - baseline.mean(part) for part in parts}
-        preempted_s = (window.mean("preempted") - baseline.mean("preempted")) * len(window.by_rank)
+        growth_s = {part: window.mean(part) - grown * baseline.mean(part) for part in parts}
+        preempted_s = (window.mean("preempted") - grown * baseline.mean("preempted")) * len(window.by_rank)
         if preempted_s > lost_s / 4 or (window.is_crowded and growth_s["own"] < lost_s / 2):
             yield Finding("crowded", "info", f"{message} Other processes are taking the cores.")
             return

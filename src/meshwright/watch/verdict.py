@@ -9,7 +9,7 @@ from meshwright.config.units import format_duration
 from meshwright.planner.advice import PART_NAMES, time_parts
 from meshwright.planner.request import Request
 from meshwright.planner.result import predicted_mfu
-from meshwright.planner.search import Priced, search
+from meshwright.planner.search import Priced, price, search
 from meshwright.planner.warnings import PLANNED_KEYS, Caution, freeing, settings_between
 from meshwright.watch.pace import Window
 
@@ -52,13 +52,17 @@ def give_verdict(
     request: Request, plan: Priced, cautions: Sequence[Caution], troubles: Sequence[str], window: Window, mfu: float
 ) -> Verdict:
     """`troubles` is what the other watchers have said of this window."""
+    if is_ramping := request.batch_unit is not None and window.batch < request.workload.global_batch:
+        request = request.with_batch(int(window.batch))
+        plan = price(request, plan.layout, from_table=True)
     planned = time_parts(plan.timing) | {"data": 0.0, "imbalance": 0.0}
     planned["compute"] += planned.pop("recompute")
     measured = _split(window, planned, has_pipeline=plan.layout.pp > 1)
     # Against the same peak as the measurement.
     planned_mfu, device = mfu * window.step_time_s / plan.step_time_s, request.cluster.device
     is_known = request.workload.precision != "fp32" and datasheet_peak_flops(device.name) is not None
-    best = search(freeing(request, *PLANNED_KEYS), 1)[0] if is_known else plan
+    # The layout is chosen for the full batch, and need not be the best for a smaller one.
+    best = search(freeing(request, *PLANNED_KEYS), 1)[0] if is_known and not is_ramping else plan
     line_applies = is_known and predicted_mfu(request, best) >= _FILLS_THE_DEVICE
     # Nominal speeds are a guess for all but the presets' own cards. On a crowded machine, timings are others'.
     has_own_speeds = is_known and any(device.peak_flops == preset.peak_flops for preset in DEVICES.values())
@@ -82,6 +86,8 @@ def give_verdict(
     if not line_applies:
         judgement = f"MFU is not judged {'in so small a job' if is_known else 'on this device or in this precision'}."
     message = f"MFU is {mfu:.1%} in {window.steps}, and the plan says {planned_mfu:.1%}. {judgement}"
+    if is_ramping:
+        message += f" Both figures are for the ramp's batch of {request.workload.global_batch:,}."
     if not plan_applies:
         why = (
             "the cores are shared"

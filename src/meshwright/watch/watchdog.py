@@ -68,6 +68,7 @@ class Watchdog:
         self._thread.join(self._period_s)
 
     def step_done(self, step_time_s: float) -> None:
+        """Before a batch grows, the time is what this step would have taken with the next one's."""
         self._steps_seen += 1
         if self._steps_seen == 2:
             # The first step's time was mostly compilation.

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+from meshwright.config.batch_ramp import BatchSizes
 from meshwright.config.data_sources import Source
+from meshwright.config.settings import RunConfig
 from meshwright.config.values import step_range
 from meshwright.data.sample.mixture import Interleaving, Mixture
 from meshwright.data.sample.state import DataState, Leg, Place, Spans
@@ -26,12 +28,19 @@ class Stream:
     step: int = 0
     position: int = 0
     skipped: Spans = ()
+    batch_ramp: Sequence[str] = ()
+    """It goes by `batch_number`, so that passing over some batches leaves all others as they were."""
+
+    @classmethod
+    def of(cls, config: RunConfig, samples: Mixture) -> Self:
+        """From the run's beginning."""
+        return cls(samples, config.train.global_batch, config.data.skip_steps, batch_ramp=config.train.batch_ramp)
 
     def resumed(self, step: int, state: DataState, places: dict[str, Place]) -> Self:
         is_same_mixture = (state.fingerprint, state.proportions) == (self.samples.fingerprint, self.samples.proportions)
         position = state.position if is_same_mixture else 0
         samples = self.samples.resumed(position, places)
-        return type(self)(samples, self.global_batch, self.skip_steps, step, position, state.skipped)
+        return replace(self, samples=samples, step=step, position=position, skipped=state.skipped)
 
     def batch_number(self, step: int) -> int:
         """The step that would train on that step's batch if none were ever passed over. data.skip_steps counts so."""
@@ -47,10 +56,22 @@ class Stream:
         return skipped
 
     def position_after(self, step: int) -> int:
-        return self.position + (self.batch_number(step) - self.step - _count(self.skipped)) * self.global_batch
+        return self.position + self._sizes.between(self.step + _count(self.skipped), self.batch_number(step))
 
     def positions(self, step: int) -> range:
-        return range((end := self.position_after(step)) - self.global_batch, end)
+        return range((end := self.position_after(step)) - self.batch_size(step), end)
+
+    def batch_size(self, step: int) -> int:
+        return self._sizes.of(self.batch_number(step))
+
+    def trained_by(self, step: int) -> int:
+        """The samples of the steps after `self.step`, up to that one."""
+        passed_over = (self._sizes.between(a - 1, b) for a, b in self.skipped_by(step)[len(self.skipped) :])
+        return self.position_after(step) - self.position - sum(passed_over)
+
+    @cached_property
+    def _sizes(self) -> BatchSizes:
+        return BatchSizes(self.global_batch, self.batch_ramp)
 
     @cached_property
     def _skips(self) -> list[range]:

@@ -27,6 +27,14 @@ def time_rows(plan: PlanResult | None, run: Run | None) -> list[Row]:
         measured = {part: number(seconds) for part, seconds in parts.items()}
         # The whole must be of the same steps as its parts.
         whole = whole._replace(measured=speed.figure("step_time_s") or whole.measured)
+        if (
+            run
+            and run.settings.get("train.batch_ramp")
+            and isinstance(own := speed.details.get("planned_time_s"), dict)
+        ):
+            # The verdict may be of a smaller batch than the plan.
+            planned = {part: number(seconds) or 0.0 for part, seconds in own.items()}
+            whole = whole._replace(planned=speed.figure("planned_step_time_s"))
         if "compute" in planned:
             planned["compute"] += planned.pop("recompute", 0.0)  # A run cannot time the two apart.
     return _filled([whole, *(Row(name, planned.get(part), measured.get(part)) for part, name in _NAMES.items())])
