@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from meshwright.data.sample.rows import starts_after
 from meshwright.models.llama import mixers
 from meshwright.parallel import context
 from meshwright.parallel.masks import DocumentFinder
@@ -81,7 +82,9 @@ def test_the_segments_of_all_ranks_are_exactly_the_mask(cp):
     expected = (number[:, :, None] == number[:, None, :]) & np.tri(seq_len, dtype=bool)
     seen, held = np.zeros(expected.shape, int), [np.array(zigzag_positions(seq_len, cp, i)) for i in range(cp)]
     for index, own in enumerate(held):
-        found = DocumentFinder(0, seq_len, SimpleNamespace(size=cp, index=index), torch.device("cpu")).find(tokens)
+        found = DocumentFinder(seq_len, SimpleNamespace(size=cp, index=index), torch.device("cpu")).find(
+            starts_after(tokens, 0)
+        )
         assert found.positions.tolist() == (expected[:, own].sum(2) - 1).tolist()
         assert found.attended_pairs == expected[:, own].sum()
         for start, stop in pairwise(found.segments[index].packing.bounds[0].tolist()):

@@ -22,9 +22,18 @@ def prepare(
     end_id: Annotated[
         int | None, typer.Option(min=0, help="The token that ends a document, in place of the tokenizer's.")
     ] = None,
+    chat_template: Annotated[
+        str | None, typer.Option(help="For conversations: a .jinja or JSON file, in place of the tokenizer's template.")
+    ] = None,
+    ignore_fields: Annotated[
+        list[str] | None, typer.Option(help="For conversations: fields that the template may leave out, as a,b.")
+    ] = None,
 ) -> None:
-    """Tokenize a corpus once. After a kill, the same command goes on."""
+    """Tokenize a corpus of text or of conversations once. After a kill, the same command goes on."""
     from meshwright.data.prepare.destination import prepare_folder
 
-    manifest = prepare_folder(inputs, tokenizer, text_field, Path(os.path.expanduser(out)), end_id)  # noqa: PTH111
-    print(f"Prepared {sum(manifest.shards.values()):,} tokens of {manifest.documents:,} document(s) in {out}")
+    ignored = [name.strip() for names in ignore_fields or () for name in names.split(",")]
+    folder = Path(os.path.expanduser(out))  # noqa: PTH111
+    manifest = prepare_folder(inputs, tokenizer, text_field, folder, end_id, chat_template, ignored)
+    kind = "conversation" if manifest.chat else "document"
+    print(f"Prepared {sum(manifest.shards.values()):,} tokens of {manifest.documents:,} {kind}(s) in {out}")

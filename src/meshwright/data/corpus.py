@@ -9,12 +9,24 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from meshwright.config.files import absolute
+from meshwright.data.chat.conversation import holds_conversations
+from meshwright.data.chat.encoder import ChatEncoder, ChatOptions
+from meshwright.data.chat.packing import ConversationIndex, Packing, PackingRules
 from meshwright.data.prepare.cache import cache_root, locked
 from meshwright.data.prepare.headers import open_shards
-from meshwright.data.prepare.prepared import JOURNAL, Manifest, damaged, is_prepared, read_prepared
+from meshwright.data.prepare.prepared import (
+    JOURNAL,
+    ChatManifest,
+    Manifest,
+    damaged,
+    is_prepared,
+    read_index,
+    read_prepared,
+)
 from meshwright.data.prepare.preparing import Preparation
 from meshwright.data.prepare.scan import Occurrence, Scan, scan, scan_whole
 from meshwright.data.read.companions import Selection, select_data
@@ -52,6 +64,14 @@ class Corpus:
     """Of the model that it has been fitted to."""
     alias: str | None = None
     """The fingerprint of all its tokens, where only a sample was scanned and the run knows it by that."""
+    index: ConversationIndex | None = None
+    """Of conversations."""
+    packing: Packing | None = None
+    """Of conversations, once they are packed."""
+
+    @property
+    def chat(self) -> ChatManifest | None:
+        return self.manifest.chat if self.manifest else None
 
     @property
     def stamps(self) -> list[tuple[Path, Stamp]]:
@@ -68,7 +88,14 @@ class Corpus:
 
     @property
     def fingerprint(self) -> str:
-        """The same for the same token values, whatever their path, dtype or sharding."""
+        """The same for the same token values, whatever their path, dtype or sharding.
+
+        Conversations with another mask, or in other samples, have another.
+        """
+        if self.chat and self.packing:
+            rules = self.packing.rules._replace(fewest_samples=self.packing.samples)
+            parts = self.scan.fingerprint, self.chat.index_fingerprint, *rules
+            return xxhash.xxh3_128_hexdigest(" ".join(map(str, parts)).encode())
         return self.alias or self.scan.fingerprint
 
     def whole_fingerprint(self, cache_dir: Path | None) -> str:
@@ -78,7 +105,21 @@ class Corpus:
         )
 
     def sample_count(self, seq_len: int) -> int:
-        return (self.tokens - 1) // seq_len
+        return self.packing.samples if self.packing else (self.tokens - 1) // seq_len
+
+    def packed(self, rules: PackingRules) -> Self:
+        """Text stays as it is."""
+        if not self.index:
+            return self
+        packing = Packing(self.index, rules)
+        if not packing.samples:
+            problem = "has an answer that begins within" if rules.cuts else "fits"
+            raise InputError(
+                f"None of the {packing.left_out:,} conversation(s) of {self.source} {problem} data.seq_len="
+                f"{rules.seq_len}. The longest needs data.seq_len={packing.longest - 1}. "
+                f"Raise that{'' if rules.cuts else ', or set data.too_long=cut'}."
+            )
+        return replace(self, packing=packing)
 
     def holds(self, token: int, among_first: int) -> bool:
         for shard in self.shards:
@@ -127,7 +168,7 @@ class Corpus:
 
     def check_length(self, seq_len: int, global_batch: int) -> None:
         samples = self.sample_count(seq_len)
-        if samples >= global_batch:
+        if samples >= global_batch or self.packing:
             return
         remedies = [f"at least {global_batch * seq_len + 1} tokens"]
         if samples:
@@ -148,8 +189,12 @@ def open_corpus(
     text_field: str = "text",
     token_dtype: str | None = None,
     reads_cards: bool = False,
+    chat: ChatOptions | None = None,
 ) -> Corpus:
-    """Open a prepared folder, token ids, or text. Only text calls `tokenizer`. Many processes may call this at once."""
+    """Open a prepared folder, token ids, text or conversations. Only the last two call `tokenizer`.
+
+    Many processes may call this at once.
+    """
     local, cache = local_source(source), cache_root(cache_dir)
     path = Path(local).expanduser()
     try:
@@ -174,7 +219,9 @@ def open_corpus(
             f"'**/*{ids[0].suffix}', or name each part as a source of its own."
         )
     if texts:
-        preparation = Preparation(texts, tokenizer(), text_field)
+        preparation = Preparation(texts, loaded := tokenizer(), text_field)
+        if not is_prepared(_entry(preparation, cache)) and holds_conversations(texts, text_field):
+            preparation = Preparation(texts, loaded, text_field, ChatEncoder(loaded, chat or ChatOptions()))
         stamps = tuple(Stamp.of(file.stat()) for file in texts)
         corpus = replace(
             _open_text(source, preparation, cache), files=tuple(file.absolute() for file in texts), text_stamps=stamps
@@ -200,11 +247,15 @@ def open_prepared(source: str, folder: Path, cache: Path) -> Corpus:
     # The first release kept no fingerprint of a sample.
     if found.fingerprint != ((manifest.sample or found.fingerprint) if found.is_sampled else manifest.fingerprint):
         raise damaged(folder)
-    return Corpus(source, shards, found, manifest)
+    return Corpus(source, shards, found, manifest, index=read_index(folder, manifest.chat) if manifest.chat else None)
+
+
+def _entry(preparation: Preparation, cache: Path) -> Path:
+    return cache / f"text-{preparation.key}"
 
 
 def _open_text(source: str, preparation: Preparation, cache: Path) -> Corpus:
-    folder = cache / f"text-{preparation.key}"
+    folder = _entry(preparation, cache)
     # A whole entry needs no lock, so a read-only cache works.
     with suppress(InputError, OSError):
         return open_prepared(source, folder, cache)

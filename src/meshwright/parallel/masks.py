@@ -38,15 +38,13 @@ class Documents(NamedTuple):
 
 
 class DocumentFinder:
-    def __init__(self, end_id: int, seq_len: int, ring: Group, device: torch.device) -> None:
-        self._end_id, self._own, self._device = end_id, ring.index, device
+    def __init__(self, seq_len: int, ring: Group, device: torch.device) -> None:
+        self._own, self._device = ring.index, device
         self._held = [np.array(zigzag_positions(seq_len, ring.size, index)) for index in range(ring.size)]
 
-    def find(self, tokens: Ids) -> Documents:
-        """`tokens` are whole sequences. A document is known by the position at which it begins."""
-        beginnings = np.zeros_like(tokens)
-        beginnings[:, 1:] = np.where(tokens[:, :-1] == self._end_id, np.arange(1, tokens.shape[1]), 0)
-        beginnings = np.maximum.accumulate(beginnings, axis=1)
+    def find(self, starts: NDArray[np.bool_]) -> Documents:
+        """`starts` marks the first token of each document, in whole sequences. A document is known by that position."""
+        beginnings = np.maximum.accumulate(starts * np.arange(starts.shape[1]), axis=1)
         own = beginnings[:, self._held[self._own]]
         positions = self._held[self._own] - own
         segments = [

@@ -7,19 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from meshwright.comm.mesh import Mesh
 from meshwright.data.corpus import OutsideVocabulary
 from meshwright.data.read.shards import Stamp
 from meshwright.data.sample.mixture import Mixture
+from meshwright.data.sample.rows import Rows, starts_after
 from meshwright.data.sample.samples import digest
 from meshwright.data.sample.stream import Stream
 from meshwright.errors import InputError, MeshwrightError
 from meshwright.ops.device import to_device
 from meshwright.parallel.block import MicroBatch
 from meshwright.parallel.masks import DocumentFinder
+from meshwright.parallel.vocabulary import IGNORED
 from meshwright.spec.params import even_share
 from meshwright.spec.partition import zigzag_positions
 
@@ -32,10 +36,12 @@ class Batch:
     micro_batches: Sequence[MicroBatch]
     global_tokens: int
     """The labels that count, over all ranks."""
+    global_positions: int | None = None
+    """With conversations: the tokens that the model runs on, over all ranks, prompts and padding included."""
 
     @property
     def attended_pairs(self) -> int:
-        """On this rank, under the document mask. Without that it is 0."""
+        """On this rank, under the document mask or between packed conversations. Otherwise it is 0."""
         return sum(batch.documents.attended_pairs for batch in self.micro_batches if batch.documents)
 
 
@@ -92,26 +98,41 @@ def read_batch(
 ) -> tuple[Batch, int]:
     """This rank's rows of the global batch at `positions` of the training stream, and their digest."""
     rows = even_share(len(positions), mesh.layout.dp, mesh.dp_index)
-    sequences = samples.read(positions[rows.start : rows.stop])
-    ids = torch.from_numpy(sequences)
-    micro_batches = cut_micro_batches(mesh, ids[:, :-1], ids[:, 1:], rows, step, mask_at)
-    return Batch(step, micro_batches, len(positions) * samples.seq_len), digest(sequences, rows.start)
+    own = samples.read_rows(positions[rows.start : rows.stop], mask_at)
+    run_on = len(positions) * samples.seq_len if samples.has_conversations else None
+    batch = Batch(step, cut_rows(mesh, own, rows, step), samples.counted_tokens(positions), run_on)
+    return batch, digest(own.tokens, rows.start)
+
+
+def cut_rows(mesh: Mesh, samples: Rows, rows: range, step: int | None) -> list[MicroBatch]:
+    """As `cut_micro_batches`."""
+    tokens, labels = samples.tokens[:, :-1], np.where(samples.counted, samples.tokens, IGNORED)[:, 1:]
+    starts = None if samples.starts is None else samples.starts[:, :-1]
+    return cut_micro_batches(mesh, torch.from_numpy(tokens), torch.from_numpy(labels), rows, step, starts=starts)
 
 
 def cut_micro_batches(
-    mesh: Mesh, tokens: Tensor, labels: Tensor, rows: range, step: int | None, mask_at: int | None = None
+    mesh: Mesh,
+    tokens: Tensor,
+    labels: Tensor,
+    rows: range,
+    step: int | None,
+    mask_at: int | None = None,
+    starts: NDArray[np.bool_] | None = None,
 ) -> list[MicroBatch]:
     """`tokens` and `labels` are [sequences, seq_len] on the host, and are those `rows` of the global batch.
 
-    `mask_at` is the token that ends a document, where attention is to stop there.
+    `mask_at` is the token that ends a document, where attention is to stop there. Or `starts`, in the shape of
+    `tokens`, marks those at which attention restarts.
     """
     seq_len, size = tokens.shape[1], mesh.layout.micro_batch
     positions = torch.tensor(zigzag_positions(seq_len, mesh.cp.size, mesh.cp.index))
     own_tokens, own_labels = to_device(torch.stack([tokens, labels])[:, :, positions], mesh.device)
-    finder = None if mask_at is None else DocumentFinder(mask_at, seq_len, mesh.cp, mesh.device)
+    starts = starts if mask_at is None else starts_after(tokens.numpy(), mask_at)
+    finder = None if starts is None else DocumentFinder(seq_len, mesh.cp, mesh.device)
     micro_batches = []
     for share in (slice(start, start + size) for start in range(0, len(rows), size)):
-        documents = finder.find(tokens[share].numpy()) if finder else None
+        documents = finder.find(starts[share]) if finder and starts is not None else None
         ids = own_tokens[share].flatten(), own_labels[share].flatten()
         micro_batches.append(MicroBatch(*ids, seq_len, rows[share], step, documents))
     return micro_batches

@@ -6,8 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from meshwright.config.values import step_range
+from meshwright.data.chat.conversation import CHAT_TEXT_FIELDS
+from meshwright.data.chat.packing import Packing
 from meshwright.data.corpus import Corpus
 from meshwright.data.read.formats import note_on_repeats, origin_of
+from meshwright.data.sample.state import TokenizerName
 from meshwright.runlog.events import Event
 from meshwright.trainer.admission import sampled_files
 from meshwright.trainer.job import Job
@@ -23,6 +26,8 @@ def notes_on_data(job: Job, start: Start, last_start: Event | None) -> Iterator[
     for corpus in job.corpora:
         yield from (Finding.of("data", note) for note in corpus.notes)
         yield from _doubts(job, corpus)
+        yield from _packing(job, corpus, corpus.packing) if corpus.packing else ()
+    yield from _chat_settings(job)
     yield from _types(job)
     yield from _samples(job, last_start if start.step else None)
     for warning in dict.fromkeys(
@@ -33,6 +38,48 @@ def notes_on_data(job: Job, start: Start, last_start: Event | None) -> Iterator[
         yield Finding("data", "warning", note)
     if job.validation:
         yield from _leaks(*([source.corpus for source in mixture.sources] for mixture in (job.samples, job.validation)))
+
+
+def _packing(job: Job, corpus: Corpus, packing: Packing) -> Iterator[Finding]:
+    room, counted = packing.samples * (job.seq_len + 1), int(packing.counted.sum())
+    message = (
+        f"{corpus.source}: {packing.conversations:,} conversation(s) in {packing.samples:,} sample(s), of which "
+        f"{1 - packing.tokens / room:.0%} is padding. {counted:,} of their {packing.tokens:,} tokens count in the loss."
+    )
+    if not packing.rules.shares_samples:
+        message += " Each has a sample of its own, because this model cannot keep two apart."
+    if corpus.chat and corpus.chat.today:
+        message += f" The chat template takes {corpus.chat.today} for today's date."
+    yield Finding("data", "info", message)
+    if packing.cut or packing.left_out:
+        what = f"{packing.left_out:,} are left out"
+        if packing.rules.cuts:
+            what = f"{packing.cut:,} are cut, and {what} because the cut would leave no answer"
+        message = (
+            f"{corpus.source}: {packing.cut + packing.left_out:,} of {packing.conversations + packing.left_out:,} "
+            f"conversations are too long for data.seq_len={job.seq_len}. With data.too_long="
+            f"{job.config.data.too_long}, {what}. That loses {packing.counted_lost:,} of the assistant's "
+            f"{counted + packing.counted_lost:,} tokens. The longest needs data.seq_len={packing.longest - 1}."
+        )
+        yield Finding("data", "warning", message)
+    if packing.samples < packing.rules.fewest_samples:
+        message = (
+            f"{corpus.source} has fewer conversations than train.global_batch={packing.rules.fewest_samples}, "
+            "so a step trains on some more than once."
+        )
+        yield Finding("data", "warning", message)
+
+
+def _chat_settings(job: Job) -> Iterator[Finding]:
+    data, raw = job.config.data, [corpus for corpus in job.corpora if corpus.text_stamps]
+    is_all_chat = all(corpus.chat for corpus in job.corpora)
+    if is_all_chat and data.document_mask:
+        yield Finding("data", "warning", "data.document_mask has no effect: conversations never see each other.")
+    if is_all_chat and data.text_field not in CHAT_TEXT_FIELDS:
+        message = f"data.text_field={data.text_field} has no effect: the data is read as conversations."
+        yield Finding("data", "warning", message)
+    if data.ignore_fields and not any(corpus.chat for corpus in raw):
+        yield Finding("data", "warning", "data.ignore_fields has no effect: the conversations are already prepared.")
 
 
 def _types(job: Job) -> Iterator[Finding]:
@@ -72,7 +119,8 @@ def _epochs(job: Job, start: Start) -> Iterator[Finding]:
         share = f"{100 * weight / sum(mixture.weights):.3g}% of the samples, " if len(counts) > 1 else ""
         epochs = f"{float(f'{count / source.per_epoch:.3g}'):,g} {'more ' * bool(source.place.legs)}epochs"
         unused = "" if count or source.place.legs else " The run ends before its first turn."
-        message = f"{source.corpus.source}: {share}{epochs} of {source.corpus.tokens:,} tokens.{unused}"
+        tokens = (source.corpus.packing or source.corpus).tokens
+        message = f"{source.corpus.source}: {share}{epochs} of {tokens:,} tokens.{unused}"
         yield Finding("data", "warning" if unused else "info", message)
 
 
@@ -90,7 +138,8 @@ def _skips(job: Job, start: Start) -> Iterator[Finding]:
 def _doubts(job: Job, corpus: Corpus) -> Iterator[Finding]:
     made_with = corpus.manifest.tokenizer_fingerprint if corpus.manifest else None
     is_old = corpus.manifest and not corpus.manifest.tokenizer_content
-    if job.tokenizer and is_old and job.tokenizer.plain_fingerprint == made_with != job.tokenizer.fingerprint:
+    known_as = TokenizerName.read(job.tokenizer.fingerprint if job.tokenizer else None).fingerprint
+    if job.tokenizer and is_old and job.tokenizer.plain_fingerprint == made_with != known_as:
         message = (
             f"An earlier release prepared {corpus.source}, and did not apply all that tokenizer_config.json says, "
             "such as add_bos_token. For that, prepare it again."

@@ -3,18 +3,21 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 from typing import NamedTuple
 
 from meshwright.config.data_sources import Source, sources_of
 from meshwright.config.settings import DataSettings, RunConfig
+from meshwright.data.chat.encoder import ChatOptions
 from meshwright.data.corpus import Corpus, open_corpus
 from meshwright.data.prepare.prepared import Manifest
 from meshwright.data.sample.mixture import Mixture, joint_fingerprint
-from meshwright.data.sample.state import DataState
+from meshwright.data.sample.state import DataState, TokenizerName
 from meshwright.data.tokenize.base import ByteTokenizer, Tokenizer
 from meshwright.data.tokenize.folder import has_tokenizer
 from meshwright.data.tokenize.loading import UnreadTokenizer, load_tokenizer
@@ -22,6 +25,8 @@ from meshwright.errors import InputError
 from meshwright.models.source import ModelSource
 from meshwright.retries import retried
 from meshwright.runlog.folder import RunFolder
+from meshwright.trainer.compiling import Decide
+from meshwright.trainer.job_chat import check_chat_settings, date_of_run, packing_rules, with_chat_template
 from meshwright.trainer.past import Saved
 
 # Runs with different seeds are then judged on the same samples.
@@ -38,7 +43,9 @@ class JobData(NamedTuple):
     """As `DataState` has them."""
 
 
-def open_job_data(config: RunConfig, model: ModelSource, seq_len: int, saved: Saved | None = None) -> JobData:
+def open_job_data(
+    config: RunConfig, model: ModelSource, seq_len: int, saved: Saved | None = None, decide: Decide = operator.call
+) -> JobData:
     data, state = config.data, saved.manifest.state.data if saved else None
     if data.end_id is not None and data.end_id >= model.spec.vocab:
         raise InputError(f"data.end_id={data.end_id} is outside the model's vocabulary of {model.spec.vocab}.")
@@ -46,42 +53,55 @@ def open_job_data(config: RunConfig, model: ModelSource, seq_len: int, saved: Sa
     name, place = find_tokenizer(data.tokenizer or (config.model.source if has_own else None), saved)
     known = (saved.folder, state.tokenizer) if saved and state else ()
     load = functools.cache(lambda: open_tokenizer(place or "bytes", data.end_id, *known))
+    folder = RunFolder(Path(config.run.dir)) if config.run.dir else None
+    # One node's clock holds for all.
+    today = functools.cache(lambda: date.fromisoformat(decide(lambda: date_of_run(folder, state).isoformat())))
+    chat = ChatOptions(data.chat_template, data.ignore_fields, today)
+    can_keep_apart = not getattr(model.spec, "cp_obstacle", None)
 
     def mix(sources: Sequence[Source], seed: int, batch: int, past: DataState | None) -> Mixture:
-        opened, batch = _open_as_before(data, sources, load, past), batch if len(sources) == 1 else 1
-        fitted = [corpus.fitted(model.spec.vocab, seq_len, batch) for corpus in opened]
+        opened, batch = _open_as_before(data, sources, load, past, chat), batch if len(sources) == 1 else 1
+        rules = packing_rules(data, seq_len, batch, can_keep_apart)
+        fitted = [corpus.packed(rules).fitted(model.spec.vocab, seq_len, batch) for corpus in opened]
         return Mixture(fitted, weights_of(sources), seq_len, seed)
 
     samples = mix(sources_of(data.train or ()), config.train.seed, config.train.global_batch, state)
     validation = mix(sources_of(data.validation), _VALIDATION_SEED, 1, None) if data.validation else None
     corpora = [source.corpus for mixture in (samples, validation) if mixture for source in mixture.sources]
+    check_chat_settings(config, corpora[: len(samples.sources)], corpora)
     tokenized = {corpus.source: corpus.manifest for corpus in corpora if corpus.manifest}
     # Token ids that come without a tokenizer, for a model that has none, are not taken to be bytes.
     tokenizer = load() if name or any(each.tokenizer_fingerprint == "bytes" for each in tokenized.values()) else None
     _check_one_tokenizer(tokenized, tokenizer, name or "bytes")
     end_id = _find_end_id(data, tokenized, tokenizer, model)
+    tokenizer = with_chat_template(tokenizer, data, corpora)
     aliases = {**((state and state.aliases) or {}), **{c.scan.fingerprint: c.alias for c in corpora if c.alias}}
     return JobData(samples, validation, end_id, tokenizer, (name or "bytes") if tokenizer else None, aliases)
 
 
 def _open_as_before(
-    data: DataSettings, sources: Sequence[Source], load: Callable[[], Tokenizer], past: DataState | None
+    data: DataSettings,
+    sources: Sequence[Source],
+    load: Callable[[], Tokenizer],
+    past: DataState | None,
+    chat: ChatOptions,
 ) -> list[Corpus]:
     """A run that began by training on a card goes on so, as long as its sources stay the same."""
     if past is None:
-        return open_corpora(data, sources, load, {})
+        return open_corpora(data, sources, load, chat, {})
     if past.reads_cards:
         with suppress(InputError):
-            corpora = open_corpora(data, sources, load, past.aliases, past.tokens, reads_cards=True)
+            corpora = open_corpora(data, sources, load, chat, past.aliases, past.tokens, reads_cards=True)
             if joint_fingerprint(corpora) == past.fingerprint:
                 return corpora
-    return open_corpora(data, sources, load, past.aliases, past.tokens)
+    return open_corpora(data, sources, load, chat, past.aliases, past.tokens)
 
 
 def open_corpora(
     data: DataSettings,
     sources: Sequence[Source],
     load: Callable[[], Tokenizer],
+    chat: ChatOptions,
     aliases: Mapping[str, str] | None,
     most_tokens: float = math.inf,
     reads_cards: bool = False,
@@ -94,7 +114,7 @@ def open_corpora(
             return replace(corpus, alias=corpus.whole_fingerprint(cache_dir))
         return replace(corpus, alias=(aliases or {}).get(corpus.scan.fingerprint))
 
-    how = load, cache_dir, data.text_field, data.token_dtype, reads_cards
+    how = load, cache_dir, data.text_field, data.token_dtype, reads_cards, chat
     return [as_known(open_corpus(source.path, *how)) for source in sources]
 
 
@@ -117,11 +137,12 @@ def open_tokenizer(
     place: str, end_id: int | None, folder: RunFolder | None = None, known_as: str | None = None
 ) -> Tokenizer:
     """With the content of the one that the run in `folder` knows by that fingerprint, it gets the fingerprint."""
-    tokenizer = load_tokenizer(place, end_id, known_as)
-    if folder and known_as and tokenizer.fingerprint != known_as and folder.tokenizer(known_as).is_dir():
-        kept = load_tokenizer(str(folder.tokenizer(known_as)), end_id, known_as)
+    fingerprint = TokenizerName.read(known_as).fingerprint
+    tokenizer = load_tokenizer(place, end_id, fingerprint)
+    if folder and known_as and tokenizer.fingerprint != fingerprint and folder.tokenizer(known_as).is_dir():
+        kept = load_tokenizer(str(folder.tokenizer(known_as)), end_id, fingerprint)
         if (kept.content, kept.end_id) == (tokenizer.content, tokenizer.end_id):
-            tokenizer.fingerprint = known_as
+            tokenizer.fingerprint = fingerprint
     return tokenizer
 
 

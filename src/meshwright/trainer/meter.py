@@ -38,11 +38,12 @@ class Meter:
         began = self._step_began
         self.restart_clock()
         step_time_s = self._step_began - began
-        tokens_per_s = batch.global_tokens / step_time_s
+        tokens = batch.global_positions or batch.global_tokens
+        tokens_per_s = tokens / step_time_s
         # A query under the causal mask alone sees half of the sequence. The ranks of tp and pp share their tokens.
         pairs = float(reports.attended_pairs.mean()) * self._mesh.data.size
-        causal_len = round(2 * pairs / batch.global_tokens) or self._seq_len
-        return {
+        causal_len = round(2 * pairs / tokens) or self._seq_len
+        line = {
             "step": batch.step,
             "loss": result.loss.item(),
             "grad_norm": result.grad_norm.item(),
@@ -54,7 +55,12 @@ class Meter:
             "peak_memory_bytes": reports.combined.peak_memory_bytes,
             "batch_digest": f"{reports.combined.digest:016x}",
             "data_position": position,
-        } | ({} if result.z_loss is None else {"z_loss": result.z_loss.item()})
+        }
+        if batch.global_positions:
+            line["counted_tokens"] = batch.global_tokens
+        if result.z_loss is not None:
+            line["z_loss"] = result.z_loss.item()
+        return line
 
     def measure_experts(self, result: StepResult, load: NDArray[np.int64], with_counts: bool) -> dict[str, Any]:
         """What a mixture of experts adds to the line, by the number of each sparse layer."""

@@ -1,21 +1,42 @@
 """`batch`: a step's samples, read again in one process from what the attempt's `start` event recorded."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 from meshwright.config.data_sources import sources_of
 from meshwright.config.settings import RunConfig
+from meshwright.data.chat.encoder import ChatOptions
 from meshwright.data.sample.mixture import Mixture
-from meshwright.data.sample.samples import digest
+from meshwright.data.sample.samples import Samples, digest
 from meshwright.data.sample.state import DataState
 from meshwright.data.sample.stream import Stream
 from meshwright.data.tokenize.base import Tokenizer
 from meshwright.errors import InputError
 from meshwright.runlog.events import Event, latest
 from meshwright.runlog.folder import RunFolder
+from meshwright.trainer.job_chat import date_of_run, packing_rules
 from meshwright.trainer.job_data import open_corpora, open_tokenizer, weights_of
 from meshwright.trainer.past import Saved, newest_readable
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive tokens that all count in the loss, or of which none does."""
+
+    text: str
+    counted: bool
+
+
+@dataclass(frozen=True)
+class PackedConversation:
+    number: int
+    """Of its record in the source, from 1."""
+    start: int
+    stop: int
+    """It is the sample's tokens[start:stop]."""
+    stretches: list[Stretch]
 
 
 @dataclass(frozen=True)
@@ -26,10 +47,13 @@ class Sample:
     epoch: int
     """Of the source, from 1."""
     tokens: list[int]
+    """Without the padding after its conversations."""
     text: str | None
     """None for a run without a tokenizer."""
     loss_mask: list[int]
     """For each token, 1 if the loss counts its prediction. Nothing predicts the first."""
+    conversations: list[PackedConversation]
+    """Text has none."""
 
 
 @dataclass(frozen=True)
@@ -54,12 +78,7 @@ def replay_batch(folder: RunFolder, step: int) -> Replayed:
     if step > config.train.steps:
         raise InputError(f"The run in {folder.path} ends at train.steps={config.train.steps}, before step {step}.")
     tokenizer = _tokenizer(folder, config, state)
-    data, load = config.data, lambda: tokenizer or open_tokenizer("bytes", config.data.end_id)
-    sources = sources_of(data.train or ())
-    corpora = open_corpora(
-        data, sources, load, state.aliases if state else None, reads_cards=not state or state.reads_cards
-    )
-    mixture = Mixture(corpora, weights_of(sources), data.seq_len or 0, config.train.seed)
+    mixture = _mixture(folder, config, state, tokenizer)
     stream = Stream(mixture, config.train.global_batch, config.data.skip_steps)
     if state:
         stream = stream.resumed(start.step, state, state.places or {})
@@ -68,21 +87,56 @@ def replay_batch(folder: RunFolder, step: int) -> Replayed:
             stream, step=line["step"], position=line.get("data_position", line["step"] * stream.global_batch)
         )
     positions, mixture, is_done = stream.positions(step), stream.samples, line.get("step") == step
-    rows = mixture.read(positions)
-    found = f"{digest(rows, 0):016x}"
+    found = f"{digest(mixture.read(positions), 0):016x}"
     if (state and state.fingerprint != mixture.fingerprint) or (is_done and line["batch_digest"] != found):
         names = ", ".join(source.corpus.source for source in mixture.sources)
         doubt = "" if state else " Or its settings have changed since: the release that trained it kept no record."
         raise InputError(f"{names} no longer holds the tokens that it had for step {step}. Put the data back.{doubt}")
-    samples = {}
-    for index, own in mixture.locate(positions).items():
-        source = mixture.sources[index]
-        for (row, position), number in zip(own.items(), source.ids(list(own.values())), strict=True):
-            ids, epoch = rows[row].tolist(), source.place_after(position + 1).epoch + 1
-            text, mask = tokenizer.decode(ids) if tokenizer else None, [0] + [1] * source.seq_len
-            samples[row] = Sample(source.corpus.source, int(number) * source.seq_len, epoch, ids, text, mask)
+    samples = {
+        row: _sample(mixture.sources[index], position, tokenizer)
+        for index, own in mixture.locate(positions).items()
+        for row, position in own.items()
+    }
     in_order = [samples[row] for row in sorted(samples)]
     return Replayed(step, stream.batch_number(step), found, line["loss"] if is_done else None, in_order)
+
+
+def _mixture(folder: RunFolder, config: RunConfig, state: DataState | None, tokenizer: Tokenizer | None) -> Mixture:
+    data, load = config.data, lambda: tokenizer or open_tokenizer("bytes", config.data.end_id)
+    sources, seq_len = sources_of(data.train or ()), data.seq_len or 0
+    # The run's copy of its tokenizer has the template that it was given.
+    has_copy = state and state.tokenizer and folder.tokenizer(state.tokenizer).is_dir()
+    chat = ChatOptions(None if has_copy else data.chat_template, data.ignore_fields, lambda: date_of_run(None, state))
+    corpora = open_corpora(
+        data, sources, load, chat, state.aliases if state else None, reads_cards=not state or state.reads_cards
+    )
+    # Whether conversations share a sample depends on the model, which is not opened here. The fingerprint tells.
+    for shares_samples in (True, False):
+        rules = packing_rules(data, seq_len, config.train.global_batch if len(sources) == 1 else 1, shares_samples)
+        mixture = Mixture([corpus.packed(rules) for corpus in corpora], weights_of(sources), seq_len, config.train.seed)
+        if not state or mixture.fingerprint == state.fingerprint:
+            break
+    return mixture
+
+
+def _sample(source: Samples, position: int, tokenizer: Tokenizer | None) -> Sample:
+    rows, number = source.read_rows([position], None), int(source.ids([position])[0])
+    ids, mask, first = rows.tokens[0].tolist(), rows.counted[0].astype(int).tolist(), number * source.seq_len
+    contents = source.corpus.packing.contents(number) if source.corpus.packing else []
+    if contents:
+        (_, span, _), (_, _, last) = contents[0], contents[-1]
+        ids, mask, first = ids[: last.stop], mask[: last.stop], span.start
+
+    def stretches(place: slice) -> Iterator[Stretch]:
+        for counts, pairs in groupby(zip(mask[place], ids[place], strict=True), key=lambda pair: pair[0]):
+            own = [token for _, token in pairs]
+            yield Stretch((tokenizer and tokenizer.decode(own)) or " ".join(map(str, own)), bool(counts))
+
+    conversations = [
+        PackedConversation(n + 1, place.start, place.stop, [*stretches(place)]) for n, _, place in contents
+    ]
+    epoch, text = source.place_after(position + 1).epoch + 1, tokenizer.decode(ids) if tokenizer else None
+    return Sample(source.corpus.source, first, epoch, ids, text, mask, conversations)
 
 
 def _attempt_of(folder: RunFolder, step: int) -> Event:

@@ -3,6 +3,7 @@
 import json
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -38,15 +39,22 @@ class Kernels(NamedTuple):
 
 
 def check_kernels(
-    config: RunConfig, model: ModelSpec, mesh: Mesh, trainer: Trainer, store: dist.Store, mask_at: int | None
+    config: RunConfig,
+    model: ModelSpec,
+    mesh: Mesh,
+    trainer: Trainer,
+    store: dist.Store,
+    mask_at: int | None,
+    has_boundaries: bool = False,
 ) -> Kernels:
-    """All ranks call this. It changes no weight and no moment."""
+    """All ranks call this. It changes no weight and no moment. `has_boundaries` is that of the run's `Mixture`."""
+    is_packed = has_boundaries or mask_at is not None
     CHOICE.reset(config.train.compile is True)
     checks = KernelChecks(mesh.device, trainer.dtype)
     with intercepting(checks.compare_compiled):
-        in_use = _check_library_kernels(checks, config, model, mesh)
+        in_use = _check_library_kernels(checks, config, model, mesh, is_packed)
         if CHOICE.compile or mesh.device.type == "cuda":
-            _rehearse(config, model, mesh, trainer, mask_at)
+            _rehearse(config, model, mesh, trainer, is_packed)
             for output in _cost(model.blocks[-1], config, mesh).linears:
                 checks.loss(output.outputs, output.padding, is_split=mesh.tp.size > 1)
         if config.train.one_pass_update:
@@ -59,7 +67,7 @@ def check_kernels(
     mesh.barrier()
     if store.check(["rejected kernels"]):
         CHOICE.rejected = dict(map(json.loads, reversed(store.get("rejected kernels").splitlines())))
-        in_use = _check_library_kernels(checks, config, model, mesh)
+        in_use = _check_library_kernels(checks, config, model, mesh, is_packed)
     compiled = sorted(filter(CHOICE.allows, checks.compiled)) if CHOICE.compiles_on(mesh.device) else []
     if mesh.device.type == "cuda":
         torch.cuda.empty_cache()
@@ -67,7 +75,9 @@ def check_kernels(
     return Kernels(in_use | {"compiled": ", ".join(compiled) or "nothing"}, dict(CHOICE.rejected))
 
 
-def _check_library_kernels(checks: KernelChecks, config: RunConfig, model: ModelSpec, mesh: Mesh) -> dict[str, str]:
+def _check_library_kernels(
+    checks: KernelChecks, config: RunConfig, model: ModelSpec, mesh: Mesh, is_packed: bool
+) -> dict[str, str]:
     assert config.data.seq_len is not None
     layers, own_positions = (
         [_cost(kind, config, mesh) for kind in model.layer_kinds],
@@ -80,7 +90,7 @@ def _check_library_kernels(checks: KernelChecks, config: RunConfig, model: Model
         if mesh.cp.size > 1:
             blocks = (positions, positions // 2), (positions // 2, positions)
             in_use["ring attention"] = " and ".join(dict.fromkeys(checks.attention(*b, heads, False) for b in blocks))
-        if config.data.document_mask:
+        if is_packed:
             in_use["short documents"] = checks.packed_attention(positions, heads)
         if any((each.window or config.data.seq_len) < config.data.seq_len for each in attention):
             in_use["sliding windows"] = checks.packed_attention(positions, heads)
@@ -104,7 +114,7 @@ def _aligned_as(size: int) -> int:
     return _SMALL + size % _SMALL
 
 
-def _rehearse(config: RunConfig, model: ModelSpec, mesh: Mesh, trainer: Trainer, mask_at: int | None) -> None:
+def _rehearse(config: RunConfig, model: ModelSpec, mesh: Mesh, trainer: Trainer, is_packed: bool) -> None:
     """Passes over random tokens, with no update. They meet every compiled function in the forms that the run uses.
 
     They also use every group once, so NCCL takes its buffers before torch's cache has grown over the free memory.
@@ -114,8 +124,7 @@ def _rehearse(config: RunConfig, model: ModelSpec, mesh: Mesh, trainer: Trainer,
     if sequences * seq_len // layout.cp > _MOST_REHEARSED_TOKENS[mesh.device.type]:
         seq_len, sequences = min(seq_len, _SMALL * layout.cp), 1
     ids = torch.randint(model.vocab, (sequences, seq_len + 1), generator=torch.Generator().manual_seed(0))
-    if mask_at is not None:
-        ids[:, seq_len // 3] = mask_at
-    micro_batch = cut_micro_batches(mesh, ids[:, :-1], ids[:, 1:], range(sequences), 0, mask_at)
+    starts = np.tile(np.arange(seq_len) == seq_len // 3 + 1, (sequences, 1)) if is_packed else None
+    micro_batch = cut_micro_batches(mesh, ids[:, :-1], ids[:, 1:], range(sequences), 0, starts=starts)
     trainer.pipeline.run(micro_batch * min(layout.pp, layout.accumulation(config.train.global_batch)), 1 / ids.numel())
     trainer.parameters.finish_reduction()

@@ -50,13 +50,20 @@ def describe_for_export(settings: RunConfig, source: ModelSource, data: JobData,
     if not config or not tokenizer:
         return Description(config, generation, notes)
     notes += _doubts_about_padding(source, tokenizer, data.end_id)
-    for key, used in ((_BEGIN, next(iter(tokenizer.prefix), None)), (_END, data.end_id)):
+    chats = [source.corpus.chat for source in data.samples.sources]
+    of_documents = ((_BEGIN, next(iter(tokenizer.prefix), None)), (_END, data.end_id))
+    for key, used in () if all(chats) else of_documents:
         # Generation goes by generation_config.json, where that says anything.
         named = _ids(generation or {}, key) or _ids(config, key)
         if used is not None and named and used not in named:
             notes.append(_disagreement(key, named, used, tokenizer))
         if used is not None:
             config, generation = _with(config, key, used), generation and _with(generation, key, used)
+    for used in sorted({each for chat in chats if chat for each in chat.stop_ids}):
+        if used not in (_ids(generation or {}, _END) or _ids(config, _END)):
+            token = f"{used} ({tokenizer.token(used)!r})"
+            notes.append(Note(f"The assistant's turns end with {token}. The trained model stops on that too."))
+        config, generation = _with(config, _END, used), generation and _with(generation, _END, used)
     return Description(config, generation, notes)
 
 

@@ -6,18 +6,19 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Any
 
+import numpy as np
 import torch
 
 from meshwright.config.files import absolute
 from meshwright.data.corpus import Corpus
 from meshwright.data.sample.mixture import Mixture
+from meshwright.data.sample.rows import Rows
 from meshwright.data.sample.samples import Samples
 from meshwright.ops.device import to_device
 from meshwright.parallel.block import MicroBatch
-from meshwright.parallel.vocabulary import IGNORED
 from meshwright.retries import retried
 from meshwright.runlog.folder import RunFolder
-from meshwright.trainer.batch import cut_micro_batches
+from meshwright.trainer.batch import cut_rows
 from meshwright.trainer.callback import Attempt, LoopCallback
 from meshwright.trainer.validation_plan import plan_validation
 from meshwright.watch.finding import Severity
@@ -44,6 +45,7 @@ class Validator(LoopCallback):
         self._watchdog, self._folder = run.context.watchdog, run.folder
         self.plan = plan_validation(run.job.config, samples.per_epoch)
         self._counts = dict(zip(samples.sources, samples.counts(self.plan.samples), strict=True))
+        self._counted = {source: source.counted_tokens(range(count)) for source, count in self._counts.items()}
         earlier = _names_in(self._folder) if self._mesh.rank == 0 else set()
         self._names = {source: _name_of(source.corpus, earlier) for source in samples.sources}
         if run.step < self.plan.last_step:
@@ -70,18 +72,18 @@ class Validator(LoopCallback):
             # Each round counts as progress, so the whole may take any time.
             with self._watchdog.extended_timeout():
                 round_sum, late_ranks = self._round(source, positions, is_late)
-            sums[source] += round_sum / self._job.seq_len
+            sums[source] += round_sum
             if late_ranks and number < len(rounds):
                 self._tell("warning", f"The validation of step {step} was given up, to save and stop in time.")
                 return {}
         # Else the next step would find its weights gathered, and look faster than it is.
         for bucket in self._trainer.parameters.trained:
             bucket.weights_changed()
-        loss, spent = sum(sums.values()) / self.plan.samples, {"val_time_s": time.perf_counter() - began}
+        loss, spent = sum(sums.values()) / sum(self._counted.values()), {"val_time_s": time.perf_counter() - began}
         if not loss < _LARGEST_LOSS:
             self._tell("warning", f"The validation loss of step {step} is {loss:.4g}. Lower optimizer.lr.")
             return spent
-        by_source = {self._names[source]: total / counts[source] for source, total in sums.items()}
+        by_source = {self._names[source]: total / self._counted[source] for source, total in sums.items()}
         return {"val_loss": loss, "val_perplexity": math.exp(loss), "val_loss_by_source": by_source} | spent
 
     def _round(self, source: Samples, positions: range, is_late: bool) -> list[float]:
@@ -96,11 +98,11 @@ class Validator(LoopCallback):
         layout = self._mesh.layout
         rows = math.ceil(len(positions) / (layout.dp * layout.micro_batch)) * layout.micro_batch
         own = positions[self._mesh.dp_index * rows :][:rows]
-        ids = torch.from_numpy(source.read(own or positions[:1]))
-        ids = ids[torch.arange(rows) % len(ids)]
-        labels = ids[:, 1:].clone()
-        labels[len(own) :] = IGNORED
-        return cut_micro_batches(self._mesh, ids[:, :-1], labels, range(rows), None, self._job.mask_at)
+        read = source.read_rows(own or positions[:1], self._job.mask_at)
+        order = np.arange(rows) % len(read.tokens)
+        counted = read.counted[order] & (np.arange(rows) < len(own))[:, None]
+        filled = Rows(read.tokens[order], counted, None if read.starts is None else read.starts[order])
+        return cut_rows(self._mesh, filled, range(rows), None)
 
     def _tell(self, severity: Severity, message: str) -> None:
         if self._mesh.rank == 0:

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from meshwright.data.chat.conversation import CHAT_TEXT_FIELDS, READ_AS_TEXT, holds_conversations
+from meshwright.data.chat.encoder import ChatEncoder, ChatOptions
 from meshwright.data.prepare.cache import cache_root
-from meshwright.data.prepare.prepared import JOURNAL, Manifest, damaged, is_prepared, read_prepared
-from meshwright.data.prepare.preparing import Preparation
+from meshwright.data.prepare.prepared import JOURNAL, Manifest, damaged, is_prepared, read_index, read_prepared
+from meshwright.data.prepare.preparing import Preparation, date_of_work
 from meshwright.data.prepare.scan import scan_whole
 from meshwright.data.read.companions import select_data
 from meshwright.data.read.formats import find_files, format_of, note_on_repeats
@@ -21,13 +23,26 @@ _LOCK = ".lock"
 
 
 def prepare_folder(
-    inputs: Sequence[str], tokenizer: str, text_field: str, out: Path, end_id: int | None = None
+    inputs: Sequence[str],
+    tokenizer: str,
+    text_field: str,
+    out: Path,
+    end_id: int | None = None,
+    chat_template: str | None = None,
+    ignore_fields: Sequence[str] = (),
 ) -> Manifest:
     try:
         _check_usable(out)
         found = [(source, find_files(local_source(source), apart_from=out)) for source in inputs]
         files = _select_inputs(found)
-        preparation = Preparation(files, loaded := load_tokenizer(tokenizer, end_id), text_field)
+        loaded, chat = load_tokenizer(tokenizer, end_id), None
+        if holds_conversations(files, text_field):
+            chat = ChatEncoder(loaded, ChatOptions(chat_template, ignore_fields, lambda: date_of_work(out)))
+            if text_field not in CHAT_TEXT_FIELDS:
+                tell(f"warning: --text-field has no effect: {files[0]} has no `{text_field}`, and holds conversations.")
+        elif chat_template or ignore_fields:
+            raise InputError(f"--chat-template and --ignore-fields have no effect: {files[0]} {READ_AS_TEXT}")
+        preparation = Preparation(files, loaded, text_field, chat)
 
         def as_first_released() -> Preparation:
             every = [file for _, held in found for file in held]
@@ -93,12 +108,14 @@ def _check_is_the_same(out: Path, preparation: Preparation, as_first_released: C
         )
     elif not is_the_same:
         raise InputError(
-            f"{out} is already prepared, from other or since changed files, or with another tokenizer, end token or "
-            "text field. Delete it, or choose another --out."
+            f"{out} is already prepared, from other or since changed files, or with another tokenizer, end token, "
+            "text field or chat template. Delete it, or choose another --out."
         )
     # No GPU waits here, so every token is checked.
     if not shards or scan_whole(shards, cache_root(None)).fingerprint != manifest.fingerprint:
         raise damaged(out)
+    if manifest.chat:
+        read_index(out, manifest.chat)
     (out / JOURNAL).unlink(missing_ok=True)
     tell(f"{out} is already prepared from these files.")
     return manifest

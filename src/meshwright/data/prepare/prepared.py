@@ -1,20 +1,37 @@
-"""The prepared folder: tokens-*.npy, which in name order are the token stream, and manifest.json."""
+"""The prepared folder: tokens-*.npy, which in name order are the token stream, and manifest.json.
 
+Conversations also have turns-*.npy, their index.
+"""
+
+from datetime import date
 from pathlib import Path
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+import numpy as np
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from meshwright.config.files import read_json_object
+from meshwright.data.chat.packing import ConversationIndex
 from meshwright.data.prepare.headers import open_shards
+from meshwright.data.prepare.scan import Fingerprint
 from meshwright.data.read.shards import Shard
 from meshwright.data.read.token_files import npy_shard
+from meshwright.data.tokenize.folder import Templates
 from meshwright.errors import InputError
 
 VERSION = 1
+CHAT_VERSION = 2
+"""Of a folder of conversations, which a release that knows no loss mask must refuse."""
 MANIFEST = "manifest.json"
-SHARDS = "tokens-*.npy"
+SHARDS, INDEX_SHARDS = "tokens-*.npy", "turns-*.npy"
 # It stands in the manifest's place while the folder is written.
 JOURNAL = "unfinished.json"
+
+
+class ChatManifest(BaseModel, frozen=True):
+    index_fingerprint: str
+    templates: Templates
+    today: date | None  # What the template was told, if it asks.
+    stop_ids: tuple[NonNegativeInt, ...] = Field(min_length=1)  # The tokens that end the assistant's turns.
 
 
 class Manifest(BaseModel, frozen=True):
@@ -29,10 +46,11 @@ class Manifest(BaseModel, frozen=True):
     sample: str | None = None  # The fingerprint of a stream that is too long to be checked whole.
     tokenizer_content: str | None = None  # Unlike its fingerprint, the same however its files are spelled.
     warnings: tuple[str, ...] = ()  # About the tokenizer. Each run on these tokens repeats them.
+    chat: ChatManifest | None = None
 
 
-def shard_name(number: int) -> str:
-    return SHARDS.replace("*", f"{number:06d}")
+def shard_name(number: int, pattern: str = SHARDS) -> str:
+    return pattern.replace("*", f"{number:06d}")
 
 
 def is_prepared(folder: Path) -> bool:
@@ -42,10 +60,10 @@ def is_prepared(folder: Path) -> bool:
 def read_prepared(folder: Path, cache: Path) -> tuple[Manifest, tuple[Shard, ...]]:
     path = folder / MANIFEST
     fields = read_json_object(path)
-    if fields.get("version") != VERSION:
+    if fields.get("version") != (CHAT_VERSION if fields.get("chat") else VERSION):
         raise InputError(
-            f"{path} has version {fields.get('version')!r}, and this Meshwright reads version {VERSION}. "
-            "Upgrade Meshwright, or give the original text."
+            f"{path} has version {fields.get('version')!r}, and this Meshwright reads version {VERSION} for text and "
+            f"{CHAT_VERSION} for conversations. Upgrade Meshwright, or give the original text."
         )
     try:
         manifest = Manifest.model_validate(fields)
@@ -59,6 +77,15 @@ def read_prepared(folder: Path, cache: Path) -> tuple[Manifest, tuple[Shard, ...
             state = f"has {found[name]} tokens" if name in found else "is missing"
             raise damaged(folder, f"{name} {state}, and {MANIFEST} lists {manifest.shards.get(name, 'none')}")
     return manifest, shards
+
+
+def read_index(folder: Path, chat: ChatManifest) -> ConversationIndex:
+    shards = map(npy_shard, sorted(folder.glob(INDEX_SHARDS)))
+    lengths = np.concatenate([np.zeros(0, np.uint32), *(shard.read([range(shard.tokens)])[0] for shard in shards)])
+    (found := Fingerprint()).update(lengths)
+    if str(found) != chat.index_fingerprint:
+        raise damaged(folder, f"its {INDEX_SHARDS} do not match the fingerprint in its manifest")
+    return ConversationIndex(lengths)
 
 
 def damaged(folder: Path, reason: str = "its tokens do not match the fingerprint in its manifest") -> InputError:

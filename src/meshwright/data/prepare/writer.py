@@ -17,8 +17,8 @@ SHARD_TOKENS = 2**28
 class TokenWriter:
     """Every shard but the last is full, so the files are the same however the tokens arrived."""
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, vocab_size: int, pattern: str = SHARDS) -> None:
+        self._folder, self._pattern = folder, pattern
         self._dtype: np.dtype[Any] = np.dtype("<u2" if vocab_size <= 2**16 else "<u4")
         self._offset = len(self._header(0))
         self._unsynced: set[str] = set()
@@ -26,11 +26,11 @@ class TokenWriter:
 
     @property
     def shards(self) -> dict[str, int]:
-        return _divide(self.tokens)
+        return self._divide(self.tokens)
 
     def rewind(self, tokens: int, fingerprint: str) -> bool:
         """Keep the folder's first `tokens` and drop the rest, provided that they are there and have `fingerprint`."""
-        found, kept = Fingerprint(), _divide(tokens)
+        found, kept = Fingerprint(), self._divide(tokens)
         for name, count in kept.items():
             path = self._folder / name
             if not path.exists() or path.stat().st_size < self._place(count):
@@ -41,7 +41,7 @@ class TokenWriter:
                 )
         if str(found) != fingerprint:
             return False
-        for path in self._folder.glob(SHARDS):
+        for path in self._folder.glob(self._pattern):
             if path.name in kept:
                 self._write(path.name, kept[path.name], b"")
             else:
@@ -54,7 +54,7 @@ class TokenWriter:
         while len(tokens):
             shard, count = divmod(self.tokens, SHARD_TOKENS)
             part, tokens = tokens[: SHARD_TOKENS - count], tokens[SHARD_TOKENS - count :]
-            self._write(shard_name(shard), count, part.astype(self._dtype).tobytes())
+            self._write(shard_name(shard, self._pattern), count, part.astype(self._dtype).tobytes())
             self.tokens += len(part)
 
     def sync(self) -> None:
@@ -79,6 +79,6 @@ class TokenWriter:
         np.lib.format.write_array_header_1_0(header := io.BytesIO(), fields)
         return header.getvalue()
 
-
-def _divide(tokens: int) -> dict[str, int]:
-    return {shard_name(i): min(SHARD_TOKENS, tokens - start) for i, start in enumerate(range(0, tokens, SHARD_TOKENS))}
+    def _divide(self, tokens: int) -> dict[str, int]:
+        starts = enumerate(range(0, tokens, SHARD_TOKENS))
+        return {shard_name(i, self._pattern): min(SHARD_TOKENS, tokens - start) for i, start in starts}

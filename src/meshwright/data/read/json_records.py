@@ -1,10 +1,11 @@
-"""The texts of JSON records. They may stand one to a line, spread over lines, or in one array: the content tells."""
+"""JSON records and their texts. They may stand one to a line, spread over lines, or in one array: the content tells."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from meshwright.data.read import records
 from meshwright.errors import InputError
@@ -15,6 +16,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=tuple, parse_int=len, parse_float=
 _CONTENT = re.compile(r"[^\s\ufeff]")
 _STRING = re.compile(r'"(?:[^"\\]++|\\.?)*+"?')
 _OPENING = re.compile(r'\s*(?:\[\s*)?(?=\{\s*")')
+T = TypeVar("T")
 _LONGEST_ATOM = len(r"\ud83d\ude42")
 _QUOTED = 12
 _KINDS = {type(None): "null", bool: "true or false", list: "an array", tuple: "an object"}
@@ -22,17 +24,25 @@ _TOO_DEEP = f"the record is nested deeper than the limit of {records.DEEPEST} le
 
 
 def read_json_texts(path: Path, blocks: Iterator[str], field: str) -> Iterator[str]:
-    cursor = _Cursor(path, blocks)
+    return _read(_Cursor(path, blocks), lambda cursor: cursor.take_text(field))
+
+
+def read_json_records(path: Path, blocks: Iterator[str], names: Collection[str]) -> Iterator[records.Record]:
+    """With those of the named fields that each has."""
+    return _read(_Cursor(path, blocks), lambda cursor: cursor.take_record(names))
+
+
+def _read(cursor: "_Cursor", take: Callable[["_Cursor"], T]) -> Iterator[T]:
     if cursor.peek() != "[":
         while cursor.peek():
-            yield cursor.take_text(field)
+            yield take(cursor)
         return
     cursor.skip()
     if cursor.peek() != "]":
-        yield cursor.take_text(field)
+        yield take(cursor)
         while cursor.peek() == ",":
             cursor.skip()
-            yield cursor.take_text(field)
+            yield take(cursor)
     if (found := cursor.peek()) != "]":
         raise cursor.refusal(f"the array needs ',' or ']', not {found!r}" if found else "the array is cut short")
     cursor.skip()
@@ -91,10 +101,26 @@ class _Cursor:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            half = ascii(text[error.start]).strip("'")
-            raise self.refusal(f"the text has {half}, half of a surrogate pair. Mend or remove the record") from error
+            raise self.refusal(records.half_a_pair(error)) from error
         self._at = end
         return text
+
+    def take_record(self, names: Collection[str]) -> records.Record:
+        _, end = self._parse()
+        try:
+            record = json.loads(self._held[self._at : end], object_pairs_hook=self._object)
+        except ValueError as error:
+            raise self.refusal("a number is too long to be read. Put it in quotes") from error
+        fields = {name: record[name] for name in names if name in record} if isinstance(record, dict) else {}
+        found = records.Record(f"{self._path}, line {self._line_of(self._at)}", fields, end - self._at)
+        self._at = end
+        return found
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(fields := dict(pairs)) < len(pairs):
+            names = [name for name, _ in pairs]
+            raise self.refusal(records.field_problem(Counter(names).most_common(1)[0][0], names))
+        return fields
 
     def refusal(self, problem: str) -> InputError:
         return InputError(f"{self._path}, line {self._line_of(self._at)}: {problem}.")

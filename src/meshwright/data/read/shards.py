@@ -4,7 +4,7 @@ import bisect
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,7 +86,7 @@ class ShardReader:
         index = bisect.bisect_right(self._starts, position) - 1
         return index, position - self._starts[index]
 
-    def read_into(self, rows: NDArray[np.int64], starts: Sequence[int]) -> None:
+    def read_into(self, rows: Iterable[NDArray[np.int64]], starts: Sequence[int]) -> None:
         wanted: dict[int, list[tuple[range, NDArray[np.int64]]]] = defaultdict(list)
         for out, start in zip(rows, starts, strict=True):
             while len(out):

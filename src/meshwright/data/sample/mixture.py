@@ -14,6 +14,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from meshwright.data.corpus import Corpus
+from meshwright.data.sample.rows import Rows
 from meshwright.data.sample.samples import Samples
 from meshwright.data.sample.state import Place
 from meshwright.errors import InputError
@@ -109,8 +110,17 @@ class Mixture:
         return sum(source.corpus.tokens for source in self.sources)
 
     @property
+    def has_conversations(self) -> bool:
+        return any(source.corpus.packing for source in self.sources)
+
+    @property
+    def has_boundaries(self) -> bool:
+        """Whether a sample may hold several conversations."""
+        return any(source.corpus.packing and source.corpus.packing.rules.shares_samples for source in self.sources)
+
+    @property
     def fingerprint(self) -> str:
-        """Of the tokens alone."""
+        """Of the sources' contents alone."""
         return joint_fingerprint([source.corpus for source in self.sources])
 
     @property
@@ -144,10 +154,22 @@ class Mixture:
 
     def read(self, positions: range) -> NDArray[np.int64]:
         """The tokens at each position, as [len(positions), seq_len + 1]."""
-        rows = np.empty((len(positions), self.seq_len + 1), dtype=np.int64)
+        return self.read_rows(positions).tokens
+
+    def read_rows(self, positions: range, mask_at: int | None = None) -> Rows:
+        tokens = np.empty((len(positions), self.seq_len + 1), dtype=np.int64)
+        counted, starts = np.zeros((2, *tokens.shape), dtype=bool)
         for index, own in self.locate(positions).items():
-            rows[list(own)] = self.sources[index].read(list(own.values()))
-        return rows
+            at, rows = list(own), self.sources[index].read_rows(list(own.values()), mask_at)
+            tokens[at], counted[at], starts[at] = rows.tokens, rows.counted, rows.starts is not None and rows.starts
+        # Also for a share of a batch that happens to be all text, so that every rank counts its attention alike.
+        return Rows(tokens, counted, starts if mask_at is not None or self.has_boundaries else None)
+
+    def counted_tokens(self, positions: range) -> int:
+        """The divisor of the loss. It comes from the index, so no rank need read another's samples or ask for it."""
+        if not self.has_conversations:
+            return len(positions) * self.seq_len
+        return sum(self.sources[i].counted_tokens(list(own.values())) for i, own in self.locate(positions).items())
 
 
 def joint_fingerprint(corpora: Sequence[Corpus]) -> str:

@@ -13,8 +13,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from meshwright.data.chat.packing import Packing
 from meshwright.data.corpus import Corpus
 from meshwright.data.read.shards import ShardReader
+from meshwright.data.sample.rows import Rows, starts_after
 from meshwright.data.sample.state import Leg, Place
 
 # A network of few bits mixes slowly, so it gets more rounds and more bits than a cipher's textbook minimum.
@@ -88,14 +90,17 @@ class Samples:
     """Sample i is tokens i*seq_len to (i+1)*seq_len inclusive. Each epoch visits every sample once.
 
     Position 0 is the first sample after `place`. If that epoch began with another length or seed, the rest of it is the
-    samples that share no token with any drawn so far.
+    samples that share no token with any drawn so far. The samples of conversations are those of their packing.
     """
 
     def __init__(self, corpus: Corpus, seq_len: int, seed: int, place: Place = _UNREAD) -> None:
+        assert not corpus.index or (corpus.packing and corpus.packing.rules.seq_len == seq_len)
         corpus.check_length(seq_len, global_batch=1)
         self.corpus, self.seq_len, self.seed, self.place = corpus, seq_len, seed, place
         self.per_epoch = corpus.sample_count(seq_len)
-        self._reader, self._tokens = ShardReader(corpus.shards), corpus.tokens
+        self._reader = ShardReader(corpus.shards)
+        # Packed with another length, conversations are another source. So only the seed can differ between their legs.
+        self._tokens = self.per_epoch * seq_len + 1 if corpus.packing else corpus.tokens
         alike = [leg for leg in place.legs if (leg.seq_len, leg.seed) == (seq_len, seed)]
         self._leg, self._before = alike[-1] if alike else Leg(seq_len, seed, 0), place
         if place.legs and place.legs[-1] is self._leg:
@@ -126,10 +131,35 @@ class Samples:
     def read(self, positions: Sequence[int]) -> NDArray[np.int64]:
         """The tokens at each position, as [len(positions), seq_len + 1]."""
         rows = np.empty((len(positions), self.seq_len + 1), dtype=np.int64)
+        if self.corpus.packing and self.corpus.chat:
+            rows.fill(self.corpus.chat.stop_ids[0])  # Any id would do for padding.
+            self._read_packed(rows, self.ids(positions).tolist(), self.corpus.packing)
+            return rows
         starts = [int(sample) * self.seq_len for sample in self.ids(positions)]
         self._reader.read_into(rows, starts)
         self.corpus.check_read(rows, starts)
         return rows
+
+    def read_rows(self, positions: Sequence[int], mask_at: int | None) -> Rows:
+        """`mask_at` is the token that ends a document of text, where attention is to stop there."""
+        tokens = self.read(positions)
+        if packing := self.corpus.packing:
+            counted, starts = packing.marks(self.ids(positions).tolist())
+            return Rows(tokens, counted, starts if packing.rules.shares_samples else None)
+        counted = np.broadcast_to(np.arange(self.seq_len + 1) > 0, tokens.shape)
+        return Rows(tokens, counted, None if mask_at is None else starts_after(tokens, mask_at))
+
+    def _read_packed(self, rows: NDArray[np.int64], samples: Sequence[int], packing: Packing) -> None:
+        contents = [(row, each) for row, sample in zip(rows, samples, strict=True) for each in packing.contents(sample)]
+        parts, starts = [row[place] for row, (_, _, place) in contents], [span.start for _, (_, span, _) in contents]
+        self._reader.read_into(parts, starts)
+        for part, start in zip(parts, starts, strict=True):
+            self.corpus.check_read(part[None], [start])
+
+    def counted_tokens(self, positions: Sequence[int]) -> int:
+        """Of the samples at those positions, the tokens that count in the loss."""
+        packing = self.corpus.packing
+        return int(packing.counted[self.ids(positions)].sum()) if packing else len(positions) * self.seq_len
 
     def _slot(self, position: int) -> tuple[int, int]:
         """The epoch of a position, and its index in that epoch's order."""

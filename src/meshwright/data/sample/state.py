@@ -1,7 +1,7 @@
 """The record of how far a run has read its data."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -27,6 +27,23 @@ class Place:
     legs: tuple[Leg, ...] = ()
 
 
+class TokenizerName(NamedTuple):
+    """How a run knows all that turns its records into ids. Only a run with conversations has the last two parts."""
+
+    fingerprint: str
+    templates: str = ""
+    """A digest of the chat templates."""
+    today: str = ""
+    """Such as 20250131, for a template that prints the date."""
+
+    @classmethod
+    def read(cls, name: str | None) -> Self:
+        return cls(*(name or "").split("_", 2))
+
+    def __str__(self) -> str:
+        return "_".join(filter(None, self))
+
+
 class DataState(BaseModel):
     """The data of a run after some step, as checkpoints and `start` events record it."""
 
@@ -37,7 +54,7 @@ class DataState(BaseModel):
     fingerprint: str
     tokens: Natural
     tokenizer: Annotated[str, Field(pattern=r"^\w{1,64}$")] | None
-    """Its fingerprint."""
+    """Its `TokenizerName`."""
     seq_len: Annotated[Natural, Field(ge=1)]
     proportions: Annotated[str, Field(pattern=r"^[1-9]\d*(:[1-9]\d*)*$")] = "1"
     """Of a mixture's sources."""

@@ -2,11 +2,11 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from meshwright.config.files import read_json_object
+from meshwright.config.files import read_json_object, read_text
 from meshwright.errors import InputError
 
 DEFINITION, CONFIG = "tokenizer.json", "tokenizer_config.json"
@@ -26,6 +26,22 @@ TOKENIZER_FILES = (*_COPIED_FILES, CONFIG, "config.json")
 GENERIC_CLASS = "PreTrainedTokenizerFast"
 """The class of transformers, in versions 4 and 5, that takes tokenizer.json as it is."""
 _NO_CLASS = (None, "", GENERIC_CLASS, "TokenizersBackend", "PreTrainedTokenizer", "PythonBackend")
+Templates = dict[str, str]
+"""The Jinja source of chat templates, by name."""
+DEFAULT_TEMPLATE, TOOL_TEMPLATE = "default", "tool_use"
+# transformers chooses no other by itself.
+_TEMPLATE_FILES = {DEFAULT_TEMPLATE: "chat_template.jinja", TOOL_TEMPLATE: "additional_chat_templates/tool_use.jinja"}
+_PROCESSORS_TEMPLATE = "chat_template.json"
+
+
+def named_templates(value: Any, path: Path) -> Templates:
+    """From the value of a key `chat_template`."""
+    if isinstance(value, list) and all(isinstance(each, dict) for each in value):
+        value = {str(each.get("name")): each.get("template") for each in value}
+    named = value if isinstance(value, dict) else {DEFAULT_TEMPLATE: value} if value else {}
+    if not all(isinstance(source, str) for source in named.values()):
+        raise InputError(f"In {path}, chat_template must be text, or a list of objects with `name` and `template`.")
+    return {name: named[name] for name in _TEMPLATE_FILES if name in named}
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -74,6 +90,33 @@ class TokenizerFolder:
         """The text of a token such as `eos_token`."""
         token = self.config.get(key) or self.special_tokens_map.get(key)
         return str(token.get("content") if isinstance(token, dict) else token) if token else None
+
+    def named_tokens(self) -> dict[str, str]:
+        """The text of each token that a chat template may name, such as `bos_token`."""
+        extra = self.config.get("extra_special_tokens")
+        named = self.special_tokens_map | {key: token for key, token in self.config.items() if token}
+        named |= extra if isinstance(extra, dict) else {}
+        texts = {key: token.get("content") if isinstance(token, dict) else token for key, token in named.items()}
+        return {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
+
+    def chat_templates(self) -> Templates:
+        """Jinja files come first, as in transformers."""
+        if found := {name: read_text(self.path / f) for name, f in _TEMPLATE_FILES.items() if f in self.files}:
+            return found
+        if "chat_template" not in self.config and _PROCESSORS_TEMPLATE in self.files:
+            path = self.path / _PROCESSORS_TEMPLATE
+            return named_templates(read_json_object(path).get("chat_template"), path)
+        return named_templates(self.config.get("chat_template"), self.path / CONFIG)
+
+    def with_templates(self, templates: Templates) -> Self:
+        """To be saved with those chat templates, and with none that could be taken in their place."""
+        files = {name: held for name, held in self.files.items() if name not in _TEMPLATE_FILES.values()}
+        files.pop(_PROCESSORS_TEMPLATE, None)
+        files |= {_TEMPLATE_FILES[name]: source.encode() for name, source in templates.items()}
+        config = dict(self.config)
+        if named_templates(config.get("chat_template"), self.path / CONFIG) != templates:
+            config.pop("chat_template", None)
+        return replace(self, files=files, config=config)
 
     def portable_config(self) -> dict[str, Any]:
         """tokenizer_config.json without its code, and spelled so that transformers 4 reads what 5 wrote."""

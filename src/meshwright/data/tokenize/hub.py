@@ -1,12 +1,13 @@
 """The tokenizer of a Hugging Face folder: its tokenizer.json, with what tokenizer_config.json says applied."""
 
+import copy
 import dataclasses
 import json
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tokenizers
 import xxhash
@@ -14,7 +15,7 @@ import xxhash
 from meshwright.config.files import read_text
 from meshwright.data.tokenize import auto
 from meshwright.data.tokenize.base import Tokenizer
-from meshwright.data.tokenize.folder import DEFINITION, TokenizerFolder, write_files
+from meshwright.data.tokenize.folder import DEFINITION, Templates, TokenizerFolder, write_files
 from meshwright.errors import InputError
 from meshwright.notices import Note
 
@@ -31,7 +32,7 @@ class HubTokenizer(Tokenizer):
             folder = dataclasses.replace(folder, files=folder.files | {DEFINITION: definition.encode()}, config=config)
         else:
             definition = read_text(folder.path / DEFINITION)
-        self._folder = folder
+        self.folder = folder
         self._changes: dict[str, Any] = {}
         """What the config makes otherwise than tokenizer.json has it, by its key."""
         self._unheeded: list[str] = []
@@ -59,7 +60,7 @@ class HubTokenizer(Tokenizer):
         self.vocab_size = max(0, *self._backend.get_vocab().values(), *self.prefix, *self._suffix) + 1
 
     def _apply_config(self) -> None:
-        backend, folder = self._backend, self._folder
+        backend, folder = self._backend, self.folder
         present = {token.content: token for token in backend.get_added_tokens_decoder().values()}
         for token, replaces in _listed_tokens(folder):
             known = present.get(token.content)
@@ -87,10 +88,10 @@ class HubTokenizer(Tokenizer):
 
     def _with(self, kind: str, ids: list[int]) -> list[int]:
         """One side of the template, after `add_bos_token` or `add_eos_token`."""
-        wanted, token = self._folder.config.get(key := f"add_{kind}_token"), self._id_of(f"{kind}_token")
+        wanted, token = self.folder.config.get(key := f"add_{kind}_token"), self._id_of(f"{kind}_token")
         if not isinstance(wanted, bool) or token is None or wanted == (token in ids):
             return ids
-        if not self._folder.obeys_template_keys:
+        if not self.folder.obeys_template_keys:
             self._unheeded.append(f"{key}={json.dumps(wanted)}")
             return ids
         self._changes[key] = wanted
@@ -98,12 +99,12 @@ class HubTokenizer(Tokenizer):
         return others if not wanted else [token, *others] if kind == "bos" else [*others, token]
 
     def _id_of(self, key: str) -> int | None:
-        return None if (text := self._folder.special(key)) is None else self._backend.token_to_id(text)
+        return None if (text := self.folder.special(key)) is None else self._backend.token_to_id(text)
 
     def _find_end_id(self) -> int | None:
-        if self._folder.special("eos_token"):
+        if self.folder.special("eos_token"):
             return self._id_of("eos_token")
-        ids = self._folder.model_config.get("eos_token_id")
+        ids = self.folder.model_config.get("eos_token_id")
         end_id = ids[0] if isinstance(ids, list) and ids else ids
         return end_id if isinstance(end_id, int) and self.token(end_id) is not None else None
 
@@ -121,7 +122,7 @@ class HubTokenizer(Tokenizer):
         return _digest([deciding, model, self.prefix, self._suffix, self._backend.encode_special_tokens])
 
     def __str__(self) -> str:
-        return f"The tokenizer in {self._folder.path}"
+        return f"The tokenizer in {self.folder.path}"
 
     def review(self, texts: Sequence[str]) -> list[Note]:
         notes, source = [Note(doubt, True) for doubt in self._doubts()], self._source
@@ -151,7 +152,7 @@ class HubTokenizer(Tokenizer):
         if self._is_converted and not source.has_family:
             yield (
                 f"{source.path} does not say which family its tokenizer is of. It is read as a "
-                f"{self._folder.config['tokenizer_class']}, which puts {list(self.prefix) or 'no BOS token'} before a "
+                f"{self.folder.config['tokenizer_class']}, which puts {list(self.prefix) or 'no BOS token'} before a "
                 "document. If that is wrong, add the model's tokenizer_config.json."
             )
 
@@ -168,13 +169,33 @@ class HubTokenizer(Tokenizer):
             raise InputError(f"{self} cannot encode this text ({error}). Use another, or `bytes`.") from error
         return (array("I", encoding.ids) for encoding in encodings)
 
+    def encode_with_ends(self, text: str) -> tuple[list[int], list[int]]:
+        """The ids of a text, with nothing added, and the character before which each ends."""
+        try:
+            # Unlike `encode`, this releases the interpreter's lock.
+            [encoding] = self._backend.encode_batch([text], add_special_tokens=False)
+        except Exception as error:
+            raise InputError(f"{self} cannot encode this text ({error}). Use another.") from error
+        return encoding.ids, [end for _, end in encoding.offsets]
+
+    def added_tokens(self) -> dict[str, bool]:
+        """By its text, whether each is special."""
+        added = self._backend.get_added_tokens_decoder().items()
+        return {token.content: token.special or number == self.own_end_id for number, token in added}
+
+    def with_templates(self, templates: Templates, fingerprint: str) -> Self:
+        """A copy that is saved with those chat templates."""
+        other = copy.copy(self)
+        other.folder, other.fingerprint = self.folder.with_templates(templates), fingerprint
+        return other
+
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=False))
 
     def _as_saved(self) -> TokenizerFolder:
         """transformers 4 takes the template from the config and 5 from tokenizer.json, so the two must agree."""
         changed = {DEFINITION: self._backend.to_str().encode()} if self._changes else {}
-        return dataclasses.replace(self._folder, files=self._folder.files | changed)
+        return dataclasses.replace(self.folder, files=self.folder.files | changed)
 
     def save(self, folder: Path) -> None:
         saved = self._as_saved()
