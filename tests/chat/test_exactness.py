@@ -11,7 +11,7 @@ from meshwright.spec.layout import Layout
 from meshwright.spec.params import even_share
 from meshwright.trainer.batch import Batch, cut_rows, read_batch
 from tests.support.attempts import local_job
-from tests.support.cases import Case, assert_close_by_norm, observe
+from tests.support.cases import Case, assert_close_by_norm, assert_near_oracle, observe
 from tests.support.chat import FAMILIES, REAL, VOCAB, download, expected, random_chats, save_records, save_tokenizer
 from tests.support.tiers import first_tier
 from tests.support.zoo import save_small_model
@@ -101,3 +101,9 @@ def test_sft_9_a_recurrent_model_gets_one_conversation_to_a_sample(pool, tmp_pat
     observed, alone, job = compare(pool, tmp_path, folder, "qwen3", Layout(dp=2))
     assert (job.samples.has_boundaries, job.samples.per_epoch) == (False, job.corpora[0].packing.conversations)
     assert_equal(observed, alone)
+
+
+@pytest.mark.slow
+def test_a_mixture_of_experts(pool, mixture, tmp_path):
+    folder = save_tokenizer(shutil.copytree(mixture("granite-moe", vocab_size=VOCAB), tmp_path / "model"), "llama3")
+    assert_near_oracle(*compare(pool, tmp_path, folder, "llama3", Layout(dp=2, ep=2))[:2])

@@ -125,6 +125,11 @@ def test_a_call_counts_with_the_token_that_ends_it_and_its_result_does_not(count
             + "<turn>{{ m.content }}{{ '</s>' if loop.last and m.role == 'assistant' else '<|eot|>' }}{% endfor %}",
             ["mesh<|eot|>", "mesh rank.</s>"],
         ),
+        # One token for the end of the answer, and another for the end of any turn.
+        (
+            EACH + "<turn>{{ m.content }}{{ '<|eom|>' if m.role == 'assistant' }}<|eot|>{% endfor %}",
+            ["mesh<|eom|><|eot|>", "mesh rank.<|eom|><|eot|>"],
+        ),
         # Tags around the wrong text.
         (EACH + "{% generation %}<turn>{{ m.role }}\n{{ m.content }}<end_turn>\n{% endgeneration %}{% endfor %}", None),
     ],
@@ -132,6 +137,14 @@ def test_a_call_counts_with_the_token_that_ends_it_and_its_result_does_not(count
 def test_other_manners_of_template(counted, source, stretches):
     found = counted(chat("Q1", "mesh", "Q2", "mesh rank."), source=source)
     assert found == (stretches or ["mesh<end_turn>", "mesh rank.<end_turn>"])
+
+
+def test_a_generation_prompt_with_an_empty_thought_which_a_turn_may_fill(counted):
+    source = (
+        EACH + "<turn>{{ m.role }}{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+        "{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}<turn>assistant<think></think>{% endif %}"
+    )
+    assert counted(chat("Q1", "A1", "Q2", thinking("so", "A2")), source=source) == ["A1</s>", "so</think>A2</s>"]
 
 
 def test_a_result_that_is_named_after_its_call(counted):

@@ -107,6 +107,8 @@ def test_a_csv_of_prompts_keeps_numbers_as_they_are_written(encoded, tmp_path):
         ({"text": "plain"}, "It has no `messages`.*source of its own"),
         ({"prompt": "Q", "completion": None}, "It has no `messages`"),
         ({"prompt": "Q", "completion": 4}, "`completion` must be a list of objects"),
+        ({"prompt": "Q", "completion": ""}, "Its completion is empty"),
+        (chat("Q", "A", {"role": "", "content": "Q"}), "Message 3 has no `role`"),
         ({"messages": "Hello"}, "`messages` holds text that is not JSON"),
         ({"messages": []}, "no turn of the assistant"),
         ({"messages": [{"content": "Q"}]}, "Message 1 has no `role`"),

@@ -1,6 +1,7 @@
 """Whole runs on conversations: mixtures, validation, resuming, the export and `meshwright batch`."""
 
 import json
+import re
 import shutil
 from datetime import date
 from unittest.mock import patch
@@ -15,10 +16,11 @@ from meshwright.data.prepare.destination import prepare_folder
 from meshwright.runlog.folder import RunFolder
 from meshwright.trainer import job_chat
 from meshwright.trainer.replay import replay_batch
+from tests.support import program
 from tests.support.attempts import Run, local_job, numbers
-from tests.support.chat import chat, expected, random_chats, save_records, template
+from tests.support.chat import REAL, chat, download, expected, random_chats, save_records, save_tokenizer, template
 from tests.support.oracle import load_model, summed_loss
-from tests.support.program import read_lines
+from tests.support.program import ROOT, read_lines
 from tests.trainer.test_verification import verdict_of
 from tests.watch.test_planted import forbid_host_reads_before_the_roll_call
 
@@ -27,9 +29,9 @@ SEQ_LEN, BATCH = 128, 4
 
 @pytest.fixture
 def make_run(pool, chat_model, tmp_path):
-    def make(records, *settings, family="qwen3", name="run"):
+    def make(records, *settings, family="qwen3", name="run", length="train.steps=2"):
         data = f"data.train={save_records(tmp_path / 'chat.jsonl', records)}"
-        sizes = f"data.seq_len={SEQ_LEN}", f"train.global_batch={BATCH}", "train.steps=2", "layout.dp=2"
+        sizes = f"data.seq_len={SEQ_LEN}", f"train.global_batch={BATCH}", length, "layout.dp=2"
         return Run(pool, tmp_path / name, f"model.source={chat_model(family)}", data, *sizes, *settings)
 
     return make
@@ -193,3 +195,45 @@ def test_verify_compares_a_step_on_conversations(pool, make_run):
     verdict = verdict_of(pool, job_of(run))
     assert verdict.cause is None
     assert list(verdict.rows[0][1:3]) == pytest.approx([run.attempt().column("loss")[0]] * 2, rel=1e-6)
+
+
+def test_a_run_resumes_and_exports_with_its_own_copy_of_the_template(make_run, chat_model, tmp_path):
+    folder = save_tokenizer(tmp_path / "tokenizer", "gemma", chat_template=template("gemma").replace("\n", "\r\n"))
+    settings = f"data.tokenizer={folder}", "train.steps=3"
+    whole = make_run(records := random_chats(30), *settings, name="whole").attempt()
+    run = make_run(records, *settings).attempt(stop_at=1)
+    shutil.rmtree(folder)
+    assert numbers(run.attempt().path) == numbers(whole.path)
+    assert CliRunner().invoke(app, ["export", str(run.path), str(tmp_path / "out")]).exit_code == 0
+    assert expected(tmp_path / "out", records, "gemma") == expected(chat_model("gemma"), records, "gemma")
+
+
+def test_conversations_may_join_the_validation_of_a_run_on_text(make_run, tmp_path):
+    run = make_run([{"text": "the mesh " * 900}]).attempt(stop_at=1)
+    run.attempt(f"data.validation={save_records(tmp_path / 'held-out.jsonl', random_chats(9))}")
+    assert (run.events("data_changed"), len(run.events("validation"))) == ([], 1)
+
+
+def test_epochs_and_a_growing_batch_see_each_conversation_equally_often(make_run):
+    run = make_run(
+        [chat(f"Q{n}", "A") for n in range(8)], "train.batch_ramp=2:2", "layout.micro_batch=1", length="train.epochs=2"
+    )
+    steps = [replay_batch(RunFolder(run.path), step).samples for step in run.attempt().column("step")]
+    assert [len(samples) for samples in steps] == [2, 2, 4]
+    seen = [conversation.number for samples in steps for sample in samples for conversation in sample.conversations]
+    assert sorted(seen) == sorted([*range(1, 9)] * 2)
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_the_recipe_teaches_its_answers_and_the_model_stops_by_itself(tmp_path):
+    import transformers
+
+    download(REAL[0], "model.safetensors")
+    command = re.search(r"meshwright (train .*)", (ROOT / "examples/chat.toml").read_text())[1]
+    program.run(*program.MESHWRIGHT, *command.split(), f"run.dir={tmp_path}", cwd=ROOT)
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(tmp_path / "model"), load_model(tmp_path / "model")
+    question, answer = read_lines(ROOT / "examples/chat.jsonl")[0]["messages"]
+    prompt = tokenizer.apply_chat_template([question], add_generation_prompt=True, return_tensors="pt")
+    said = model.generate(**prompt, max_new_tokens=40)[0, prompt["input_ids"].shape[1] :]
+    assert tokenizer.decode(said) == f"{answer['content']}<|im_end|>"

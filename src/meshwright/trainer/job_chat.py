@@ -16,7 +16,6 @@ from meshwright.data.sample.state import DataState, TokenizerName
 from meshwright.data.tokenize.base import Tokenizer
 from meshwright.data.tokenize.hub import HubTokenizer
 from meshwright.errors import InputError
-from meshwright.runlog.events import latest
 from meshwright.runlog.folder import RunFolder
 
 _CHAT_SETTINGS = ("chat_template", "too_long", "ignore_fields")
@@ -24,12 +23,11 @@ _CHAT_SETTINGS = ("chat_template", "too_long", "ignore_fields")
 
 def date_of_run(folder: RunFolder | None, state: DataState | None) -> date:
     """What a template takes for today: the day on which the run began, so that its tokens never change."""
-    known_as = state.tokenizer if state else None
-    if not state and folder and (start := latest(folder.read_events(), "start")):
-        known_as = start.details.get("data", {}).get("tokenizer")
-    with suppress(ValueError):
-        return date.fromisoformat(TokenizerName.read(known_as).today)
-    return date.today()
+    starts = [event for event in folder.read_events() if event.kind == "start"] if folder else []
+    for known_as in (state.tokenizer if state else None, *(e.details.get("data", {}).get("tokenizer") for e in starts)):
+        with suppress(ValueError):
+            return date.fromisoformat(TokenizerName.read(known_as).today)
+    return date.fromtimestamp(starts[0].time) if starts else date.today()
 
 
 def packing_rules(data: DataSettings, seq_len: int, fewest_samples: int, shares_samples: bool) -> PackingRules:
@@ -48,8 +46,10 @@ def check_chat_settings(config: RunConfig, trained_on: Sequence[Corpus], corpora
         )
 
 
-def with_chat_template(tokenizer: Tokenizer | None, data: DataSettings, corpora: Sequence[Corpus]) -> Tokenizer | None:
-    """The tokenizer for the export. It has the one template that rendered all conversations."""
+def with_chat_template(
+    tokenizer: Tokenizer | None, data: DataSettings, trained_on: Sequence[Corpus], corpora: Sequence[Corpus]
+) -> Tokenizer | None:
+    """The tokenizer for the export, with the template that is trained with. The validation must have the same."""
     chats = {corpus.source: corpus.chat for corpus in corpora if corpus.chat}
     if not chats:
         return tokenizer
@@ -60,9 +60,11 @@ def with_chat_template(tokenizer: Tokenizer | None, data: DataSettings, corpora:
             f"The conversations of {source} have another chat template than {data.chat_template or first}, and a "
             "model is trained with one. Give the same file to `prepare --chat-template` and to data.chat_template."
         )
-    if not isinstance(tokenizer, HubTokenizer):
+    if not isinstance(tokenizer, HubTokenizer) or not any(corpus.chat for corpus in trained_on):
         return tokenizer
     digest = xxhash.xxh3_64_hexdigest(json.dumps(templates, sort_keys=True).encode())
     # A prepared folder has its own date, which is already in its tokens.
-    days = (f"{corpus.chat.today:%Y%m%d}" for corpus in corpora if corpus.files and corpus.chat and corpus.chat.today)
+    days = (
+        f"{corpus.chat.today:%Y%m%d}" for corpus in trained_on if corpus.files and corpus.chat and corpus.chat.today
+    )
     return tokenizer.with_templates(templates, str(TokenizerName(tokenizer.fingerprint, digest, next(days, ""))))

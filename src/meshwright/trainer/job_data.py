@@ -68,13 +68,14 @@ def open_job_data(
     samples = mix(sources_of(data.train or ()), config.train.seed, config.train.global_batch, state)
     validation = mix(sources_of(data.validation), _VALIDATION_SEED, 1, None) if data.validation else None
     corpora = [source.corpus for mixture in (samples, validation) if mixture for source in mixture.sources]
-    check_chat_settings(config, corpora[: len(samples.sources)], corpora)
+    trained_on = corpora[: len(samples.sources)]
+    check_chat_settings(config, trained_on, corpora)
     tokenized = {corpus.source: corpus.manifest for corpus in corpora if corpus.manifest}
     # Token ids that come without a tokenizer, for a model that has none, are not taken to be bytes.
     tokenizer = load() if name or any(each.tokenizer_fingerprint == "bytes" for each in tokenized.values()) else None
     _check_one_tokenizer(tokenized, tokenizer, name or "bytes")
     end_id = _find_end_id(data, tokenized, tokenizer, model)
-    tokenizer = with_chat_template(tokenizer, data, corpora)
+    tokenizer = with_chat_template(tokenizer, data, trained_on, corpora)
     aliases = {**((state and state.aliases) or {}), **{c.scan.fingerprint: c.alias for c in corpora if c.alias}}
     return JobData(samples, validation, end_id, tokenizer, (name or "bytes") if tokenizer else None, aliases)
 

@@ -79,7 +79,7 @@ def replay_batch(folder: RunFolder, step: int) -> Replayed:
         raise InputError(f"The run in {folder.path} ends at train.steps={config.train.steps}, before step {step}.")
     tokenizer = _tokenizer(folder, config, state)
     mixture = _mixture(folder, config, state, tokenizer)
-    stream = Stream(mixture, config.train.global_batch, config.data.skip_steps)
+    stream = Stream.of(config, mixture)
     if state:
         stream = stream.resumed(start.step, state, state.places or {})
     elif line:

@@ -57,6 +57,8 @@ def conversation_of(fields: Mapping[str, Any]) -> Conversation:
     json.dumps(fields, default=_refuse_value)
     if len(form) == 1:
         listed = _objects(fields[form[0]], form[0])
+    elif fields["completion"] == "":
+        raise Unusable("Its completion is empty, so it has nothing to teach. Mend or remove it")
     else:
         listed = [*_side(fields, "prompt", "user"), *_side(fields, "completion", ASSISTANT)]
     messages = [_message(each, number) for number, each in enumerate(listed, 1)]
@@ -69,7 +71,7 @@ def conversation_of(fields: Mapping[str, Any]) -> Conversation:
     variables = _parsed(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
     if not isinstance(variables, dict):
         raise Unusable("The field `chat_template_kwargs` must be an object")
-    lists = {name: _objects(fields.get(name) or [], name) for name in _LISTS}
+    lists = {name: _objects(_parsed(fields.get(name) or None, name) or [], name) for name in _LISTS}
     conversation = Conversation(messages, variables | {name: held for name, held in lists.items() if held})
     try:
         json.dumps(conversation, ensure_ascii=False).encode()
@@ -108,7 +110,7 @@ def _message(given: Mapping[str, Any], number: int) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     if "role" not in message:
         message = {_SHARE_GPT.get(key, key): value for key, value in message.items()}
-    if not isinstance(role := message.get("role"), str):
+    if not isinstance(role := message.get("role"), str) or not role.strip():
         raise Unusable(f"Message {number} has no `role`, and no `from`")
     if role == "function_call":
         return _tool_calls(message, number)

@@ -75,6 +75,10 @@ class ChatTemplate:
             raise Unusable(f"{self} cannot render it ({type(error).__name__}: {error})") from error
 
 
+def has_reasoning(message: Message) -> bool:
+    return any(map(message.get, _REASONING)) or "</think>" in str(message.get("content"))
+
+
 def _with_both_names(message: Message) -> Message:
     """Templates read a turn's reasoning under one of two names, and data sets keep it under one of three."""
     found = [message[name] for name in _REASONING if name in message]

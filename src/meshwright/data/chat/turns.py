@@ -6,13 +6,14 @@ message that spells a special token, and the lengths of prefixes by a template t
 
 import functools
 import json
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from meshwright.data.chat.conversation import ASSISTANT, USUAL_ROLES, Conversation
-from meshwright.data.chat.template import ChatTemplate, Message, Unusable
+from meshwright.data.chat.template import ChatTemplate, Message, Unusable, has_reasoning
 
 # Letters that no filter of a template changes, and that no data holds.
 _MARK = "qzxjmeshwrightmarkjxzq"
@@ -31,8 +32,10 @@ class Rendered(NamedTuple):
 class _Frame(NamedTuple):
     """What a template puts around the content of the assistant's turn."""
 
+    header: str
+    """Usually the generation prompt. It is empty for a template that has none."""
     opening: str
-    """After the generation prompt, so the model has to write it. Qwen3 has an empty block of reasoning here."""
+    """After the header, so the model has to write it. Qwen3 has an empty block of reasoning here."""
     closings: list[str]
     """Each up to the end of the token that ends the turn. Some templates end an earlier turn as they end a user's."""
 
@@ -71,10 +74,10 @@ class TurnFinder:
     @functools.cached_property
     def _takes_parts(self) -> bool:
         """Given a list of parts, other templates fail, print the list as Python does, or print nothing."""
-        plain = [_QUESTION, _ANSWER]
-        listed = [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in plain]
+        parts = [{"type": "text", "text": _MARK}]
         with suppress(Unusable):
-            return self._template.render(listed, {}) == self._template.render(plain, {})
+            text = self._template.render([each | {"content": parts} for each in (_QUESTION, _ANSWER)], {})
+            return text.count(_MARK) == 2 and not _quotes(text, _MARK)
         return False
 
     def _find_frame(self, variables_json: str) -> _Frame:
@@ -88,9 +91,13 @@ class TurnFinder:
                 "could not learn to stop. {{ eos_token }} would do"
             )
         prompt = render([_QUESTION], prompts=True)
-        has_header = before.startswith(prompt) and not render([_QUESTION]).startswith(prompt)
+        unprompted = _shared(prompt, render([_QUESTION]))
+        header = before[unprompted:] if prompt[unprompted:] else ""
+        opening = before[len(prompt) :] if header and before.startswith(prompt) else ""
         users = self._closing(render([_QUESTION | {"content": _MARK}]).partition(_MARK)[2])
-        return _Frame(before[len(prompt) :] if has_header else "", [closing, users or closing])
+        # One token may end the answer, and the next the turn.
+        closing += users * after[0].startswith(closing + users)
+        return _Frame(header.removesuffix(opening), opening, [closing, users or closing])
 
     def _closing(self, after: str) -> str:
         """Some tokenizers do not mark their template's tokens as special."""
@@ -105,6 +112,9 @@ class TurnFinder:
             marked = self._template.render([*messages[:index], _ANSWER, *messages[index + 1 :]], variables)
             before, after = marked.split(_MARK)
             before = before.removesuffix(frame.opening)
+            # A header may end in an empty block of reasoning, which this turn fills.
+            if frame.header and before.endswith(frame.header) and has_reasoning(messages[index]):
+                before = before[: max(_shared(before, text), len(before) - len(frame.header) + 1)]
             for rest in (after[len(closing) :] for closing in frame.closings if after.startswith(closing)):
                 turn = range(len(before), len(text) - len(rest))
                 if turn and text.startswith(before) and text.endswith(rest):
@@ -153,8 +163,13 @@ class TurnFinder:
         return False
 
 
-def _quotes(source: str, word: str) -> bool:
-    return f"'{word}'" in source or f'"{word}"' in source
+def _shared(one: str, other: str) -> int:
+    """The length of their common prefix."""
+    return len(one) if other.startswith(one) else len(os.path.commonprefix([one, other]))  # noqa: RUF071
+
+
+def _quotes(text: str, word: str) -> bool:
+    return f"'{word}'" in text or f'"{word}"' in text
 
 
 def _with_parts_joined(message: Message) -> Message:

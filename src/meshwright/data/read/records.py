@@ -42,7 +42,7 @@ def field_problem(field: str, names: Sequence[str]) -> str:
     if "input_ids" in names:
         remedy = "Token ids are read from token files: save them end to end with numpy.save"
     elif conversation_form(dict.fromkeys(names, True)):
-        remedy = f"If this is the first record, its conversation is null or damaged. {ONE_KIND}"
+        remedy = f"The source does not begin with a sound conversation, so it is read as text. {ONE_KIND}"
     else:
         remedy = (
             "Name the one with the text in --text-field or data.text_field, or leave the file out with a glob. "

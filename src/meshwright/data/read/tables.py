@@ -43,15 +43,15 @@ def read_table_texts(path: Path, field: str, on_bytes: Callable[[int], None]) ->
 
 
 def read_table_records(path: Path, names: Collection[str], on_bytes: Callable[[int], None]) -> Iterator[records.Record]:
-    """With those of the named fields that are not null."""
+    """With those of the named fields that are not null. A table that holds no conversations is refused unread."""
 
     def choose(schema: pyarrow.Schema) -> list[str]:
         _check_separator(schema, path, names)
         chosen = [name for name in schema.names if name in names]
         for name in (name for name in chosen if chosen.count(name) > 1):
             raise InputError(f"{path}: {records.field_problem(name, chosen)}.")
-        if not chosen:
-            raise InputError(f"{path} has no column of a conversation. {records.ONE_KIND}.")
+        if not records.conversation_form(dict.fromkeys(chosen, True)):
+            raise InputError(f"{path} lacks the columns of a conversation. {records.ONE_KIND}.")
         return chosen
 
     def convert(batch: pyarrow.RecordBatch, rows_before: int) -> Iterator[records.Record]:

@@ -41,7 +41,8 @@ def named_templates(value: Any, path: Path) -> Templates:
     named = value if isinstance(value, dict) else {DEFAULT_TEMPLATE: value} if value else {}
     if not all(isinstance(source, str) for source in named.values()):
         raise InputError(f"In {path}, chat_template must be text, or a list of objects with `name` and `template`.")
-    return {name: named[name] for name in _TEMPLATE_FILES if name in named}
+    # Jinja reads every line end as LF, and so does `read_text` in a copy of the template.
+    return {name: re.sub(r"\r\n?", "\n", named[name]) for name in _TEMPLATE_FILES if name in named}
 
 
 def has_tokenizer(folder: Path) -> bool:
