@@ -159,6 +159,8 @@ def test_prepare_takes_a_template_and_keeps_the_mask(encoded, tokenizers, tmp_pa
     assert encoded(tmp_path / "out") == encoded([chat("Q", "A")], "gemma")
     assert json.loads((tmp_path / "out/manifest.json").read_text())["version"] == 2
     assert "another tokenizer, end token, text field or chat template" in str(CliRunner().invoke(app, words).exception)
+    with pytest.raises(InputError, match="would read without their loss mask"):
+        encoded(tmp_path / "out/tokens-*.npy")
     (tmp_path / "out/turns-000000.npy").unlink()
     with pytest.raises(InputError, match=r"is damaged: its turns-\*\.npy"):
         encoded(tmp_path / "out")

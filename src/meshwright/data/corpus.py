@@ -19,6 +19,7 @@ from meshwright.data.chat.packing import ConversationIndex, Packing, PackingRule
 from meshwright.data.prepare.cache import cache_root, locked
 from meshwright.data.prepare.headers import open_shards
 from meshwright.data.prepare.prepared import (
+    INDEX_SHARDS,
     JOURNAL,
     ChatManifest,
     Manifest,
@@ -26,6 +27,7 @@ from meshwright.data.prepare.prepared import (
     is_prepared,
     read_index,
     read_prepared,
+    shard_name,
 )
 from meshwright.data.prepare.preparing import Preparation
 from meshwright.data.prepare.scan import Occurrence, Scan, scan, scan_whole
@@ -205,6 +207,11 @@ def open_corpus(
         for folder in {file.parent for file in found}:
             if (folder / JOURNAL).exists() and not is_prepared(folder):
                 raise InputError(f"{folder} is not fully prepared. Run the same `meshwright prepare` again.")
+            if (folder / shard_name(0, INDEX_SHARDS)).exists() and is_prepared(folder):
+                raise InputError(
+                    f"{folder} holds prepared conversations, which {source} would read without their loss mask. "
+                    "Name that folder as a source of its own."
+                )
         selection = select_data(found)
     except OSError as error:
         raise InputError(f"Cannot read {source}: {error.strerror}.") from error
