@@ -25,6 +25,13 @@ class Stopwatch:
         self._device_type = None
 
     @contextmanager
+    def paused(self) -> Iterator[None]:
+        """What is inside counts only towards the timings that enclose it."""
+        outer, self._device_type = self._device_type, None
+        yield
+        self._device_type = outer
+
+    @contextmanager
     def timing(self, name: str) -> Iterator[None]:
         if self._device_type == "cuda":
             began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

@@ -126,6 +126,7 @@ class OptimizerSettings(Section):
     name: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
     lr: Real = 3e-4
     betas: Annotated[tuple[Fraction, Fraction], Commas] = (0.9, 0.95)
+    momentum: Fraction | None = None
     eps: Annotated[Real, Field(ge=1e-37)] = 1e-8
     weight_decay: Real = 0.1
     decay_embeddings: bool = True
@@ -134,6 +135,12 @@ class OptimizerSettings(Section):
     warmup_steps: Whole = 0
     decay_steps: Count | None = None
     final_lr_fraction: Annotated[Real, Field(le=1)] | None = None
+
+    @model_validator(mode="after")
+    def _refuse_a_momentum_without_muon(self) -> Self:
+        if self.momentum is not None and self.name != "muon":
+            raise ValueError("momentum belongs to name=muon. AdamW's is the first of betas")
+        return self
 
     @model_validator(mode="after")
     def _refuse_what_the_schedule_would_ignore(self) -> Self:

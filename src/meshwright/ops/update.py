@@ -1,4 +1,4 @@
-"""The optimizer's kernels: the squared norm of a gradient, and clipping and AdamW in one pass over memory."""
+"""The optimizer's kernels: a gradient's squared norm, clipping and AdamW in one pass, and Muon's orthogonalization."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,10 @@ from torch import Tensor
 
 from meshwright.ops.fusion import fused
 from meshwright.spec.buckets import ALIGNMENT
+from meshwright.spec.muon import NEWTON_SCHULZ_STEPS
+
+# As in torch.optim.Muon.
+_QUINTIC, _LEAST_NORM = (3.4445, -4.7750, 2.0315), 1e-7
 
 
 def sum_of_squares(flat: Tensor) -> Tensor:
@@ -14,6 +18,19 @@ def sum_of_squares(flat: Tensor) -> Tensor:
     # The CPU kernel adds in one long fp32 chain, which loses digits, so it gets short rows. CUDA's adds in a tree.
     norms: Tensor = torch.linalg.vector_norm(flat[None] if flat.is_cuda else flat.view(-1, ALIGNMENT), dim=1)
     return norms.double().square().sum()
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Newton-Schulz iterations on a batch of matrices, in their own precision. They bring singular values near 1."""
+    (a, b, c), is_tall = _QUINTIC, matrices.shape[1] > matrices.shape[2]
+    # By rows first, for the same reason as above.
+    norms = torch.linalg.vector_norm(torch.linalg.vector_norm(matrices, dim=2).double(), dim=1)
+    x = matrices / norms.clamp(min=_LEAST_NORM).to(matrices.dtype)[:, None, None]
+    x = x.mT if is_tall else x
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if is_tall else x  # type: ignore[no-any-return]
 
 
 class StepScalars(NamedTuple):

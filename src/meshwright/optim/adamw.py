@@ -20,12 +20,13 @@ class AdamW:
     def __init__(self, buckets: Sequence[Bucket], settings: OptimizerSettings) -> None:
         self._buckets, self._settings = buckets, settings
         self.exp_avg = [torch.zeros_like(bucket.owned_grad) for bucket in buckets]
-        self.exp_avg_sq = [torch.zeros_like(bucket.owned_grad) for bucket in buckets]
+        """Muon keeps its momentum here too."""
+        self.exp_avg_sq = [torch.zeros_like(b.owned_grad[: 0 if b.plan.key.rule == "muon" else None]) for b in buckets]
 
     def update(self, step: int, lr: float, grad_norm: Tensor, skip: Tensor) -> None:
         """`skip` is a boolean on the device, so that the host need not wait to learn it."""
         found_inf, settings = skip.float(), self._settings
-        grad_divisor = self._grad_divisor(grad_norm) if settings.clip else None
+        grad_divisor = self.grad_divisor(grad_norm) if settings.clip else None
         for bucket, (exp_avg, exp_avg_sq), weight_decay in self._each_bucket():
             # The operator itself: torch.optim's wrapper imports the compiler, which costs every rank a second.
             torch._fused_adamw_(
@@ -47,15 +48,15 @@ class AdamW:
             )
             bucket.publish_master()
 
-    def _grad_divisor(self, grad_norm: Tensor) -> Tensor:
+    def grad_divisor(self, grad_norm: Tensor) -> Tensor:
         if not self._settings.clip:
             return torch.ones_like(grad_norm, dtype=torch.float32)
         return ((grad_norm + _CLIP_EPS) / self._settings.clip).clamp(min=1).float()
 
     def _each_bucket(self) -> Iterator[tuple[Bucket, tuple[Tensor, Tensor], float]]:
-        """That is trained, with its moments and its weight decay."""
+        """That Adam updates, with its moments and its weight decay."""
         for bucket, exp_avg, exp_avg_sq in zip(self._buckets, self.exp_avg, self.exp_avg_sq, strict=True):
-            if not bucket.plan.is_frozen:
+            if bucket.plan.key.rule in ("adamw", "adam"):
                 yield bucket, (exp_avg, exp_avg_sq), self._settings.weight_decay * (bucket.plan.key.rule == "adamw")
 
 
@@ -65,7 +66,7 @@ class OnePassAdamW(AdamW):
     def update(self, step: int, lr: float, grad_norm: Tensor, skip: Tensor) -> None:
         betas, eps = self._settings.betas, self._settings.eps
         rate, first, second = to_device(torch.tensor([lr, *(1 - beta**step for beta in betas)]), skip.device)
-        scalars = StepScalars(rate, first, second, self._grad_divisor(grad_norm), skip)
+        scalars = StepScalars(rate, first, second, self.grad_divisor(grad_norm), skip)
         for bucket, moments, weight_decay in self._each_bucket():
             weights = None if bucket.owned_weights is bucket.master else bucket.owned_weights
             adamw_pass(bucket.master, bucket.owned_grad, moments, weights, scalars, betas, eps, weight_decay)

@@ -9,6 +9,7 @@ from pathlib import Path
 from meshwright.cluster.nominal import NOMINAL
 from meshwright.data.sample.samples import Samples
 from meshwright.models.export import write_carried
+from meshwright.models.hidden_matrices import notes_on_muon
 from meshwright.models.routing_bias import BIAS_FILE
 from meshwright.planner.result import make_plan
 from meshwright.retries import retried
@@ -116,6 +117,8 @@ def announce_job(job: Job, folder: RunFolder, start: Start, last_start: Event | 
     folder.log_event("model", "info", message, show=job.source.is_wrapped, implementation=job.source.implementation)
     for is_warning, remark in model.notes(job.layout):
         folder.log_event("model", "warning" if is_warning else "info", remark)
+    for is_warning, remark in notes_on_muon(model) if config.optimizer.name == "muon" else ():
+        folder.log_event("optimizer", "warning" if is_warning else "info", remark)
     _announce_length(job, folder, start)
     _announce_balance(job, folder, start)
     for kind, notes in (("model", job.source.notes), ("init", job.weights.notes), ("tokenizer", job.tokenizer_notes)):

@@ -10,6 +10,7 @@ from torch import Tensor
 from meshwright.comm.mesh import Mesh
 from meshwright.config.settings import RunConfig
 from meshwright.models.adapters import with_new_adapters
+from meshwright.models.hidden_matrices import hidden_matrices
 from meshwright.models.pretrained import PretrainedWeights
 from meshwright.models.routing_bias import Biases, bias_names
 from meshwright.ops.device import DTYPES
@@ -17,6 +18,7 @@ from meshwright.ops.fp8 import Fp8Gemm
 from meshwright.ops.gemm import PLAIN
 from meshwright.optim.adamw import AdamW, OnePassAdamW
 from meshwright.optim.learning_rate import learning_rate
+from meshwright.optim.muon import Muon
 from meshwright.parallel.block import Rank
 from meshwright.parallel.graphed import GraphedPasses
 from meshwright.parallel.masks import AttentionMasks
@@ -69,6 +71,9 @@ class Trainer:
         self.optimizer = (OnePassAdamW if config.train.one_pass_update else AdamW)(
             self.parameters.buckets, config.optimizer
         )
+        self._muon: Muon | None = None
+        if config.optimizer.name == "muon":
+            self._muon = Muon(self.rank, self.optimizer.exp_avg, hidden_matrices(model), config.optimizer)
         self.before_update: Callable[[], None] = lambda: None
         """The state changes only in the update, so a checkpoint's copy may go on until then."""
 
@@ -89,6 +94,8 @@ class Trainer:
         routing = self.routing.finish_step(skip) if self.routing else None
         with self._mesh.ledger.stopwatch.timing("optimizer"):
             self.optimizer.update(batch.step, lr, grad_norm, skip)
+            if self._muon:
+                self._muon.update(lr, self.optimizer.grad_divisor(grad_norm), skip)
         z_term = self._sum_over_tokens(z_loss.total) * (z_loss.weight * loss_scale) if z_loss else None
         return StepResult(loss_sum / batch.global_tokens, grad_norm, lr, routing, z_term)
 
