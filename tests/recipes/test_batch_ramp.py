@@ -1,5 +1,7 @@
 """A batch that grows: the same run on every layout, no false alarm, and real faults still caught."""
 
+import json
+import os
 import random
 import time
 from contextlib import contextmanager
@@ -133,6 +135,18 @@ def test_the_eta_counts_the_samples_that_are_left(new_run):
     run = new_run(f"{RAMP} train.steps=9").attempt(stop_at=3)
     sample_s = sorted(run.column("step_time_s"))[1] / 2
     assert read_status(RunFolder(run.path)).eta_s == pytest.approx((3 * 4 + 3 * 8) * sample_s)
+
+
+def test_status_gives_a_larger_batch_the_time_that_it_needs(new_run):
+    folder = RunFolder(new_run("train.global_batch=64 train.batch_ramp=1:2").attempt(die_at=3).path)
+    lines = [line | {"step_time_s": 5.0} for line in read_lines(folder.metrics.path)]
+    folder.metrics.path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    states = []
+    with folder.claimed():
+        for quiet_s in (600, 4000):
+            os.utime(folder.metrics.path, (time.time() - quiet_s,) * 2)
+            states.append(read_status(folder).state)
+    assert states == ["running", "stalled"]
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from meshwright.spec.workload import Workload, stages_for
 
 _FP32 = 4
 # Whole matrices do not divide evenly among the ranks of a round.
-_UNEVEN = 1.25
+_UNEVEN = 1.1
 # Of a round's share: what is sent, what has arrived, the matrices, and an iteration's input and result.
 _LIVE_SHARES = 5
 

@@ -116,7 +116,11 @@ def find_fusions(model: "Wrapped", index: int) -> dict[str, Fusion]:
         if experts.has_gate:
             with uses:
                 experts._apply_gate(uses.watch(up, torch.ones(2, sparse.cost.up.outputs)))
-    x, calls = cut.prologue(random_inputs(model.vocab))
+    # Some modules rescale their weights for inference. In the layer, dropout would hide how an output is read.
+    cut.module.train()
+    layer.eval()
+    with on_one_rank():
+        x, calls = cut.prologue(random_inputs(model.vocab))
     x = torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
     weights = random_weights(cut, [prefix + member.name for member in kind.members])
     with cut.bound(weights), on_one_rank(stand_in=_read_apart), uses:
