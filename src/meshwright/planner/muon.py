@@ -8,9 +8,10 @@ from typing import NamedTuple
 from meshwright.cluster.hardware import Cluster
 from meshwright.planner.compute import matmul_s
 from meshwright.planner.links import route, zero_routes
-from meshwright.spec.block import BlockSpec
+from meshwright.planner.memory_buckets import first_of_its_kind
 from meshwright.spec.buckets import plan_buckets
 from meshwright.spec.layout import STAGE_AXES, Layout
+from meshwright.spec.model import ModelSpec
 from meshwright.spec.muon import NEWTON_SCHULZ_STEPS, group_name, round_share
 from meshwright.spec.workload import Workload, stages_for
 
@@ -86,17 +87,19 @@ def _ranks(layout: Layout, is_expert: bool) -> int:
 def _groups(workload: Workload, layout: Layout, pp_index: int) -> list[tuple[bool, int, Counter[_Weight]]]:
     """The dense matrices and the experts, each with the number of ranks that share them."""
     stages = stages_for(workload, layout.stages)[pp_index :: layout.pp]
+    kinds = first_of_its_kind(workload.model)
     held: dict[bool, Counter[_Weight]] = {}
-    for block, layers in Counter(workload.model.blocks[index] for stage in stages for index in stage).items():
-        for weight, count in _weights(block, workload.seq_len).items():
+    for block, layers in Counter(kinds[index] for stage in stages for index in stage).items():
+        for weight, count in _weights(workload.model, block, workload.seq_len).items():
             own = math.ceil(count / layout.ep) if weight.is_expert else count
             held.setdefault(weight.is_expert, Counter())[weight] += layers * own
     return [(is_expert, _ranks(layout, is_expert), weights) for is_expert, weights in held.items()]
 
 
 @lru_cache(maxsize=1024)
-def _weights(block: BlockSpec, seq_len: int) -> Counter[_Weight]:
+def _weights(model: ModelSpec, index: int, seq_len: int) -> Counter[_Weight]:
     """Of fused weights, it knows only the experts'. The others cost about as much whole."""
+    block = model.blocks[index]
     weights: Counter[_Weight] = Counter()
     for param in (param for param in block.params(1, 0) if param.rule == "muon"):
         experts = block.cost(seq_len, 1, 0).experts if param.is_expert else None
