@@ -15,7 +15,9 @@ import torch.distributed as dist
 
 from meshwright.comm.mesh import build_mesh
 from meshwright.config.settings import RunConfig
+from meshwright.models.adapters import with_new_adapters
 from meshwright.models.source import open_model_source
+from meshwright.models.tuning import tuned
 from meshwright.ops.choice import CHOICE
 from meshwright.ops.device import synchronize
 from meshwright.spec.layout import check_layout, simplest_layout
@@ -81,14 +83,15 @@ class BareStep:
     def __init__(self, shape, *settings, device=CPU, weights=None):
         with shape.settings() as words:
             self.config = RunConfig.load(None, *words, "train.precision=fp32", "optimizer.schedule=constant", *settings)
-            self.model = open_model_source(self.config.model).spec
+            self.model = tuned(open_model_source(self.config.model).spec, self.config)
             # As `train` decides for a new run.
             compiling = decide_compiling(self.config.train, self.model, device.type, {}, operator.call)
         self.config = self.config.replace(train=compiling.settings)
         self.layout, global_batch = simplest_layout(self.config.layout), self.config.train.global_batch
         check_layout(self.layout, self.model, shape.seq_len, global_batch)
         self.mesh = build_mesh(self.layout, self.model, device)
-        self.weights = weights or self.model.random_weights(self.config.train.seed)
+        seed = self.config.train.seed
+        self.weights = weights or with_new_adapters(self.model, self.model.random_weights(seed), seed)
         self._trainer = Trainer(self.config, self.model, self.mesh)
         self._trainer.parameters.load(self.weights)
         ids = torch.randint(shape.vocab, (global_batch, shape.seq_len + 1), generator=torch.Generator().manual_seed(0))

@@ -75,7 +75,7 @@ FORMULAS = {
 
 def count_on_rank(device, workload, layout):
     mesh, trainer = build_trainer(workload, layout, device)
-    trainer.parameters.load(workload.model.random_weights(0))
+    trainer.load_initial(None)
     run_step(workload, mesh, trainer)
     mesh.ledger.clear()
     # The rows that pad an expert's GEMM on some processors are no work of the model's.

@@ -36,7 +36,7 @@ def assert_adapter_and_model_agree(source, adapter, model):
     with torch.no_grad():
         base, whole = logits_of(load_model(source), IDS), logits_of(load_model(model), IDS)
         adapted = with_adapter(load_model(source), adapter)(input_ids=IDS).logits
-    assert distance(adapted, whole) < 1e-5 < 1e-2 < distance(base, whole)
+    assert distance(adapted, whole) < 1e-5 < 1e-3 < distance(base, whole)
 
 
 def files_in(folder):

@@ -78,7 +78,9 @@ def head_memory(sizes: StreamTensors, cost: BlockCost, is_capped: bool = False) 
     tokens = (
         min(sizes.tokens, LOSS_CHUNK_TOKENS[sizes.device_type]) if sizes.workload.traits.chunked_loss else sizes.tokens
     )
-    # Unfused, the log-sum-exp takes their exponentials in fp32.
-    logits = tokens * cost.linears[-1].outputs * ((1 + is_capped) * sizes.item + sizes.widened + sizes.eager * FP32)
+    # Unfused, the log-sum-exp takes their exponentials in fp32, from a copy if they are narrow or have padding to mask.
+    output = cost.linears[-1]
+    copies = sizes.eager * (1 + (sizes.item < FP32 or output.padding > 0))
+    logits = tokens * output.outputs * ((1 + is_capped) * sizes.item + copies * FP32)
     product = sizes.stream + sizes.gathered + sizes.whole + max(logits, sizes.scattered)
     return BlockMemory(backward_work=max(product, sizes.norm_work()))
