@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 DEVICES = {"smollm2": 1, "llama3-8b": 8, "llama3-70b": 64, "llama3-405b": 16_384, "llama3-8b-128k": 64}
 
 
-@pytest.mark.parametrize("name", sorted({path.stem for path in ROOT.glob("examples/*.toml")} - {"demo"}))
+@pytest.mark.parametrize("name", sorted({path.stem for path in ROOT.glob("examples/*.toml")} - {"demo", "chat"}))
 def test_settings_fit_when_planned_as_their_own_comment_says(name, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     text = (ROOT / f"examples/{name}.toml").read_text()

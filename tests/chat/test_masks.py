@@ -53,6 +53,8 @@ def test_ids_and_masks_are_those_of_transformers(encoded, tokenizers, family):
 @pytest.mark.parametrize("name", REAL)
 def test_real_templates_give_the_ids_and_masks_of_transformers(encoded, name):
     records = [*random_chats(20), AWKWARD[0], *AWKWARD[2:], chat("2+2?", "In 2024, 4.", "<|end_of_text|>\n", "x")]
+    # transformers 5 splits SmolLM2's white space before a digit otherwise than its tokenizer.json.
+    records += [chat("Steps?", "These:\n\n1. Mix  2 eggs.\n   3 more")]
     records += [chat("1+2?", "<|tool_call|>[]", RESULT, "3", tools=TOOLS)] * ("granite" in name)
     assert encoded(records, download(name)) == expected(download(name), records)
 

@@ -237,3 +237,16 @@ def test_the_recipe_teaches_its_answers_and_the_model_stops_by_itself(tmp_path):
     prompt = tokenizer.apply_chat_template([question], add_generation_prompt=True, return_tensors="pt")
     said = model.generate(**prompt, max_new_tokens=40)[0, prompt["input_ids"].shape[1] :]
     assert tokenizer.decode(said) == f"{answer['content']}<|im_end|>"
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_a_run_keeps_transformers_splitting_of_its_conversations_when_that_is_gone(make_run, model_folder):
+    records = [chat(f"Steps {number}?", "These:\n\n1. Mix  2 eggs.") for number in range(4)]
+    model = f"model.source={model_folder('llama', num_hidden_layers=1, vocab_size=49_152)}"
+    run = make_run(records, model, f"data.tokenizer={download(REAL[0])}", "train.compile=false").attempt()
+    assert any("split into words as transformers splits it" in message for message in run.events("data"))
+    assert not any("otherwise" in message for message in run.events("tokenizer"))
+    with patch("meshwright.data.tokenize.auto.splitting", return_value={}):
+        samples = replay_batch(RunFolder(run.path), 1).samples
+    assert sorted(sample.tokens for sample in samples) == sorted(ids for ids, _ in expected(download(REAL[0]), records))

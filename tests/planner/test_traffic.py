@@ -69,7 +69,7 @@ def attention_formula(products, first):
 FORMULAS = {
     aten._scaled_dot_product_flash_attention_for_cpu: attention_formula(2, first=0),
     aten._scaled_dot_product_flash_attention_for_cpu_backward: attention_formula(5, first=1),
-    aten.addmm_: lambda total, left, right, out_shape=None: 2 * left[0] * left[1] * right[1],
+    aten.addmm_: lambda total, left, right, out_shape=None, alpha=1: 2 * left[0] * left[1] * right[1],
 }
 
 

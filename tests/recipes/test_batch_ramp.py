@@ -175,3 +175,13 @@ def test_a_real_ramp_warns_of_a_planted_spike_and_of_nothing_else(new_run):
     events = read_lines(run.path / "events.jsonl")
     assert [(event["kind"], event["step"]) for event in events if event["severity"] != "info"] == [("spike", 26)]
     assert ["ramp's batch of 1." in message for message in run.events("verdict")] == [True, False]
+
+
+def test_the_planner_chooses_among_the_layouts_that_divide_every_size():
+    def rounds(*words):
+        config = RunConfig.load(None, "model.source=tiny", "data.seq_len=64", "train.global_batch=48", *words)
+        request = make_request(config, open_model_source(config.model).spec, "bf16", CLUSTERS["dgx-h100"], 4)
+        return {plan.layout.dp * plan.layout.micro_batch for plan in search(request, 5)}
+
+    assert max(rounds()) > 6
+    assert rounds("train.batch_ramp=12:5,18:9") <= {1, 2, 3, 6}

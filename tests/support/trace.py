@@ -32,6 +32,7 @@ def build_trainer(workload, layout, device):
         data={"seq_len": workload.seq_len},
         train={"precision": workload.precision, "steps": 10},
         moe={"balance": workload.balance},
+        optimizer={"name": "muon" if workload.model.uses_muon else "adamw"},
     )
     mesh = build_mesh(layout, workload.model, device)
     return mesh, Trainer(config, workload.model, mesh)

@@ -113,3 +113,18 @@ def test_mfu_counts_the_flops_that_peft_spends(model_folder):
     rotary = sum(sum(ops.values()) for module, ops in counter.get_flop_counts().items() if "rotary_emb" in module)
     ours = with_settings(open_model_source(RunConfig(model={"source": folder}).model).spec, "lora.rank=3")
     assert flops_per_token(ours, 19) * tokens.numel() == counter.get_total_flops() - rotary
+
+
+@pytest.mark.slow
+def test_the_plan_has_muon_s_traffic_state_and_time(pool):
+    layout, model = Layout(tp=2, dp=2), with_settings(MODELS["plain"], "optimizer.name=muon")
+    traffic, _ = zip(*pool.run(4, count_on_rank, workload := Workload(model, 12, 4, "fp32"), layout), strict=True)
+    assert [step_traffic(workload, layout, rank) for rank in range(4)] == list(traffic)
+    config = RunConfig(model={"source": "llama3-8b"}, layout={"tp": 1, "cp": 1, "pp": 1, "dp": 8, "zero": 3})
+    adamw, muon = (
+        meshwright.plan(config.replace(optimizer={"name": name}), "dgx-h100").layouts[0] for name in ("adamw", "muon")
+    )
+    hidden = 32 * (2 * 4096 * 4096 + 2 * 1024 * 4096 + 3 * 14_336 * 4096)
+    assert adamw.memory_bytes["optimizer"] - muon.memory_bytes["optimizer"] == 4 * hidden // 8
+    assert muon.time_s["optimizer"] > 2 * adamw.time_s["optimizer"]
+    assert muon.axes["dp"].bytes > adamw.axes["dp"].bytes

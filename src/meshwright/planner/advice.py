@@ -57,8 +57,9 @@ def _one_more_stage(request: Request, best: Priced) -> str | None:
     """On the same devices where dp can give them up, and else on more."""
     layout, workload = best.layout, request.workload
     ranks, layers = layout.pp * layout.dp, workload.model.layers
+    batch = request.batch_unit or workload.global_batch
     deeper = [pp for pp in divisors(ranks) if layout.pp < pp <= layers]
-    pp = next((pp for pp in deeper if workload.global_batch % (ranks // pp * layout.micro_batch) == 0), None)
+    pp = next((pp for pp in deeper if batch % (ranks // pp * layout.micro_batch) == 0), None)
     other = replace(layout, pp=pp, dp=ranks // pp) if pp else replace(layout, pp=layout.pp + 1)
     other = replace(other, ep=math.gcd(other.ep, other.stage_ranks))
     if other.pp > layers or workload.traits.cuda_graphs or workload.model.refusal(other):

@@ -29,6 +29,8 @@ def _unless_fixed(fixed: T | None, choices: Sequence[T]) -> Sequence[T]:
 
 def shapes(request: Request) -> Iterator[Layout]:
     """Every way to meet the two identities: the five degrees and the micro-batch. The rest is left at its simplest."""
+    if request.batch_unit:
+        request = request.with_batch(request.batch_unit)
     workload, fixed, model = request.workload, request.fixed, request.workload.model
     if workload.traits.cuda_graphs:
         fixed = fixed.model_copy(update={"tp": 1, "cp": 1, "pp": 1})
@@ -73,12 +75,13 @@ def explain_no_shape(request: Request) -> InputError:
         check_layout(simplest, workload.model, workload.seq_len, workload.global_batch)
     except InputError as error:
         return error
+    batch = f"train.global_batch={workload.global_batch}" + " and each size of its ramp" * bool(request.batch_unit)
     fewer = range(request.devices - simplest.devices, 0, -simplest.devices)[:_COUNTS_TRIED]
     even = (s.devices for n in fewer for s in shapes(replace(request, devices=n)) if not head_imbalance(workload, s.tp))
     usable = next(even, simplest.devices)
     return InputError(
         f"layout: no degrees multiply to {request.devices} ranks for this model, with dp dividing "
-        f"train.global_batch={workload.global_batch} and 2*cp dividing data.seq_len={workload.seq_len}. "
+        f"{batch} and 2*cp dividing data.seq_len={workload.seq_len}. "
         f"Use {usable} ranks, or change the batch."
     )
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from meshwright.cluster.hardware import DeviceType
 from meshwright.planner.memory_buckets import ExpertPlace, first_of_its_kind, kind_counts, rank_buckets
 from meshwright.planner.memory_peaks import Footprint, Matrices, PeakPoints, Whole, heavy_ranks, made_whole
+from meshwright.planner.muon import muon_transient_bytes
 from meshwright.spec.block import BlockMemory
 from meshwright.spec.buckets import VECTORS
 from meshwright.spec.layout import Layout
@@ -137,6 +138,8 @@ def _rank_peak(
         table = made_whole(held.table, item, zero, shards, device_type)
     micro_batches, sizes = layout.accumulation(workload.global_batch), _footprint(workload, layout, blocks, held.kinds)
     activations, buffers = PeakPoints(layout, micro_batches, pp_index, stages, sizes, layer, table).peak()
+    if (in_update := muon_transient_bytes(workload, layout, pp_index)) > activations + buffers:
+        activations, buffers = 0, in_update
     buffers += _lasting_bytes(workload, layout, micro_batches, sizes)
     if not workload.traits.chunked_loss:
         # Megatron-LM adds up gradients in place, and hands autograd a placeholder for each shape of matrix.

@@ -64,6 +64,8 @@ def muon_transient_bytes(workload: Workload, layout: Layout, pp_index: int) -> i
 
 def muon_traffic(workload: Workload, layout: Layout, rank: int) -> dict[tuple[str, str], int]:
     """Bytes by group and operation, as the ledger counts them."""
+    if not workload.model.uses_muon:
+        return {}
     totals: Counter[tuple[str, str]] = Counter()
     place = layout.coordinate(rank, "tp"), layout.coordinate(rank, "pp"), layout.ep_index(rank)
     for plan in plan_buckets(workload.model, layout, workload.seq_len, *place):
@@ -86,6 +88,8 @@ def _ranks(layout: Layout, is_expert: bool) -> int:
 
 def _groups(workload: Workload, layout: Layout, pp_index: int) -> list[tuple[bool, int, Counter[_Weight]]]:
     """The dense matrices and the experts, each with the number of ranks that share them."""
+    if not workload.model.uses_muon:
+        return []
     stages = stages_for(workload, layout.stages)[pp_index :: layout.pp]
     kinds = first_of_its_kind(workload.model)
     held: dict[bool, Counter[_Weight]] = {}

@@ -22,6 +22,7 @@ from meshwright.planner.exposure import (
 )
 from meshwright.planner.links import Route, best_route, route, zero_routes
 from meshwright.planner.memory_buckets import kind_counts
+from meshwright.planner.muon import muon_s
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.workload import Workload, heaviest_tp_index
@@ -238,4 +239,10 @@ def _update_s(
     for _, sizes, shards, *_ in kinds:
         parameters = most.dot(sizes) - (sizes.output if workload.model.tied and layout.pp == 1 else 0)
         held, owned = held + parameters, owned + parameters / shards
-    return optimizer_s(workload, cluster.device, held if layout.zero < 2 else owned, owned, len(kinds) * int(sum(most)))
+    total_s = optimizer_s(
+        workload, cluster.device, held if layout.zero < 2 else owned, owned, len(kinds) * int(sum(most))
+    )
+    if workload.model.uses_muon:
+        # The ends have fewer layers than a rank between them.
+        total_s += max(muon_s(workload, layout, cluster, index) for index in {0, layout.pp // 2, layout.pp - 1})
+    return total_s

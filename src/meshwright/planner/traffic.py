@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from meshwright.config.settings import AXES, PipelineSchedule
 from meshwright.planner.memory_buckets import BucketSize, ExpertPlace, first_of_its_kind, rank_buckets
+from meshwright.planner.muon import muon_traffic
 from meshwright.spec.layout import Layout
 from meshwright.spec.schedule import Phase, pass_order
 from meshwright.spec.workload import Workload, micro_batch_tokens, routed_tokens, stages_for, stream_bytes
@@ -23,6 +24,7 @@ _AXIS_OF_GROUP = {
     "tied": "pp",
     "ep": "ep",
     "sequence": "ep",
+    "stage": "dp",
     **{kind + group: "dp" for kind in ("", "expert_") for group in ("data", "zero", "replica")},
 }
 
@@ -30,7 +32,7 @@ _AXIS_OF_GROUP = {
 def step_traffic(workload: Workload, layout: Layout, rank: int) -> dict[tuple[str, str], int]:
     """Bytes by group and operation. A collective counts its whole tensor, and a transfer counts at its sender."""
     place = layout.coordinate(rank, "tp"), layout.coordinate(rank, "pp"), layout.ep_index(rank)
-    return _Rank(workload, layout, *place).traffic()
+    return dict(Counter(_Rank(workload, layout, *place).traffic()) + Counter(muon_traffic(workload, layout, rank)))
 
 
 def axis_bytes(workload: Workload, layout: Layout) -> dict[str, int]:
@@ -69,6 +71,7 @@ class _Rank:
             "zero": layout.zero_shards,
             "replica": layout.replicas,
             "data": layout.dp * layout.cp,
+            "stage": layout.stage_ranks,
             "ep": layout.ep,
             "sequence": layout.tp * layout.cp,
             "expert_zero": experts.zero_shards,
@@ -87,7 +90,9 @@ class _Rank:
 
     def wire_bytes(self) -> Counter[str]:
         sent: Counter[str] = Counter()
-        for (group, operation), size in self.traffic().items():
+        layout = self._layout
+        rank = self._tp_index * layout.stride("tp") + self._pp_index * layout.stride("pp")
+        for (group, operation), size in (*self.traffic().items(), *muon_traffic(self._workload, layout, rank).items()):
             ranks, laps = self._group_sizes[group], 2 if operation == "all_reduce" else 1
             sent[_AXIS_OF_GROUP[group]] += size if operation == "send" else laps * size * (ranks - 1) // ranks
         return sent

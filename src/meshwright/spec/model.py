@@ -188,6 +188,10 @@ class ModelSpec(ABC):
         return sum(math.prod(param.shape) for param in self.whole_params.values() if param.rule != "frozen")
 
     @cached_property
+    def uses_muon(self) -> bool:
+        return any(rule == "muon" for block in self.tuning.blocks for _, rule in block.rules)
+
+    @cached_property
     def saved_bytes(self) -> int:
         """Of each checkpoint: the master weights and the moments of what is trained."""
         trained = (param for param in self.whole_params.values() if param.rule != "frozen")

@@ -36,6 +36,8 @@ _INPUTS = (
     "data.document_mask",
     "data.end_id",
     "data.token_dtype",
+    "data.chat_template",
+    "data.too_long",
 )
 
 

@@ -48,6 +48,8 @@ def _packing(job: Job, corpus: Corpus, packing: Packing) -> Iterator[Finding]:
     )
     if not packing.rules.shares_samples:
         message += " Each has a sample of its own, because this model cannot keep two apart."
+    if corpus.chat and corpus.chat.splitting:
+        message += " Their text is split into words as transformers splits it, which is not what tokenizer.json says."
     if corpus.chat and corpus.chat.today:
         message += f" The chat template takes {corpus.chat.today} for today's date."
     yield Finding("data", "info", message)

@@ -86,6 +86,11 @@ class Job:
         return self.end_id if self.config.data.document_mask else None
 
     @property
+    def is_packed(self) -> bool:
+        """Whether attention restarts within a sequence."""
+        return self.mask_at is not None or self.samples.has_boundaries
+
+    @property
     def stream(self) -> Stream:
         """From the run's beginning."""
         return Stream.of(self.config, self.samples)
@@ -129,7 +134,7 @@ def resolve_job(
         config.replace(train=compiling.settings), source.spec, precision, cluster, devices
     )
     seq_len, balance = request.workload.seq_len, source.spec.balance(config.moe)
-    data = open_job_data(config, source, seq_len, saved)
+    data = open_job_data(config, source, seq_len, saved, decide)
     steps, tokens = run_length(config, data.samples, saved.manifest.state if saved else None)
     _check_profile_steps(config, steps)
     if data.validation:
@@ -142,6 +147,7 @@ def resolve_job(
             "validation": config.data.validation and with_paths(config.data.validation, absolute),
             "seq_len": seq_len,
             "tokenizer": _anchored(data.tokenizer_name),
+            "chat_template": config.data.chat_template and absolute(config.data.chat_template),
             "allow_change": False,
         },
         train={

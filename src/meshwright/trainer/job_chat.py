@@ -62,9 +62,11 @@ def with_chat_template(
         )
     if not isinstance(tokenizer, HubTokenizer) or not any(corpus.chat for corpus in trained_on):
         return tokenizer
-    digest = xxhash.xxh3_64_hexdigest(json.dumps(templates, sort_keys=True).encode())
+    digest = xxhash.xxh3_64_hexdigest(json.dumps([templates, chat.splitting], sort_keys=True).encode())
     # A prepared folder has its own date, which is already in its tokens.
     days = (
         f"{corpus.chat.today:%Y%m%d}" for corpus in trained_on if corpus.files and corpus.chat and corpus.chat.today
     )
-    return tokenizer.with_templates(templates, str(TokenizerName(tokenizer.fingerprint, digest, next(days, ""))))
+    return tokenizer.with_templates(
+        templates, chat.splitting, str(TokenizerName(tokenizer.fingerprint, digest, next(days, "")))
+    )

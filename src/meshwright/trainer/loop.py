@@ -95,7 +95,7 @@ class Loop:
 
     def _check_kernels(self) -> None:
         run, job = self._run, self._run.job
-        kernels = check_kernels(job.config, job.source.spec, run.mesh, run.trainer, run.context.store, job.mask_at)
+        kernels = check_kernels(job.config, job.source.spec, run.mesh, run.trainer, run.context.store, job.is_packed)
         if run.mesh.rank == 0:
             for warning in kernels.warnings:
                 run.folder.log_event("kernel_rejected", "warning", warning)

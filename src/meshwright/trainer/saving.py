@@ -87,7 +87,7 @@ class Checkpointer(LoopCallback):
 
     def after_step(self, run: Attempt) -> None:
         if self._cadence:
-            self._cadence.step_done(run.metrics["step_time_s"])
+            self._cadence.step_done(run.metrics["step_time_s"], run.metrics.get("global_batch"))
         if not self.is_busy:
             self.wait()
         elif self._cadence:

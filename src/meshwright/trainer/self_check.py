@@ -39,16 +39,9 @@ class Kernels(NamedTuple):
 
 
 def check_kernels(
-    config: RunConfig,
-    model: ModelSpec,
-    mesh: Mesh,
-    trainer: Trainer,
-    store: dist.Store,
-    mask_at: int | None,
-    has_boundaries: bool = False,
+    config: RunConfig, model: ModelSpec, mesh: Mesh, trainer: Trainer, store: dist.Store, is_packed: bool
 ) -> Kernels:
-    """All ranks call this. It changes no weight and no moment. `has_boundaries` is that of the run's `Mixture`."""
-    is_packed = has_boundaries or mask_at is not None
+    """All ranks call this. It changes no weight and no moment."""
     CHOICE.reset(config.train.compile is True)
     checks = KernelChecks(mesh.device, trainer.dtype)
     with intercepting(checks.compare_compiled):

@@ -95,7 +95,7 @@ class Verification:
         # With B at zero, A would have no gradient to compare.
         trainer.load_initial(job.pretrained, b_gain=_B_GAIN)
         if mesh is self._mesh:
-            for warning in check_kernels(config, model, mesh, trainer, self._context.store, job.mask_at).warnings:
+            for warning in check_kernels(config, model, mesh, trainer, self._context.store, job.is_packed).warnings:
                 self._tell(f"warning: {warning}")
         elif mesh.device.type == "cpu":
             # Only a GPU needs the memory that fusing saves, and the reference is better for being plain.

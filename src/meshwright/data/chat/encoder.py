@@ -47,7 +47,7 @@ class ChatEncoder:
                 "Conversations need a tokenizer with special tokens, and `bytes` has none that a chat template can "
                 "spell. Give a chat model's in data.tokenizer or --tokenizer."
             )
-        self._tokenizer, file = tokenizer, options.template_file
+        (self.tokenizer, self.splitting), file = tokenizer.for_conversations(), options.template_file
         self.templates = read_templates(file) if file else tokenizer.folder.chat_templates()
         origin = file or str(tokenizer.folder.path)
         if DEFAULT_TEMPLATE not in self.templates:
@@ -60,7 +60,7 @@ class ChatEncoder:
         self._template = ChatTemplate(self.templates, origin, tokens, self.today)
         self._finder = TurnFinder(self._template, tokenizer.added_tokens(), options.ignore_fields)
         deciding = [tokenizer.content, tokenizer.end_id, self.templates, tokens, sorted(options.ignore_fields)]
-        self.recipe = json.dumps([_RULES_VERSION, *deciding, str(self.today)], sort_keys=True)
+        self.recipe = json.dumps([_RULES_VERSION, *deciding, self.splitting, str(self.today)], sort_keys=True)
         """It changes with anything that would change the result."""
 
     def encode(self, records: Sequence[Record]) -> EncodedChats:
@@ -69,7 +69,7 @@ class ChatEncoder:
             try:
                 conversation = conversation_of(record.fields)
                 text, turns = self._finder.render(conversation)
-                ids, ends = self._tokenizer.encode_with_ends(text)
+                ids, ends = self.tokenizer.encode_with_ends(text)
                 counted = self._counted(ids, ends, turns)
             except Unusable as error:
                 raise InputError(f"{record.where}: {error}.") from error
@@ -87,7 +87,7 @@ class ChatEncoder:
         counted, earliest = {}, 1
         for at, turn in turns.items():
             first, last = max(earliest, bisect.bisect_right(ends, turn.start)), bisect.bisect_left(ends, turn.stop)
-            if not first <= last < len(ids) or not self._tokenizer.is_special(ids[last]):
+            if not first <= last < len(ids) or not self.tokenizer.is_special(ids[last]):
                 raise Unusable(
                     f"{self._template} gives no loss mask: with this tokenizer, message {at + 1} does not end in a "
                     "special token of its own. Use the template with the tokenizer that it was written for"

@@ -15,7 +15,7 @@ from meshwright.data.prepare.headers import open_shards
 from meshwright.data.prepare.scan import Fingerprint
 from meshwright.data.read.shards import Shard
 from meshwright.data.read.token_files import npy_shard
-from meshwright.data.tokenize.folder import Templates
+from meshwright.data.tokenize.folder import Splitting, Templates
 from meshwright.errors import InputError
 
 VERSION = 1
@@ -30,6 +30,7 @@ JOURNAL = "unfinished.json"
 class ChatManifest(BaseModel, frozen=True):
     index_fingerprint: str
     templates: Templates
+    splitting: Splitting
     today: date | None  # What the template was told, if it asks.
     stop_ids: tuple[NonNegativeInt, ...] = Field(min_length=1)  # The tokens that end the assistant's turns.
 

@@ -138,7 +138,7 @@ class Preparation:
 
     def _review(self, texts: Sequence[str]) -> list[Note]:
         """At the beginning, for the work may take hours."""
-        notes = self._tokenizer.review(texts)
+        notes = (self._chat.tokenizer if self._chat else self._tokenizer).review(texts)
         if not self._chat and (form := conversation_form(first_fields(self._files, self._text_field))):
             message = (
                 f"{self._files[0]} is read as plain text from its field `{self._text_field}`, so every token counts. "
@@ -193,6 +193,7 @@ class Preparation:
             chat = ChatManifest(
                 index_fingerprint=last.index_fingerprint,
                 templates=self._chat.templates,
+                splitting=self._chat.splitting,
                 today=self._chat.today,
                 stop_ids=tuple(sorted(last.stop_ids)),
             )

@@ -12,7 +12,7 @@ from typing import Any
 import tokenizers
 
 from meshwright.config.imports import describe_error
-from meshwright.data.tokenize.folder import DEFINITION, GENERIC_CLASS, TokenizerFolder, write_files
+from meshwright.data.tokenize.folder import DEFINITION, GENERIC_CLASS, Splitting, TokenizerFolder, write_files
 from meshwright.errors import InputError
 from meshwright.notices import Note
 
@@ -25,6 +25,7 @@ _PROBES = (
     "def f(x):\n    return x[0] // 10**2\n",
 )
 _SHOWN = 4
+_SPLITTING = ("normalizer", "pre_tokenizer")
 _Spell = Callable[[int], str | None]
 _TIKTOKEN = (
     "A file of tiktoken, such as Llama 3's tokenizer.model, has neither the rule that splits text nor the special "
@@ -122,6 +123,27 @@ def compare(
         "give the folder that AutoTokenizer.from_pretrained(SOURCE).save_pretrained(FOLDER) writes.",
         True,
     )
+
+
+def splitting(folder: TokenizerFolder, ours: tokenizers.Tokenizer) -> Splitting:
+    """The parts with which `ours` gives transformers' ids, if it does not already and no text is lost that way."""
+    if importlib.util.find_spec("transformers") is None:
+        return {}
+    try:
+        theirs = _load(folder).backend_tokenizer
+        parts = {key: part for key, part in json.loads(theirs.to_str()).items() if key in _SPLITTING}
+        sides = ours, theirs, resplit(ours, parts)
+        own, wanted, mended = ([side.encode(text, add_special_tokens=False).ids for text in _PROBES] for side in sides)
+    except Exception:  # `compare` warns of it.
+        return {}
+    return parts if own != wanted == mended and ours.decode_batch(own) == ours.decode_batch(mended) else {}
+
+
+def resplit(backend: tokenizers.Tokenizer, parts: Splitting) -> tokenizers.Tokenizer:
+    own = {key: part for key, part in parts.items() if key in _SPLITTING}
+    other: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(json.dumps(json.loads(backend.to_str()) | own))
+    other.encode_special_tokens = backend.encode_special_tokens
+    return other
 
 
 def compare_with_sentencepiece(

@@ -28,6 +28,10 @@ GENERIC_CLASS = "PreTrainedTokenizerFast"
 _NO_CLASS = (None, "", GENERIC_CLASS, "TokenizersBackend", "PreTrainedTokenizer", "PythonBackend")
 Templates = dict[str, str]
 """The Jinja source of chat templates, by name."""
+Splitting = dict[str, Any]
+"""A normalizer and a pre-tokenizer that conversations get in place of tokenizer.json's, or nothing."""
+SPLITTING_KEY = "meshwright_chat_splitting"
+"""In the tokenizer_config.json of a run, so that its conversations keep their ids whatever is installed later."""
 DEFAULT_TEMPLATE, TOOL_TEMPLATE = "default", "tool_use"
 # transformers chooses no other by itself.
 _TEMPLATE_FILES = {DEFAULT_TEMPLATE: "chat_template.jinja", TOOL_TEMPLATE: "additional_chat_templates/tool_use.jinja"}
@@ -109,12 +113,12 @@ class TokenizerFolder:
             return named_templates(read_json_object(path).get("chat_template"), path)
         return named_templates(self.config.get("chat_template"), self.path / CONFIG)
 
-    def with_templates(self, templates: Templates) -> Self:
+    def with_templates(self, templates: Templates, splitting: Splitting) -> Self:
         """To be saved with those chat templates, and with none that could be taken in their place."""
         files = {name: held for name, held in self.files.items() if name not in _TEMPLATE_FILES.values()}
         files.pop(_PROCESSORS_TEMPLATE, None)
         files |= {_TEMPLATE_FILES[name]: source.encode() for name, source in templates.items()}
-        config = dict(self.config)
+        config = self.config | {SPLITTING_KEY: splitting}
         if named_templates(config.get("chat_template"), self.path / CONFIG) != templates:
             config.pop("chat_template", None)
         return replace(self, files=files, config=config)

@@ -15,7 +15,14 @@ import xxhash
 from meshwright.config.files import read_text
 from meshwright.data.tokenize import auto
 from meshwright.data.tokenize.base import Tokenizer
-from meshwright.data.tokenize.folder import DEFINITION, Templates, TokenizerFolder, write_files
+from meshwright.data.tokenize.folder import (
+    DEFINITION,
+    SPLITTING_KEY,
+    Splitting,
+    Templates,
+    TokenizerFolder,
+    write_files,
+)
 from meshwright.errors import InputError
 from meshwright.notices import Note
 
@@ -183,10 +190,22 @@ class HubTokenizer(Tokenizer):
         added = self._backend.get_added_tokens_decoder().items()
         return {token.content: token.special or number == self.own_end_id for number, token in added}
 
-    def with_templates(self, templates: Templates, fingerprint: str) -> Self:
+    def for_conversations(self) -> tuple[Self, Splitting]:
+        """A tuned model is prompted through `apply_chat_template`, so its text is split as transformers splits it."""
+        if not isinstance(splitting := self.folder.config.get(SPLITTING_KEY), dict):
+            is_rebuilt = self._source.has_family and not self._is_converted
+            splitting = auto.splitting(self._as_saved(), self._backend) if is_rebuilt else {}
+        other = copy.copy(self)
+        try:
+            other._backend = auto.resplit(self._backend, splitting) if splitting else self._backend
+        except Exception as error:
+            raise InputError(f"{self} has a {SPLITTING_KEY} that cannot be used ({error}). Remove that key.") from error
+        return other, splitting
+
+    def with_templates(self, templates: Templates, splitting: Splitting, fingerprint: str) -> Self:
         """A copy that is saved with those chat templates."""
         other = copy.copy(self)
-        other.folder, other.fingerprint = self.folder.with_templates(templates), fingerprint
+        other.folder, other.fingerprint = self.folder.with_templates(templates, splitting), fingerprint
         return other
 
     def decode(self, ids: Sequence[int]) -> str:
