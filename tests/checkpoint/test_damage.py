@@ -141,8 +141,8 @@ def test_a_tokenizer_outside_the_run_is_refused(run, folder):
 
 def test_a_newer_version_is_refused_and_is_not_taken_for_damage(run, folder, tmp_path, cli):
     save(run.checkpoints, 2)
-    reseal(run.checkpoints.folder(2), lambda content: content.update(version=4, groups="something new"))
-    with pytest.raises(InputError, match="version 4, newer than 3") as refusal:
+    reseal(run.checkpoints.folder(2), lambda content: content.update(version=5, groups="something new"))
+    with pytest.raises(InputError, match="version 5, newer than 4") as refusal:
         load(run.checkpoints.folder(2))
     assert not isinstance(refusal.value, DamagedCheckpoint)
     assert "step-00000002  UNSUPPORTED" in cli("inspect", run.path, status=3).out

@@ -101,7 +101,7 @@ def test_steps_to_skip_and_a_branchs_step():
     assert [branch.replace(run={"branch_from": parent}).run.branch_step for parent in "ab"] == [5, None]
 
 
-@pytest.mark.parametrize("key", ["train.duration", "optimizer.momentum", "data.shuffle", "wandb.project"])
+@pytest.mark.parametrize("key", ["train.duration", "optimizer.amsgrad", "data.shuffle", "wandb.project"])
 def test_a_far_miss_gets_a_list_and_no_guess(key):
     with pytest.raises(InputError, match=r"is not a setting\. The (keys of \w+|sections) are"):
         RunConfig.load(None, f"{key}=1")

@@ -1,4 +1,8 @@
-"""LoRA's losses, gradients and updates are peft's on every axis, with B not zero, for both kinds of block."""
+"""LoRA's losses, gradients and updates are peft's on every axis, with B not zero, for both kinds of block.
+
+Other trainers have left the whole factor's gradient unsummed under sequence parallelism, split the adapters of MLA's
+whole projections, counted an expert's adapter once for each rank, and hidden a lost gradient behind a B of zero.
+"""
 
 import pytest
 import torch
@@ -62,11 +66,18 @@ WRAPPED = [
     ("gemma3_text", Layout(cp=2, recompute="full")),
     ("gemma3_text", Layout(pp=2, dp=2, zero=3, schedule="zero-bubble")),
     ("gpt2", Layout(pp=2, dp=2, zero=3)),
+    # Its linear layers are of a class of its own.
+    ("falcon", Layout(dp=2, zero=3)),
+    # peft refuses an adapter on its out_proj.
+    ("mamba2", Layout(pp=2)),
+    # A decoder never calls its cross-attention.
+    ("bart", Layout(dp=2)),
+    ("rwkv", Layout(dp=2)),
     ("gpt_neox", Layout(tp=2, sequence_parallel=False)),
 ]
 
 
-@pytest.mark.parametrize(("model_type", "layout"), first_tier(WRAPPED, every=5), ids=str)
+@pytest.mark.parametrize(("model_type", "layout"), first_tier(WRAPPED, every=9), ids=str)
 def test_wrapped_blocks_on_each_axis(pool, tmp_path, model_type, layout):
     assert_matches_peft(pool, case_of(save_small_model(model_type, tmp_path / "base"), layout), tmp_path)
 

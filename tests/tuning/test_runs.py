@@ -1,14 +1,16 @@
 """Whole runs with adapters or frozen weights: their checkpoints, resumes and exports."""
 
+import errno
 import json
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import meshwright
-from meshwright import InputError
+from meshwright import InputError, RunError
 from meshwright.runlog.folder import RunFolder
 from meshwright.trainer.inspection import inspect_checkpoints
 from tests.support import modules
@@ -153,6 +155,30 @@ def test_damage_to_the_frozen_weights_is_named(new_run, source, tmp_path):
     assert [inspection.damaged for inspection in inspect_checkpoints(RunFolder(stopped.path))] == [True]
     shard.write_bytes(content)
     assert stopped.attempt().column("step") == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+def test_a_run_from_a_linked_checkpoint_keeps_frozen_weights_of_its_own(new_run, source, tmp_path):
+    settings = f"model.source={source}", "lora.rank=2"
+    whole, other = new_run("whole", *settings).attempt(), new_run("other", *settings).attempt(stop_at=2)
+    (tmp_path / "run/checkpoints").mkdir(parents=True)
+    (tmp_path / "run/checkpoints/step-00000002").symlink_to(other.path / "checkpoints/step-00000002")
+    linked = new_run("run", *settings).attempt(stop_at=3)
+    shutil.rmtree(other.path)
+    assert files_in(linked.attempt().path / "model") == files_in(whole.path / "model")
+
+
+def _full_disk():
+    return patch("meshwright.trainer.frozen_weights.TileFile.write", side_effect=OSError(errno.ENOSPC, "No space"))
+
+
+@pytest.mark.slow
+def test_no_step_is_trained_if_the_frozen_weights_cannot_be_kept(new_run, source):
+    failed = new_run("run", f"model.source={source}", "lora.rank=2", "layout.dp=2")
+    with pytest.raises(RunError, match=r"frozen weights.*rank 0 could not write .*: No space"):
+        failed.attempt(plant=_full_disk)
+    assert RunFolder(failed.path).last_step() == 0
+    assert failed.attempt().column("step") == [1, 2, 3, 4]
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from meshwright.errors import RunError
 from meshwright.models.wrapped.block_specs import LayerSpec
-from meshwright.models.wrapped.cut import Call, Cut, Inputs, Reached, adopt_conv1d, adopt_linears, call_layer
+from meshwright.models.wrapped.cut import Call, Cut, Inputs, Reached, adopt_adapted, adopt_linears, call_layer
 from meshwright.models.wrapped.experts import AdoptedExperts, SparseCall
 from meshwright.models.wrapped.skeleton import build_skeleton
 from meshwright.models.wrapped.spec import Wrapped
@@ -209,8 +209,9 @@ class Layer(_ModuleBlock):
         self._linears = [*adopt_linears(self._layer, spec.kind, tp.size, tp.index)]
         self._linear_weights = [rank.weight(f"{prefix}{name}.weight") for name in spec.kind.linears]
         for adapter in self._model.tuning_of(index).adapters:
-            if adapter.is_transposed and not adapter.is_of_experts:
-                self._linears.append(adopt_conv1d(self._layer.get_submodule(adapter.target), len(self._linears)))
+            if not (adapter.is_of_experts or adapter.target in spec.kind.linears):
+                module = self._layer.get_submodule(adapter.target)
+                self._linears.append(adopt_adapted(module, len(self._linears), adapter.is_transposed))
                 self._linear_weights.append(rank.weight(*adapter.under(prefix).weights))
         self._experts = AdoptedExperts(self._layer, spec.kind.sparse, rank, index) if spec.kind.sparse else None
         trace = spec.trace(rank.seq_len)

@@ -79,19 +79,21 @@ class EngineLinear(nn.Linear):
         return y
 
 
-class EngineConv1D(nn.Module):
-    """What GPT-2's linear layer becomes where it has an adapter. No plan splits it."""
+class AdaptedLinear(nn.Module):
+    """What a linear layer of another class, such as GPT-2's Conv1D, becomes with an adapter. No plan splits it."""
 
     slot: int
+    outputs: int
     token: Tensor
-    bias: Tensor
+    bias: Tensor | None
 
     def forward(self, x: Tensor) -> Tensor:
-        return autograd.Linear.apply(x, self.token, self.slot, len(self.bias)) + self.bias  # type: ignore[no-any-return]
+        y: Tensor = autograd.Linear.apply(x.to(self.token.dtype), self.token, self.slot, self.outputs)
+        return y if self.bias is None else y + self.bias
 
 
-def adopt_conv1d(module: Any, slot: int) -> nn.Module:
-    module.__class__, module.slot = EngineConv1D, slot
+def adopt_adapted(module: Any, slot: int, is_transposed: bool) -> nn.Module:
+    module.__class__, module.slot, module.outputs = AdaptedLinear, slot, module.weight.shape[is_transposed]
     return module  # type: ignore[no-any-return]
 
 
