@@ -30,7 +30,7 @@ def newton_schulz(matrix):
 
 
 def is_hidden(name, tensor):
-    is_matrix = tensor.ndim > 1 and "bias" not in name and ("lora" in name or "shared_expert_gate" not in name)
+    is_matrix = tensor.ndim > 1 and "bias" not in name and min(tensor.shape[-2:]) > 1
     return is_matrix and bool(re.search(r"\.(layers|h)\.", name))
 
 

@@ -1,5 +1,6 @@
 """Frozen weights, the z-loss and embeddings without decay, against transformers with stock AdamW."""
 
+from dataclasses import replace
 from fnmatch import fnmatch
 from unittest.mock import patch
 
@@ -9,6 +10,7 @@ import torch
 from meshwright import InputError, RunConfig
 from meshwright.models.source import open_model_source
 from meshwright.models.tuning import tuned
+from meshwright.models.tuning_notes import notes_on_tuning
 from meshwright.spec.layout import Layout
 from tests.support import modules, oracle
 from tests.support.cases import OPTIMIZER, assert_close_by_norm, assert_near_oracle, observe, random_steps
@@ -146,6 +148,8 @@ def tuned_by(source, *settings):
         ("llama", "lora.rank=2 lora.also_train=head", "also_train has head, which matches nothing"),
         ("llama", "lora.rank=2 lora.also_train=lm_head model.freeze=lm_head", "both name lm_head.weight"),
         ("llama", "lora.rank=2 lora.targets=q_proj model.freeze=self_attn", "nothing to adapt"),
+        ("llama-biases", "lora.rank=2 lora.also_train=bias", "takes whole modules.*q_proj.weight"),
+        ("llama", "lora.dropout=0.1", "The keys of lora are"),
         ("llama", "lora.targets=q_proj", "no effect without a rank"),
         ("phi3", "lora.rank=2 lora.targets=q_proj,v_proj", "a part of .*qkv_proj.*all of q_proj, k_proj, v_proj"),
         ("mixtral", "lora.rank=2 lora.targets=q_proj,w1", "has w1, which matches nothing.*gate_up_proj"),
@@ -170,6 +174,30 @@ def test_a_pattern_matches_whole_parts_of_a_name_as_transformers_has_it(model_fo
     model = tuned_by(model_folder("phi3", num_hidden_layers=12), "model.freeze=layers.1.self_attn.qkv_proj")
     assert model.frozen == [f"model.layers.1.self_attn.{part}_proj.weight" for part in "qkv"]
     assert tuned_by(model_folder("llama3-tied"), "model.freeze=lm_head").frozen == ["model.embed_tokens.weight"]
+
+
+def notes_of(source, *settings):
+    config = RunConfig.load(None, f"model.source={source}", *settings)
+    opened = open_model_source(config.model)
+    return list(notes_on_tuning(replace(opened, spec=tuned(opened.spec, config)), True))
+
+
+def test_a_range_of_layers_is_one_of_numbers_and_the_start_names_them(model_folder):
+    source = model_folder("phi3", num_hidden_layers=12)
+    (note,) = notes_of(source, "lora.rank=2", "lora.targets=layers.[8-11].mlp,model.layers.2.self_attn.o_proj.weight")
+    assert "9 linear layers (o_proj, gate_up_proj, down_proj) in layer(s) 2, 8 to 11 " in note.message
+    assert "in layer(s) 0 to 10," in notes_of(source, "model.freeze=layers.[0-10]")[0].message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "warning"),
+    [("dbrx", "experts.mlp"), ("llama4_text", "experts"), ("jetmoe", "input_linear"), ("gemma3", "ImageTextToText")],
+)
+def test_experts_without_an_adapter_and_a_vision_tower_are_warned_of(tmp_path, model_type, warning):
+    summary, note = notes_of(save_small_model(model_type, tmp_path), "lora.rank=2")
+    assert (warning in note.message, note.is_warning) == (True, True)
+    assert "layer," not in summary.message
 
 
 @pytest.mark.slow

@@ -168,6 +168,20 @@ def test_a_run_from_a_linked_checkpoint_keeps_frozen_weights_of_its_own(new_run,
     assert files_in(linked.attempt().path / "model") == files_in(whole.path / "model")
 
 
+@pytest.mark.slow
+def test_new_tokens_need_their_tables_trained_and_an_adapter_is_no_source(new_run, model_folder):
+    source = model_folder("llama")
+    settings = f"model.source={source}", "lora.rank=2", "model.config.vocab_size=105"
+    assert any("Name it in lora.also_train" in each for each in new_run("frozen", *settings).attempt().events("init"))
+    done = new_run("run", *settings, "lora.also_train=embed_tokens,lm_head").attempt()
+    assert not any("is frozen" in each for each in done.events("init"))
+    (base := load_model(source)).resize_token_embeddings(105)
+    adapted = with_adapter(base, done.path / "adapter")(input_ids=IDS).logits
+    assert distance(adapted, logits_of(load_model(done.path / "model"), IDS)) < 1e-5
+    with pytest.raises(InputError, match="is an adapter"):
+        new_run("next", f"model.source={done.path / 'adapter'}").attempt()
+
+
 def _full_disk():
     return patch("meshwright.trainer.frozen_weights.TileFile.write", side_effect=OSError(errno.ENOSPC, "No space"))
 

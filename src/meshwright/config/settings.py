@@ -370,7 +370,7 @@ def _advice(key: str, known: Sequence[str]) -> str:
         or [f"{section}.{each}" for each in own if name in each.split("_")]
         or [each for each in known if [names[each]] == difflib.get_close_matches(name, names.values(), 1, _NEAR_MISS)]
     )
-    if nearest:
+    if nearest and key != "lora.dropout":
         return f"Did you mean {' or '.join(nearest)}?"
     if own:
         of_config = f" A key of config.json is model.config.{name}." * (section == "model")

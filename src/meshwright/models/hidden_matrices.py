@@ -17,13 +17,13 @@ def hidden_matrices(model: ModelSpec) -> dict[str, Fusion]:
     found: dict[str, Fusion] = {}
     for block in range(1, model.layers + 1):
         prefix, weights = model.prefix(block), _weights(model, block)
-        # To orthogonalize a single row would only normalize it.
-        found |= {prefix + name: own for name, own in weights.items() if min(model.shapes[prefix + name][-2:]) > 1}
+        found |= {prefix + name: own for name, own in weights.items()}
         for adapter in model.tuning_of(block).adapters:
             found[prefix + adapter.a] = Fusion()
             for b, weight in zip(adapter.bs, adapter.weights, strict=True):
                 found[prefix + b] = Fusion(weights.get(weight, Fusion()).parts)
-    return found
+    # To orthogonalize a single row would only normalize it.
+    return {name: own for name, own in found.items() if min(model.whole_params[name].shape[-2:]) > 1}
 
 
 def _weights(model: ModelSpec, block: int) -> dict[str, Fusion]:

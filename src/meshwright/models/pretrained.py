@@ -106,6 +106,14 @@ class PretrainedWeights:
                 f"new rows of {' and '.join(grown)} start as the mean of the old ones.",
                 True,
             )
+            frozen = set(self._model.frozen)
+            if fixed := [
+                name for name, group in self._groups.items() if name in frozen and {*grown} & {*group.tensors}
+            ]:
+                remedy = "Name it in lora.also_train" if self._model.tuning.rank else "Leave it out of model.freeze"
+                yield Note(
+                    f"{fixed[0]} is frozen, so the model cannot learn to tell the new tokens apart. {remedy}.", True
+                )
 
     def buffers(self) -> dict[str, Tensor]:
         """The carried tensors that the text model reads, by their names in the module."""

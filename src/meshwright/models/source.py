@@ -140,6 +140,8 @@ def _find_config(source: str, download: Sequence[str]) -> tuple[dict[str, Any], 
         if path.suffix.lower() in (".safetensors", ".bin", ".gguf", ".pt", ".pth"):
             raise InputError(f"model.source={source} is a file of weights. Give the folder that holds config.json.")
         return read_json_object(path), source, None
+    if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
+        raise InputError(f"model.source={source} is an adapter. Give its merged model, which a run leaves in model/.")
     if path.is_dir() or (is_hub_name(source) and path.suffix.lower() != ".json"):
         folder = locate_folder(source, ["config.json", "generation_config.json", BIAS_FILE, PROCESSOR_FILES, *download])
         return read_json_object(folder / "config.json"), f"{source}/config.json", folder

@@ -42,7 +42,7 @@ def settings_differences(job: Job, stored: Mapping[str, Any]) -> Changes:
     """What was stored before a setting existed had its default, or what the run has since resolved it to."""
     new = job.config.model_dump(mode="json")
     resolved = {f"train.{key}": value for key, value in job.compiling.settings.items()}
-    return differences(DEFAULTS | resolved | flatten(stored), flatten(new))
+    return differences(DEFAULTS | {"layout.ep": 1} | resolved | flatten(stored), flatten(new))
 
 
 def training_differences(job: Job, stored: Mapping[str, Any]) -> Changes:

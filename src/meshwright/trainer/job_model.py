@@ -14,7 +14,7 @@ from meshwright.models.config_spelling import combined
 from meshwright.models.export import CARRIED_FILE
 from meshwright.models.pretrained import PretrainedWeights, open_carried, open_pretrained
 from meshwright.models.source import ModelSource, open_model_source
-from meshwright.models.tuning import notes_on_tuning
+from meshwright.models.tuning_notes import notes_on_tuning
 from meshwright.models.weight_files import FORMATS, has_readable_weights, sign_of_weights
 from meshwright.notices import Note
 from meshwright.spec.params import Arrangement
@@ -69,7 +69,7 @@ def open_job_weights(settings: ModelSettings, source: ModelSource, saved: Saved 
     else:
         init, pretrained, origin = "random", None, None
     notes += () if saved else _unused_weights(settings, source, init)
-    notes += notes_on_tuning(source.spec, init == "pretrained")
+    notes += notes_on_tuning(source, init == "pretrained")
     # A hand-tuned family has one spelling for its exports, whichever its source had.
     arrangement = pretrained.arrangement if pretrained and source.is_wrapped else source.spec.arrange()
     tensors = [group.tensors for group in arrangement.carried]

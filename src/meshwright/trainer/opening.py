@@ -171,6 +171,9 @@ def _announce_balance(job: Job, folder: RunFolder, start: Start) -> None:
     }
     layers = f"In {len(experts.blocks)} layer(s), each token goes to {experts.top_k} of {experts.total} experts"
     folder.log_event("balance", "info", f"{layers}. {way[form]} (moe.balance={form}).")
+    if form == "bias" and job.config.model.freeze:
+        message = "The routing bias is no parameter, and moves in frozen layers too. moe.balance=none would hold it."
+        folder.log_event("balance", "warning", message)
     coefficient, of_loss = f"router_aux_loss_coef={experts.loss_weight:g}", weight * (form == "sequence")
     if of_loss > _STRONG_BALANCE and job.config.moe.balance_weight is None:
         message = (

@@ -33,11 +33,11 @@ def plain_linears(model: "Wrapped", index: int) -> tuple[Adapter, ...]:
     layer, used = cut.layers[index], {member.name for member in kind.members if member.rule != "adam"}
     if json.loads(model.origin.config).get("model_type") in _MAMBAS:
         used = {name for name in used if not name.endswith(".out_proj.weight")}
-    router = f"{kind.sparse.router}." if kind.sparse else None
+    routers = ["router", *([kind.sparse.router] if kind.sparse and kind.sparse.router else [])]
     modules = {
         name: module
         for name, module in layer.named_modules()
-        if f"{name}.weight" in used and not (router and f"{name}.".startswith(router))
+        if f"{name}.weight" in used and not any(f".{router}." in f".{name}." for router in routers)
     }
     weights = random_weights(cut, [prefix + member.name for member in kind.members])
     if kind.sparse:
