@@ -74,7 +74,7 @@ class Llama(ModelSpec):
 
     mlp_inputs = ("gate_proj", "up_proj")
 
-    @property
+    @cached_property
     def plain_blocks(self) -> tuple[BlockSpec, ...]:
         return (EmbeddingSpec(self), *map(self.layer, range(self.layers)), HeadSpec(self))
 

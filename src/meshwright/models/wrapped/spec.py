@@ -42,7 +42,7 @@ class Wrapped(ModelSpec):
 
     takes_sequence_parallel = False
 
-    @property
+    @cached_property
     def plain_blocks(self) -> tuple[BlockSpec, ...]:
         kinds = self.anatomy.layers
         layers = (LayerSpec(self, kinds.index(kind)) for kind in kinds[: self.layers])
