@@ -73,3 +73,31 @@ def model_folder(tmp_path_factory):
     from tests.support.oracle import save_random_model
 
     return functools.cache(lambda name, **changes: save_random_model(name, tmp_path_factory.mktemp(name), **changes))
+
+
+@pytest.fixture(scope="session")
+def _minio_installed():
+    from tests.support.store import NoMinio, find_minio
+
+    try:
+        find_minio()
+    except NoMinio as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
+
+@pytest.fixture(scope="session")
+def minio(_minio_installed, tmp_path_factory):
+    from tests.support.store import Minio
+
+    with Minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(minio, monkeypatch):
+    """A new one. This process's environment leads to it, and so does that of the programs which it starts."""
+    from tests.support.store import Bucket
+
+    for name, value in minio.env.items():
+        monkeypatch.setenv(name, value)
+    return Bucket(minio)

@@ -4,10 +4,11 @@ import threading
 
 import pytest
 
-from meshwright import InputError, storage
-from meshwright.data.prepare.cache import locked
+from meshwright import InputError
 from meshwright.errors import FolderLost
 from meshwright.runlog import lock
+from meshwright.storage import files as storage
+from meshwright.storage.cache import locked
 from tests.support.mishaps import failing
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from meshwright.checkpoint import manifest
 from meshwright.retries import retried
-from meshwright.storage import durable_file, kept_fresh, sync
+from meshwright.storage.files import durable_file, kept_fresh, sync
 
 MILESTONE = "KEEP"
 """A checkpoint with a file of this name is never pruned."""

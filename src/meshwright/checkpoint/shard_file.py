@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from meshwright.checkpoint.manifest import DamagedCheckpoint, FileRecord
 from meshwright.retries import retried
 from meshwright.spec.params import Box
-from meshwright.storage import FLOAT_TYPES, TensorHeader, durable_file, safetensors_header
+from meshwright.storage.files import durable_file
+from meshwright.storage.safetensors import FLOAT_TYPES, TensorHeader, safetensors_header
 
 Values = NDArray[np.float32]
 TILE_SHAPE = (256, 512)

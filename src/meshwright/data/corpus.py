@@ -16,7 +16,6 @@ from meshwright.config.files import absolute
 from meshwright.data.chat.conversation import holds_conversations
 from meshwright.data.chat.encoder import ChatEncoder, ChatOptions
 from meshwright.data.chat.packing import ConversationIndex, Packing, PackingRules
-from meshwright.data.prepare.cache import cache_root, locked
 from meshwright.data.prepare.headers import open_shards
 from meshwright.data.prepare.prepared import (
     INDEX_SHARDS,
@@ -40,6 +39,7 @@ from meshwright.data.tokenize.base import Tokenizer
 from meshwright.errors import DataChanged, InputError
 from meshwright.notices import Note
 from meshwright.retries import retried
+from meshwright.storage.cache import cache_root, locked
 
 
 class OutsideVocabulary(InputError):

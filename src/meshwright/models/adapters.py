@@ -15,7 +15,7 @@ from meshwright.parallel.bucket import Reader
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.params import Box, Shapes
 from meshwright.spec.tuning import Adapter
-from meshwright.storage import TensorHeader, safetensors_header
+from meshwright.storage.safetensors import TensorHeader, safetensors_header
 
 _PEFT_PREFIX = "base_model.model."
 

@@ -21,7 +21,7 @@ from meshwright.models.wrapped.anatomy import Origin
 from meshwright.models.wrapped.spec import Wrapped
 from meshwright.parallel.bucket import Reader
 from meshwright.spec.params import Box, Shapes, Stored, whole_box
-from meshwright.storage import FLOAT_TYPES, TensorHeader, safetensors_header
+from meshwright.storage.safetensors import FLOAT_TYPES, TensorHeader, safetensors_header
 
 FILE_BYTES = 5 * 10**9
 CARRIED_FILE = "tensors.safetensors"

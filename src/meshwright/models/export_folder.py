@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from meshwright.models.weight_files import INDEX_FILE, SINGLE_FILE
-from meshwright.storage import STAGING, sync
+from meshwright.storage.files import STAGING, sync
 
 # Nothing loads without these, so they go first and come last.
 _KEYSTONES = (SINGLE_FILE, INDEX_FILE, "config.json")

@@ -15,7 +15,7 @@ from meshwright.retries import retried
 from meshwright.runlog import lock
 from meshwright.runlog.events import Event, latest, read_events
 from meshwright.runlog.log_file import LogFile
-from meshwright.storage import STAGING
+from meshwright.storage.files import STAGING
 from meshwright.watch.finding import Severity
 
 ADAPTER = "adapter"

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshwright.errors import FolderLost, InputError
-from meshwright.storage import FRESH_EVERY_S, NO_FLOCK, kept_fresh
+from meshwright.storage.files import FRESH_EVERY_S, NO_FLOCK, kept_fresh
 
 NAME = ".meshwright.lock"
 LEASE_S = 8 * FRESH_EVERY_S

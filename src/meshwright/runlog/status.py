@@ -11,7 +11,7 @@ from meshwright.retries import retried
 from meshwright.runlog.events import Event, kept, last_word, latest
 from meshwright.runlog.folder import RunFolder
 from meshwright.runlog.progress import RECENT_STEPS, step_time_s, time_left_s
-from meshwright.storage import FRESH_EVERY_S
+from meshwright.storage.files import FRESH_EVERY_S
 
 State = Literal["running", "stalled", "stopped", "failed", "finished"]
 

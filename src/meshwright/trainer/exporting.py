@@ -19,7 +19,7 @@ from meshwright.ops.device import DTYPES
 from meshwright.retries import retried
 from meshwright.runlog.folder import ADAPTER, RunFolder
 from meshwright.spec.params import Box, Stored
-from meshwright.storage import STAGING
+from meshwright.storage.files import STAGING
 
 
 def export_checkpoint(folder: RunFolder, out: Path, step: int | None, precision: WeightPrecision | None) -> int:

@@ -20,7 +20,7 @@ from meshwright.parallel.bucket import Reader
 from meshwright.retries import retried
 from meshwright.runlog.folder import RunFolder
 from meshwright.spec.params import Box, Shapes, whole_box
-from meshwright.storage import FLOAT_TYPES, TensorHeader
+from meshwright.storage.safetensors import FLOAT_TYPES, TensorHeader
 from meshwright.trainer.job import Job
 from meshwright.trainer.resume import read_checkpoint
 

@@ -15,7 +15,7 @@ from meshwright.models.export_folder import staged
 from meshwright.parallel.zero import Assembler
 from meshwright.runlog.events import latest
 from meshwright.runlog.folder import RunFolder
-from meshwright.storage import sync
+from meshwright.storage.files import sync
 from meshwright.trainer.callback import Attempt, LoopCallback
 
 COLLECT_EVERY_STEPS = 50

@@ -15,7 +15,7 @@ from meshwright.planner.result import make_plan
 from meshwright.retries import retried
 from meshwright.runlog.events import Event, last_word, latest
 from meshwright.runlog.folder import RunFolder
-from meshwright.storage import replace_file, sync
+from meshwright.storage.files import replace_file, sync
 from meshwright.trainer.admission import inputs_of
 from meshwright.trainer.compatibility import DEFAULTS, data_state, describe, settings_differences, training_differences
 from meshwright.trainer.data_notes import notes_on_data

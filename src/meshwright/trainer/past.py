@@ -16,7 +16,7 @@ from meshwright.errors import InputError, StorageFault
 from meshwright.models.presets import PRESETS
 from meshwright.runlog.events import curve_begins_after, kept
 from meshwright.runlog.folder import RunFolder
-from meshwright.storage import replace_file
+from meshwright.storage.files import replace_file
 
 _INHERITED_LINES = 2000
 

@@ -8,7 +8,6 @@ from filelock import FileLock, Timeout
 
 from meshwright.data.chat.conversation import CHAT_TEXT_FIELDS, READ_AS_TEXT, holds_conversations
 from meshwright.data.chat.encoder import ChatEncoder, ChatOptions
-from meshwright.data.prepare.cache import cache_root
 from meshwright.data.prepare.prepared import JOURNAL, Manifest, damaged, is_prepared, read_index, read_prepared
 from meshwright.data.prepare.preparing import Preparation, date_of_work
 from meshwright.data.prepare.scan import scan_whole
@@ -18,6 +17,7 @@ from meshwright.data.read.hub import local_source
 from meshwright.data.tokenize.loading import load_tokenizer
 from meshwright.errors import InputError
 from meshwright.notices import tell
+from meshwright.storage.cache import cache_root
 
 _LOCK = ".lock"
 

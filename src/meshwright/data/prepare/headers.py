@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from meshwright.data.prepare.cache import cache_key, remembered
 from meshwright.data.read.shards import READERS, Shard, Stamp
+from meshwright.storage.cache import cache_key, remembered
 
 FEW_FILES = 64
 _PAIR = (".bin", ".idx")

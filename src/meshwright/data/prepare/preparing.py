@@ -14,7 +14,6 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 from meshwright.data.chat.conversation import first_fields
 from meshwright.data.chat.encoder import ChatEncoder
 from meshwright.data.prepare import scan
-from meshwright.data.prepare.cache import cache_key
 from meshwright.data.prepare.encode import RULES_VERSION, Encoded, Place, encode_chat_files, encode_files
 from meshwright.data.prepare.prepared import (
     CHAT_VERSION,
@@ -32,7 +31,8 @@ from meshwright.data.read.token_files import npy_shard
 from meshwright.data.tokenize.base import Tokenizer
 from meshwright.errors import InputError
 from meshwright.notices import Note, tell
-from meshwright.storage import replace_file
+from meshwright.storage.cache import cache_key
+from meshwright.storage.files import replace_file
 
 SAVE_EVERY_S = 1.0
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from meshwright.data.prepare.cache import cache_key, remembered
 from meshwright.data.prepare.progress import progress
 from meshwright.data.read.megatron import check_sequences
 from meshwright.data.read.shards import READERS, Shard, ShardReader, Tokens
+from meshwright.storage.cache import cache_key, remembered
 
 CHUNK_TOKENS = 2**22
 WHOLE_TOKENS = 2**26

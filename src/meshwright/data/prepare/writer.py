@@ -9,7 +9,7 @@ import numpy as np
 from meshwright.data.prepare.prepared import SHARDS, shard_name
 from meshwright.data.prepare.scan import CHUNK_TOKENS, Fingerprint
 from meshwright.data.read.shards import Tokens
-from meshwright.storage import sync
+from meshwright.storage.files import sync
 
 SHARD_TOKENS = 2**28
 

@@ -21,7 +21,7 @@ from meshwright.runlog.dashboards.keeper import CLOSING_LIMIT_S
 from meshwright.runlog.dashboards.sink import Bookmark, Sink
 from meshwright.runlog.lock import flock
 from meshwright.runlog.log_file import LogFile
-from meshwright.storage import replace_file
+from meshwright.storage.files import replace_file
 
 _POLL_S = 1.0
 _LINES_AT_ONCE = 500

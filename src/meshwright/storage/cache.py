@@ -1,9 +1,10 @@
-"""Where derived data is kept, and how the ranks of a job take turns to make it."""
+"""Where derived and downloaded data is kept, and how the ranks of a job take turns to make it."""
 
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,7 +13,7 @@ from filelock import FileLock, SoftFileLock
 from pydantic import TypeAdapter
 
 from meshwright.errors import InputError
-from meshwright.storage import NO_FLOCK
+from meshwright.storage.files import NO_FLOCK, Place, copy_file
 
 T = TypeVar("T")
 
@@ -66,3 +67,24 @@ def remembered(entry: Path, kind: type[T], find: Callable[[], T]) -> T:
                     result = find()
                     entry.write_text(json.dumps(adapter.dump_python(result), default=str))
     return find() if result is None else result
+
+
+def local_folder(folder: Place, patterns: Sequence[str] = ("*",), cache_dir: Path | None = None) -> Path:
+    """The folder itself or, of one in an object store, a copy in the cache of the files that match `patterns`.
+
+    As in the hub's patterns, `*` also stands for a slash. A folder that has changed gets a new copy.
+    """
+    if isinstance(folder, Path):
+        return folder
+    files = {"/".join(path.parts[len(folder.parts) :]): stat for path, stat in folder.files().items()}
+    state = json.dumps([str(folder), *((name, stat.st_size, stat.etag) for name, stat in files.items())])
+    entry = cache_root(cache_dir) / f"objects-{xxhash.xxh3_128_hexdigest(state.encode())}"
+    copy, partial = entry / folder.name, entry / ".partial"
+    with locked(entry):
+        copy.mkdir(parents=True, exist_ok=True)
+        for name in files:
+            if any(fnmatchcase(name, pattern) for pattern in patterns) and not (copy / name).exists():
+                copy_file(folder / name, partial)
+                (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                partial.rename(copy / name)
+    return copy
