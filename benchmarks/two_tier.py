@@ -16,7 +16,7 @@ import torch.distributed as dist
 from meshwright.comm.mesh import join_world
 from meshwright.ops.device import claim_device
 
-_ADDRESSES = ("10.77.0.1", "10.77.0.2")
+ADDRESSES = ("10.77.0.1", "10.77.0.2")
 _PORTS = count(29_600)
 
 
@@ -40,7 +40,7 @@ def two_nodes(rate):
         for node in nodes:
             _run(f"ip netns add {node}")
         _run(f"ip link add eth0 netns {nodes[0]} type veth peer name eth0 netns {nodes[1]}")
-        for node, address in zip(nodes, _ADDRESSES, strict=True):
+        for node, address in zip(nodes, ADDRESSES, strict=True):
             _run(f"ip -n {node} address add {address}/24 dev eth0")
             _run(f"ip -n {node} link set lo up")
             _run(f"ip -n {node} link set eth0 up")
@@ -60,7 +60,7 @@ def bytes_across(nodes):
 def launch(nodes, node_of_rank, *words, timeout_s=600):
     """Run `python *words` with rank r on `nodes[node_of_rank[r]]`. Returns rank 0's standard output and error."""
     shared = {
-        "MASTER_ADDR": _ADDRESSES[node_of_rank[0]],
+        "MASTER_ADDR": ADDRESSES[node_of_rank[0]],
         "MASTER_PORT": str(next(_PORTS)),
         "WORLD_SIZE": str(len(node_of_rank)),
         "GLOO_SOCKET_IFNAME": "eth0",

@@ -3,13 +3,11 @@
 import math
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import get_args
 
 from meshwright.cluster.file import load_cluster
 from meshwright.cluster.presets import CLUSTERS
 from meshwright.config.settings import RunConfig, WeightPrecision
-from meshwright.config.values import refuse_url
 from meshwright.errors import InputError
 from meshwright.launch.ranks import open_ranks
 from meshwright.launch.signals import stop_signals_blocked
@@ -22,12 +20,14 @@ from meshwright.retries import retried
 from meshwright.runlog.events import open_divergence
 from meshwright.runlog.folder import RunFolder
 from meshwright.spec.layout import devices_named
+from meshwright.storage.files import Place, place
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainResult:
-    run_dir: Path
-    model_dir: Path | None
+    run_dir: Place
+    """A Path or, of a URL, an object that prints as that URL."""
+    model_dir: Place | None
     """None when a signal or a callback stopped the run before its last step."""
     step: int
     """The last step that was trained."""
@@ -40,7 +40,7 @@ class TrainResult:
 
 @dataclass(frozen=True, kw_only=True)
 class ExportResult:
-    model_dir: Path
+    model_dir: Place
     step: int
 
 
@@ -110,8 +110,8 @@ def _planned_tokens(config: RunConfig, seq_len: int) -> int:
 
 
 def export(
-    run_dir: str | os.PathLike[str],
-    out_dir: str | os.PathLike[str],
+    run_dir: str | os.PathLike[str] | Place,
+    out_dir: str | os.PathLike[str] | Place,
     *,
     step: int | None = None,
     precision: WeightPrecision | None = None,
@@ -123,9 +123,5 @@ def export(
 
     if precision not in (None, *get_args(WeightPrecision)):
         raise InputError(f"precision={precision!r}: it should be {' or '.join(get_args(WeightPrecision))}.")
-    try:
-        refuse_url(os.fspath(out_dir))
-    except ValueError as error:
-        raise InputError(f"Cannot export to {out_dir}: {error}.") from None
-    exported = export_checkpoint(RunFolder(Path(run_dir)), Path(out_dir), step, precision)
-    return ExportResult(model_dir=Path(out_dir), step=exported)
+    exported = export_checkpoint(RunFolder(place(run_dir)), place(out_dir), step, precision)
+    return ExportResult(model_dir=place(out_dir), step=exported)

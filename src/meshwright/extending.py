@@ -1,8 +1,9 @@
 """What a user's own code sees: callbacks, and the attention function for a module of `model.factory`."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
+
+from meshwright.storage.files import Place
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -15,7 +16,8 @@ class RunView(Protocol):
     """The steps that are done."""
     steps: int
     """`train.steps`."""
-    run_dir: Path
+    run_dir: Place
+    """A Path or, of a URL, an object that prints as that URL and has `/`, `read_bytes` and `write_bytes`."""
     metrics: Mapping[str, Any]
     """This step's line of metrics.jsonl, as far as it is known."""
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from meshwright.checkpoint.directory import CheckpointDir
+from meshwright.checkpoint.directory import checkpoint_dir
 from meshwright.checkpoint.reader import Checkpoint
 from meshwright.checkpoint.shard_file import ShardWriter
 from tests.checkpoint.saved import TINY, contents, known_tensors, save
@@ -96,10 +96,10 @@ def test_a_fault_at_every_operation_leaves_a_loadable_run(tmp_path, fault, keep)
     earlier, step, keep = range(1, keep + 1), keep + 1, max(keep, 1)
     (template := tmp_path / "template").mkdir()
     for number in earlier:
-        save(CheckpointDir(template / "checkpoints"), number)
+        save(checkpoint_dir(template / "checkpoints"), number)
 
     def fresh(name):
-        return CheckpointDir(shutil.copytree(template, tmp_path / name) / "checkpoints")
+        return checkpoint_dir(shutil.copytree(template, tmp_path / name) / "checkpoints")
 
     undisturbed = fresh("undisturbed")
     expected = {number: contents(undisturbed.folder(number)) for number in earlier}
@@ -178,7 +178,7 @@ def test_a_removal_that_failed_is_tried_again_with_the_next_save(run):
 
 
 def test_pruning_removes_only_the_runs_own_checkpoints(run, tmp_path):
-    save(other := CheckpointDir(tmp_path / "other"), 1)
+    save(other := checkpoint_dir(tmp_path / "other"), 1)
     save(run.checkpoints, 2)
     kept = {run.checkpoints.set_aside(2).name, "step-000000003", "step-00000003.best"}
     for name in kept:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks import large_manifest
-from meshwright.checkpoint.directory import CheckpointDir
+from meshwright.checkpoint.directory import checkpoint_dir
 from meshwright.checkpoint.manifest import KINDS, NAME
 from meshwright.checkpoint.reader import Checkpoint
 from meshwright.models.families import parse_config
@@ -28,7 +28,7 @@ SAVED_ON = Layout(tp=2, dp=4)
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    checkpoints, random = CheckpointDir(tmp_path_factory.mktemp("wide")), np.random.default_rng(0)
+    checkpoints, random = checkpoint_dir(tmp_path_factory.mktemp("wide")), np.random.default_rng(0)
     # Overlapping views of one short array: no two rows are alike, and they take no memory.
     line = random.random(2**15, dtype=np.float32)
     tensors = {

@@ -38,8 +38,7 @@ def test_transformers_loads_what_is_written(model_folder, tmp_path, monkeypatch,
     torch.testing.assert_close(load_model(tmp_path).state_dict(), expected, rtol=0, atol=0)
     assert open_model_source(ModelSettings(source=tmp_path)).spec == source.spec
     assert open_pretrained(tmp_path, source.spec).tensors.keys() == weights.tensors.keys()
-    # The other ranks serve the reads in this order, without being told.
-    assert reads == list(export.export_order(contents))
+    assert len(reads) == len(set(reads))
     assert max(box.size for _, box in reads) <= 500
 
     sizes = {path.name: [t.nbytes for t in load_file(path).values()] for path in tmp_path.glob("*.safetensors")}

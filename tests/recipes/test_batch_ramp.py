@@ -21,7 +21,7 @@ from meshwright.planner.result import predicted_mfu
 from meshwright.planner.search import price, search
 from meshwright.runlog.folder import RunFolder
 from meshwright.runlog.status import read_status
-from meshwright.trainer.cadence import Cadence
+from meshwright.trainer.cadence import Cadence, History
 from meshwright.trainer.step import Trainer
 from meshwright.watch.pace import PaceWatcher, Window
 from meshwright.watch.timings import Timings
@@ -122,7 +122,7 @@ def test_the_verdict_holds_a_small_batch_to_its_own_plan():
 
 
 def test_a_larger_batch_is_not_taken_for_the_cost_of_a_save():
-    cadence = Cadence(CheckpointSettings(mtbf="10000s"), 8, 0, 0.0, now=0.0)
+    cadence = Cadence(CheckpointSettings(mtbf="10000s"), 8, History(), now=0.0)
     for _ in range(3):
         cadence.step_done(1.0, 2)
     cadence.save_began(0.5, 3.0)

@@ -19,6 +19,7 @@ from meshwright.spec.layout import devices_named
 from meshwright.trainer.callback import RankContext
 from meshwright.trainer.job import resolve_job, run_dir_of
 from meshwright.trainer.loop import Loop
+from meshwright.trainer.memory_saves import MemorySaves
 from meshwright.trainer.past import Saved, newest_readable
 from meshwright.trainer.saving import Checkpointer
 from meshwright.watch.watchdog import Watchdog
@@ -40,7 +41,7 @@ class _Killed(Exception):
     pass
 
 
-def _attempt_on_rank(device, work, folder, stop_at, die_at, plant):
+def _attempt_on_rank(device, work, folder, stop_at, die_at, plant, keepers=()):
     store, size = dist.PrefixStore("attempt", dist.distributed_c10d._get_default_store()), dist.get_world_size()
     run_loop, loops = Loop.run, []
 
@@ -48,8 +49,11 @@ def _attempt_on_rank(device, work, folder, stop_at, die_at, plant):
         step = loops[0]._run.step + 1
         if step == die_at:
             # A kill would also end the writer. Letting it finish keeps the outcome the same every time.
-            if isinstance(saves := loops[0]._callbacks[-1], Checkpointer):
-                saves.wait()
+            for saves in loops[0]._callbacks:
+                if isinstance(saves, Checkpointer):
+                    saves.wait()
+                if isinstance(saves, MemorySaves):
+                    saves.after_run(None)
             raise _Killed
         return stop_at is not None and step >= stop_at and dist.get_rank() == size - 1
 
@@ -57,7 +61,8 @@ def _attempt_on_rank(device, work, folder, stop_at, die_at, plant):
     noted = patch.object(Loop, "run", lambda loop, *rest: (loops.append(loop), run_loop(loop, *rest)))
     try:
         with chdir(folder), suppress(_Killed), noted, plant() if plant else nullcontext():
-            work(RankContext(device, size, store, unstarted, SimpleNamespace(is_set=is_stop_requested)))
+            keeper = keepers[dist.get_rank() * len(keepers) // size] if keepers else None
+            work(RankContext(device, size, store, unstarted, SimpleNamespace(is_set=is_stop_requested), keeper))
     except MeshwrightError as error:
         return error
     return None
@@ -97,10 +102,13 @@ class Run:
     def __init__(self, pool, path, *settings):
         self.pool, self.path, self.settings = pool, path, (*settings, f"run.dir={path}")
 
-    def attempt(self, *changes, stop_at=None, die_at=None, plant=None):
-        """`stop_at` is as a signal during that step, and `die_at` as a kill. `plant` makes a context for each rank."""
+    def attempt(self, *changes, stop_at=None, die_at=None, plant=None, keepers=()):
+        """`stop_at` is as a signal during that step, and `die_at` as a kill. `plant` makes a context for each rank.
+
+        Each of the `keepers` stands for a node.
+        """
         config = RunConfig.load(None, *self.settings, *changes)
-        train_on(PoolLauncher(self.pool, config, stop_at, die_at, plant), config)
+        train_on(PoolLauncher(self.pool, config, stop_at, die_at, plant, keepers), config)
         return self
 
     def column(self, key):

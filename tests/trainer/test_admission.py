@@ -182,10 +182,10 @@ def test_metrics_that_cannot_be_written_cost_no_checkpoint_and_are_named(new_run
     assert run.saved_steps() == [2, 4, 6]
 
 
-@pytest.mark.parametrize("key", ["run.dir", "run.branch_from", "data.cache_dir"])
-def test_a_url_is_no_folder(key):
+@pytest.mark.parametrize("start", ["run.dir=https", "run.branch_from=hdfs", "data.cache_dir=s3"])
+def test_a_url_that_cannot_be_used_is_no_folder(start):
     with pytest.raises(InputError, match="it is a URL"):
-        RunConfig.load(None, f"{key}=s3://bucket/run")
+        RunConfig.load(None, f"{start}://bucket/run")
 
 
 def test_an_export_that_is_cut_short_leaves_nothing_to_load(new_run, tmp_path):

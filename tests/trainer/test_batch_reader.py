@@ -19,7 +19,9 @@ def test_the_next_batch_is_read_unasked_in_another_thread_and_its_error_waits_fo
         return step
 
     monkeypatch.setattr(batch, "read_batch", read_batch)
-    with batch.BatchReader(SimpleNamespace(device=torch.device("cpu")), Stream(None, 4), None, last_step=4) as reader:
+    with batch.BatchReader(
+        SimpleNamespace(device=torch.device("cpu")), Stream(SimpleNamespace(sources=[]), 4), None, last_step=4
+    ) as reader:
         assert [reader.read(1), reader.read(2)] == [1, 2]
         assert has_failed.wait(10)
         with pytest.raises(OSError, match="stale"):

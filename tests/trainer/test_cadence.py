@@ -5,12 +5,12 @@ import pytest
 from meshwright.config.settings import CheckpointSettings
 from meshwright.config.units import format_duration, parse_duration
 from meshwright.planner.checkpoints import estimate_mtbf_s
-from meshwright.trainer.cadence import Cadence
+from meshwright.trainer.cadence import Cadence, History
 
 
 def saves_in(steps, pause_s=0.5, flush_steps=2, slowdown_s=0.0, fails=False, **settings):
     """The steps at which a simulated run of one-second steps saves."""
-    cadence, now, saves = Cadence(CheckpointSettings(**settings), 16_384, 0, 0.0, now=0.0), 0.0, []
+    cadence, now, saves = Cadence(CheckpointSettings(**settings), 16_384, History(), now=0.0), 0.0, []
     for step in range(1, steps + 1):
         since = step - saves[-1] if saves else math.inf
         step_time_s = 1.0 + pause_s * (since == 1) + slowdown_s * (since <= flush_steps)

@@ -4,7 +4,6 @@ import json
 import re
 from functools import cached_property
 from itertools import chain
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import xxhash
@@ -15,6 +14,7 @@ from meshwright.errors import InputError
 from meshwright.retries import retried
 from meshwright.spec.params import MOMENTS, Rule
 from meshwright.spec.tuning import Adapter
+from meshwright.storage.files import Place
 
 NAME = "manifest.json"
 VERSION = 4
@@ -36,6 +36,11 @@ _Positive = Annotated[int, Field(ge=1, lt=2**63)]
 
 class DamagedCheckpoint(InputError):
     """Part of a checkpoint is missing, or is not what was written. The message names the file."""
+
+    def __init__(self, message: str, file: object = None) -> None:
+        super().__init__(message)
+        self.file = file
+        """The shard, where the fault is one shard's."""
 
 
 class _Record(BaseModel):
@@ -167,6 +172,9 @@ class Manifest(_Record):
         frozen = self.frozen.holders if self.frozen else self.module.frozen if self.module else ()
         return {**dict.fromkeys(self.muon, "muon"), **dict.fromkeys(frozen, "frozen")}
 
+    def sealed(self) -> bytes:
+        return seal(self.model_dump(exclude={k for k in ("module", "frozen", "muon", "lora") if not getattr(self, k)}))
+
     def kinds_of(self, name: str) -> tuple[str, ...]:
         return self.kinds[: 1 + MOMENTS[self.rules.get(name, "adam")]]
 
@@ -197,8 +205,12 @@ def seal(content: dict[str, Any]) -> bytes:
     return _PREFIX + xxhash.xxh3_64_hexdigest(body).encode() + _SUFFIX + body
 
 
+def is_sealed(raw: bytes) -> bool:
+    return raw[:_BODY_START] == _PREFIX + xxhash.xxh3_64_hexdigest(raw[_BODY_START:]).encode() + _SUFFIX
+
+
 @retried
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Place) -> Manifest:
     path = folder / NAME
     try:
         raw = path.read_bytes()
@@ -210,7 +222,7 @@ def read_manifest(folder: Path) -> Manifest:
     if not isinstance(content, dict):
         raise DamagedCheckpoint(f"{path} does not hold a JSON object.")
     content.pop("checksum", None)
-    intact = raw[:_BODY_START] == _PREFIX + xxhash.xxh3_64_hexdigest(raw[_BODY_START:]).encode() + _SUFFIX
+    intact = is_sealed(raw)
     if intact and isinstance(version := content.get("version"), int) and version > VERSION:
         # Not damage: falling back from it would throw a newer Meshwright's work away.
         raise InputError(f"{path} has format version {version}, newer than {VERSION}. Upgrade Meshwright.")

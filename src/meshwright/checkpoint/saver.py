@@ -4,13 +4,11 @@ The ranks meet in the store. A background thread that used a process group would
 """
 
 import json
-import shutil
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch.distributed as dist
 
@@ -19,8 +17,25 @@ from meshwright.checkpoint.manifest import FileRecord, RunState
 from meshwright.checkpoint.shard_file import Piece, ShardWriter
 from meshwright.errors import StorageFault
 from meshwright.retries import retried
+from meshwright.storage.files import Place
+
+T = TypeVar("T")
 
 _POLL_S = 0.01
+
+
+def in_background(name: str, work: Callable[[], T]) -> Future[T]:
+    """Unlike an executor's, this thread does not keep a failing process alive."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future
 
 
 class SaveOutcome(NamedTuple):
@@ -34,7 +49,7 @@ class SaveOutcome(NamedTuple):
 class Publisher(NamedTuple):
     """Rank 0's part."""
 
-    publish: Callable[[Path, RunState, list[FileRecord]], object]
+    publish: Callable[[Place, RunState, list[FileRecord]], object]
     """Given the scratch folder, once all the files are in it."""
     prune: Callable[[], None]
     report: Callable[[SaveOutcome], None]
@@ -73,17 +88,8 @@ class Saver:
         self.wait()
         if self._publisher and self._last_step:
             self._store.delete_key(f"save/{self._last_step}/reports")
-        running = self._running = Future()
         self._last_step = state.step
-
-        def save() -> None:
-            try:
-                self._save(state, when_ready)
-                running.set_result(None)
-            except BaseException as error:
-                running.set_exception(error)
-
-        threading.Thread(target=save, name="checkpoint", daemon=True).start()
+        self._running = in_background("checkpoint", lambda: self._save(state, when_ready))
 
     def wait(self) -> None:
         """A storage error is reported and is not raised. Anything else is a fault of the program, and is."""
@@ -101,13 +107,12 @@ class Saver:
 
     def _save(self, state: RunState, when_ready: Callable[[], None]) -> None:
         began, key = time.perf_counter(), f"save/{state.step}"
-        scratch = self._checkpoints.scratch(state.step, self._attempt)
-        path = scratch / f"rank-{self._rank:05d}.safetensors"
+        path = self._checkpoints.shard(state.step, self._attempt, self._rank)
         # Until it is known to be a record, the report is an error: rank 0 waits for one in any case.
         report: str | dict[str, object] = f"rank {self._rank} failed while writing {path}"
         try:
             when_ready()
-            report = self._write(path).model_dump()
+            report = retried(self._writer.write)(path).model_dump()
         except (OSError, StorageFault) as error:
             reason = getattr(error, "strerror", None) or str(error).rstrip(".")
             report = f"rank {self._rank} could not write {path}: {reason}"
@@ -117,16 +122,8 @@ class Saver:
             self._store.append(f"{key}/reports", json.dumps([self._rank, report]) + "\n")  # type: ignore[attr-defined]
             self._store.add(f"{key}/count", 1)
         if self._publisher:
-            errors = self._publish(self._publisher, state, scratch, self._collect(key))
+            errors = self._publish(self._publisher, state, path.parent, self._collect(key))
             self._publisher.report(SaveOutcome(state.step, time.perf_counter() - began, *errors))
-
-    @retried
-    def _write(self, path: Path) -> FileRecord:
-        # Not the run's folder too: one that was removed must stay so.
-        for folder in (self._checkpoints.path, path.parent):
-            folder.mkdir(exist_ok=True)
-        path.unlink(missing_ok=True)
-        return self._writer.write(path)
 
     def _collect(self, key: str) -> list[str | dict[str, object]]:
         # Polled, because a blocking wait would hold the store's connection against this rank's other threads.
@@ -137,7 +134,7 @@ class Saver:
         return [reports[rank] for rank in range(self._world_size)]
 
     def _publish(
-        self, publisher: Publisher, state: RunState, scratch: Path, reports: list[str | dict[str, object]]
+        self, publisher: Publisher, state: RunState, scratch: Place, reports: list[str | dict[str, object]]
     ) -> tuple[str | None, str | None]:
         """What went wrong with the save, and what with pruning."""
         error = next((report for report in reports if isinstance(report, str)), None)
@@ -147,13 +144,13 @@ class Saver:
                 lambda: publisher.publish(scratch, state, files)
             )
         if error is not None:
-            shutil.rmtree(scratch, ignore_errors=True)
+            self._checkpoints.discard(scratch)
             return error, None
         return None, _try(publisher.prune)
 
     @staticmethod
     @retried
-    def _check_visible(scratch: Path, files: list[FileRecord]) -> None:
+    def _check_visible(scratch: Place, files: list[FileRecord]) -> None:
         # A run.dir on each node's own disk would give checkpoints that look complete and cannot be loaded.
         listed = {entry.name for entry in scratch.iterdir()}
         for file in files:

@@ -8,8 +8,10 @@ import typer
 from meshwright.cli.batch import batch
 from meshwright.cli.check import check
 from meshwright.cli.cluster import cluster
+from meshwright.cli.events import events
 from meshwright.cli.export import export
 from meshwright.cli.inspect import inspect
+from meshwright.cli.keep_memory import keep_memory
 from meshwright.cli.plan import plan
 from meshwright.cli.prepare import prepare
 from meshwright.cli.probe import probe
@@ -20,8 +22,10 @@ from meshwright.cli.train import train
 from meshwright.cli.verify import verify
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, prepare, plan, check, verify, probe, cluster, export, inspect, status, batch, report, slurm):
+_BEFORE_A_RUN = (prepare, plan, check, verify, probe, cluster)
+for command in (train, *_BEFORE_A_RUN, export, inspect, status, events, batch, report, slurm):
     app.command()(command)
+app.command(hidden=True)(keep_memory)
 
 
 def _print_version(wanted: bool) -> None:

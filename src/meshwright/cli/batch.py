@@ -1,7 +1,6 @@
 import json
 import textwrap
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,13 +8,14 @@ import typer
 from meshwright.cli.arguments import AsJson
 from meshwright.cli.tables import printable
 from meshwright.runlog.folder import RunFolder
+from meshwright.storage.files import place
 
 
-def batch(run_dir: Path, step: Annotated[int, typer.Argument(min=1)], as_json: AsJson = False) -> None:
+def batch(run_dir: str, step: Annotated[int, typer.Argument(min=1)], as_json: AsJson = False) -> None:
     """Show the samples that a step trained on, or will."""
     from meshwright.trainer.replay import replay_batch
 
-    found = replay_batch(RunFolder(run_dir), step)
+    found = replay_batch(RunFolder(place(run_dir)), step)
     if as_json:
         print(json.dumps(asdict(found)))
         return

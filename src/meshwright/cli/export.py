@@ -1,5 +1,4 @@
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,8 +9,8 @@ from meshwright.launch.signals import on_stop_signals
 
 
 def export(
-    run_dir: Path,
-    out_dir: Path,
+    run_dir: str,
+    out_dir: str,
     step: Annotated[int | None, typer.Option(help="By default the newest checkpoint that is sound.")] = None,
     precision: Annotated[WeightPrecision | None, typer.Option(help="By default the run's own.")] = None,
 ) -> None:

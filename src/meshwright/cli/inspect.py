@@ -8,14 +8,15 @@ from meshwright.cli.arguments import AsJson
 from meshwright.config.settings import AXES
 from meshwright.config.units import format_bytes
 from meshwright.errors import CHECK_FAILED
+from meshwright.storage.files import place
 
 
-def inspect(run_dir: Path, as_json: AsJson = False) -> None:
+def inspect(run_dir: str, as_json: AsJson = False) -> None:
     """List a run's checkpoints and verify every byte of them."""
     from meshwright.runlog.folder import RunFolder
     from meshwright.trainer.inspection import inspect_checkpoints
 
-    found = inspect_checkpoints(RunFolder(run_dir))
+    found = inspect_checkpoints(RunFolder(place(run_dir)))
     if as_json:
         print(json.dumps({"checkpoints": [asdict(checkpoint) for checkpoint in found]}, indent=2))
     elif not found:

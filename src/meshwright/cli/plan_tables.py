@@ -73,8 +73,17 @@ def _long_run(plan: PlanResult, best: LayoutPlan) -> str:
         if interval_s
         else "no saves"
     )
+    tier, other = best.memory_tier, ""
+    if tier and tier.is_used:
+        saves += f" and one to memory every {format_duration(tier.interval_s)}"
+        other = (
+            f" The saves to memory take {format_bytes(tier.node_bytes)} of each node's; with storage alone, goodput "
+            f"would be {tier.goodput_without:.1%}."
+        )
+    elif tier and interval_s:
+        other = f" With saves to memory too, goodput would be {tier.goodput_with:.1%}."
     duration = "for ever" if best.days is None else format_duration(best.days * 86_400)
     return (
         f"With a failure every {format_duration(best.mtbf_s)} and {saves}, goodput is {best.goodput:.1%}, "
-        f"and {plan.tokens:,} tokens take {duration}."
+        f"and {plan.tokens:,} tokens take {duration}.{other}"
     )

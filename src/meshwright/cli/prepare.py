@@ -11,7 +11,7 @@ def prepare(
     inputs: Annotated[
         list[str],
         typer.Argument(
-            metavar="INPUT...", help="Files, folders, globs or hf://datasets/...: text, JSON, Parquet, Arrow or CSV."
+            metavar="INPUT...", help="Files, folders or globs, also as URLs: text, JSON, Parquet, Arrow or CSV."
         ),
     ],
     tokenizer: Annotated[str, typer.Option(help="A hub name, a folder, or `bytes`.")],

@@ -1,23 +1,25 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from meshwright.errors import InputError
+from meshwright.storage.files import place
 
 
 def report(
-    run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...")],
-    out: Annotated[
-        Path | None, typer.Option(help="By default report.html in the run's folder, or comparison.html in the first's.")
+    folders: Annotated[list[str], typer.Argument(metavar="RUN_DIR...")],
+    page: Annotated[
+        str | None,
+        typer.Option("--out", help="By default report.html in the run's folder, or comparison.html in the first's."),
     ] = None,
 ) -> None:
     """Write one offline HTML page about a run, finished or not, or one that compares several."""
     from meshwright.runlog.report.page import comparison_page, run_page, write_page
     from meshwright.runlog.report.records import INPUTS, read_run
 
+    run_dirs = list(map(place, folders))
     runs = list(map(read_run, run_dirs))
-    out = out or run_dirs[0] / ("report.html" if len(runs) == 1 else "comparison.html")
+    out = place(page) if page else run_dirs[0] / ("report.html" if len(runs) == 1 else "comparison.html")
     if out.resolve() in [(run_dir / name).resolve() for run_dir in run_dirs for name in INPUTS]:
         raise InputError(f"--out {out} would overwrite the run's own {out.name}. Choose another file.")
     names = [run.name for run in runs]

@@ -67,8 +67,8 @@ def slurm(
     files = [word for word in settings or [] if os.path.isfile(word)]  # noqa: PTH113
     container = describe_container(container_image, container_runtime, container_mounts or [], run_dir, files)
     step = Step(read_options("srun", srun or []), container, python)
-    ranks, has_gpus = check_before_queueing(config, nodes, nproc, container, bool(container or python))
+    ranks, has_gpus, keeps_memory = check_before_queueing(config, nodes, nproc, container, bool(container or python))
     allocation = Allocation(nodes, ranks, has_gpus, cpus_per_task, time, notice, partition, account, log, more)
     restarts = DEFAULT_MAX_RESTARTS if max_restarts is None else max_restarts
     # As bytes, so that a path reads the same in any locale.
-    typer.echo(os.fsencode(batch_script(settings or [], run_dir, allocation, step, restarts)), nl=False)
+    typer.echo(os.fsencode(batch_script(settings or [], run_dir, allocation, step, restarts, keeps_memory)), nl=False)

@@ -1,18 +1,18 @@
 import json
 import time
 from dataclasses import asdict
-from pathlib import Path
 
 from meshwright.cli.arguments import AsJson
 from meshwright.cli.tables import printable
 from meshwright.config.units import format_duration
 from meshwright.runlog.folder import RunFolder
 from meshwright.runlog.status import read_status
+from meshwright.storage.files import place
 
 
-def status(run_dir: Path, as_json: AsJson = False) -> None:
+def status(run_dir: str, as_json: AsJson = False) -> None:
     """Say whether a run is running, stalled, stopped, failed or finished, and what is wrong with it."""
-    found = read_status(RunFolder(run_dir))
+    found = read_status(RunFolder(place(run_dir)))
     if as_json:
         print(json.dumps(asdict(found), indent=2))
         return

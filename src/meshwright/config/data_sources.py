@@ -15,6 +15,7 @@ from pydantic import PlainSerializer, PlainValidator, TypeAdapter, ValidationErr
 
 from meshwright.config.overrides import flatten
 from meshwright.config.values import Text
+from meshwright.storage.objects import ObjectPath, holds_secret
 
 
 def matching(pattern: str) -> Iterator[Path]:
@@ -43,7 +44,8 @@ def _below(folder: Path, parts: Sequence[str]) -> Iterator[Path]:
 
 
 _NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,4})?\s*%?"
-_PATH_AND_WEIGHT = re.compile(rf"(?s)(.+?)\s*[:=]\s*({_NUMBER})")
+# In a URL, which cannot be looked up here, `year=2024` is a name.
+_PATH_AND_WEIGHT = re.compile(rf"(?s)((?:s3|gs|az):/.+?(?=\s*:)|(?!(?:s3|gs|az):/).+?)\s*[:=]\s*({_NUMBER})")
 _EXAMPLE = "as in web:0.7,code:0.3"
 _PATH: TypeAdapter[str] = TypeAdapter(Text)
 
@@ -64,8 +66,8 @@ def with_paths(setting: str | Sequence[Source], change: Callable[[str], str]) ->
 
 def _read(value: Any) -> str | tuple[Source, ...]:
     if isinstance(value, str):
-        value = _split(value)
-    if isinstance(value, str | os.PathLike):
+        value = value if holds_secret(value) else _split(value)
+    if isinstance(value, str | os.PathLike | ObjectPath):
         return _path(value)
     if isinstance(value, Mapping):
         # TOML reads the bare key of `web.jsonl = 2` as two.

@@ -1,4 +1,4 @@
-"""The small files that users hand us: where they are, in a folder or on the Hugging Face hub, and their text."""
+"""The small files that users hand us: where they are, in a folder, a store or the Hugging Face hub, and their text."""
 
 import codecs
 import json
@@ -11,6 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from meshwright.errors import InputError
+from meshwright.storage.cache import local_folder
+from meshwright.storage.files import Place, place
+from meshwright.storage.objects import is_url
 
 _MOST_MIB = 64
 # UTF-32 comes first: its little-endian mark begins with UTF-16's.
@@ -27,7 +30,7 @@ def encoding_of(head: bytes) -> str:
     return next((codec for mark, codec in _ENCODING_BY_MARK.items() if head.startswith(mark)), "utf-8-sig")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Place) -> str:
     try:
         # In pieces, because a pipe has no size to ask for.
         with path.open("rb") as file:
@@ -42,7 +45,7 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}, line {line}: not valid {error.encoding} text. Save the file as UTF-8.") from error
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json_object(path: Place) -> dict[str, Any]:
     text = read_text(path)
     try:
         value = json.loads(text)
@@ -61,12 +64,20 @@ def is_hub_name(source: str) -> bool:
     return bool(_HUB_NAME.fullmatch(source)) and not Path(source).exists()
 
 
+def is_downloaded(source: str) -> bool:
+    return is_hub_name(source) or is_url(source)
+
+
 def is_hub_data(source: str) -> bool:
     return source.startswith("hf:/")
 
 
 def locate_folder(source: str, patterns: Sequence[str]) -> Path:
-    """`source` as a local folder. For a hub name, the files that match `patterns` are downloaded first."""
+    """`source` as a local folder. For a hub name or a URL, the files that match `patterns` are downloaded first."""
+    if is_url(source):
+        if not (remote := place(source)).is_dir():
+            raise InputError(f"{source} holds no files. Give the URL of a folder.")
+        return local_folder(remote, patterns)
     if not is_hub_name(source):
         folder = Path(os.path.expanduser(source))  # noqa: PTH111
         if not folder.is_dir():
@@ -103,4 +114,4 @@ def download_from_hub(name: str, failure: str, **choice: Any) -> Path:
 
 def absolute(path: str) -> str:
     """As run.toml has it."""
-    return path if is_hub_data(path) else str(Path(path).expanduser().absolute())
+    return path if is_hub_data(path) or is_url(path) else str(Path(path).expanduser().absolute())

@@ -21,6 +21,7 @@ from meshwright.config.values import (
     Count,
     Duration,
     Folder,
+    FolderOrUrl,
     Fraction,
     Named,
     Patterns,
@@ -34,6 +35,7 @@ from meshwright.config.values import (
 )
 from meshwright.errors import InputError
 from meshwright.notices import tell
+from meshwright.storage.objects import NO_CREDENTIALS
 
 _NEAR_MISS = 0.75
 _LENGTHS = ("steps", "tokens", "epochs")
@@ -217,6 +219,10 @@ class CheckpointSettings(Section):
     keep_every: Count | None = None
     mtbf: Duration | None = None
     cost: Duration | None = None
+    memory: Switch = "auto"
+
+    def is_milestone(self, step: int) -> bool:
+        return self.keep_every is not None and step % self.keep_every == 0
 
     @model_validator(mode="after")
     def _refuse_milestones_without_saves(self) -> Self:
@@ -226,8 +232,8 @@ class CheckpointSettings(Section):
 
 
 class RunSettings(Section):
-    dir: Folder | None = None
-    branch_from: Folder | None = None
+    dir: FolderOrUrl | None = None
+    branch_from: FolderOrUrl | None = None
     branch_step: Count | None = None
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     cluster: Text | None = None
@@ -353,6 +359,9 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "model_type":
         return f"{key} is a section, not a setting. Its keys are {', '.join(k for k in known if k.startswith(key))}."
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if reason == NO_CREDENTIALS:
+        return f"{key}: {reason}"
+    reason = reason.removesuffix(".")
     if problem["type"] in ("missing", "too_long"):
         reason = f"it has too {'few' if problem['type'] == 'missing' else 'many'} values"
     return f"{key}={value!r}: {reason}." if key in known else f"{key}: {reason}."

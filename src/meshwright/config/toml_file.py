@@ -6,11 +6,11 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 from meshwright.config.files import read_text
 from meshwright.errors import InputError
+from meshwright.storage.files import Place
 
 Keys = Sequence[str | int]
 _STATEMENT = re.compile(r"^[ \t]*(?:\[+[ \t]*[A-Za-z_]|[\w.'\" \t-]{1,255}=)", re.MULTILINE)
@@ -41,7 +41,7 @@ class TomlFile:
     tables: dict[str, Any]
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Place) -> Self:
         return cls.parse(read_text(path), str(path))
 
     @classmethod
@@ -71,7 +71,7 @@ class TomlFile:
         return f"{self.name}, line {line}"
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Place) -> dict[str, Any]:
     return TomlFile.read(path).tables
 
 

@@ -10,8 +10,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
 from meshwright.config.batch_ramp import RAMP_SPELLING
 from meshwright.config.units import parse_duration, parse_tokens
+from meshwright.storage.objects import ObjectPath, holds_secret, is_url
 
 _LONGEST_NAME, _LONGEST_PATH = 255, 4000
+# `pathlib` has made one slash of two by the time that some paths come here.
+_ANY_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:/")
 NULL = "null"
 """It stands for JSON's null, which TOML lacks."""
 
@@ -73,6 +76,8 @@ def _text(value: Any) -> Any:
     if value == "" or (isinstance(value, str) and "\0" in value):
         raise ValueError("it must not be empty or hold a NUL character")
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, ObjectPath) or (isinstance(value, str) and (is_url(value) or holds_secret(value))):
+        value = str(ObjectPath.parse(str(value)))
     if isinstance(value, str):
         try:
             value.encode(sys.getfilesystemencoding())
@@ -88,10 +93,15 @@ def _text(value: Any) -> Any:
 
 
 def refuse_url(path: str) -> str:
-    """`pathlib` has made one slash of two by the time that some paths come here."""
-    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", path):
-        raise ValueError("it is a URL, and object storage is not implemented. Give a folder that every node can reach")
+    if _ANY_URL.match(path):
+        raise ValueError("it is a URL, and must be a folder on this machine")
     return path
+
+
+def _folder_or_url(name: str) -> str:
+    if not is_url(name) and _ANY_URL.match(name):
+        raise ValueError("it is a URL, and only those of s3://, gs:// and az:// are understood")
+    return name
 
 
 def step_range(text: str) -> range:
@@ -167,6 +177,7 @@ Real = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=Fals
 Fraction = Annotated[Real, Field(lt=1)]
 Text = Annotated[str, BeforeValidator(_text)]
 Folder = Annotated[Text, AfterValidator(refuse_url)]
+FolderOrUrl = Annotated[Text, AfterValidator(_folder_or_url)]
 Steps = Annotated[str, BeforeValidator(_steps)]
 """One step or a run of steps; `step_range` reads it."""
 Named = Annotated[str, BeforeValidator(_named)]

@@ -33,6 +33,7 @@ from meshwright.data.prepare.scan import Occurrence, Scan, scan, scan_whole
 from meshwright.data.read.companions import Selection, select_data
 from meshwright.data.read.formats import find_files, format_of
 from meshwright.data.read.hub import local_source
+from meshwright.data.read.remote import on_this_machine
 from meshwright.data.read.shards import Shard, ShardReader, Stamp
 from meshwright.data.read.token_files import open_shard
 from meshwright.data.tokenize.base import Tokenizer
@@ -40,6 +41,7 @@ from meshwright.errors import DataChanged, InputError
 from meshwright.notices import Note
 from meshwright.retries import retried
 from meshwright.storage.cache import cache_root, locked
+from meshwright.storage.files import Place, place
 
 
 class OutsideVocabulary(InputError):
@@ -48,14 +50,14 @@ class OutsideVocabulary(InputError):
 
 @dataclass(frozen=True)
 class Corpus:
-    """A token stream on disk. It holds no open file, so it can be sent to other processes."""
+    """A token stream on a disk or in an object store. It holds no open file, so it can be sent to other processes."""
 
     source: str
     shards: tuple[Shard, ...]
     scan: Scan
     manifest: Manifest | None = None
     """Ids that were made elsewhere have none."""
-    files: tuple[Path, ...] = ()
+    files: tuple[Place, ...] = ()
     """What `source` named, unless that is a prepared folder."""
     text_stamps: tuple[Stamp, ...] = ()
     """Of `files`, if they are text."""
@@ -76,7 +78,7 @@ class Corpus:
         return self.manifest.chat if self.manifest else None
 
     @property
-    def stamps(self) -> list[tuple[Path, Stamp]]:
+    def stamps(self) -> list[tuple[Place, Stamp]]:
         """Of every file that the stream comes from."""
         return [*((shard.path, shard.stamp) for shard in self.shards), *zip(self.files, self.text_stamps, strict=False)]
 
@@ -198,16 +200,16 @@ def open_corpus(
     Many processes may call this at once.
     """
     local, cache = local_source(source), cache_root(cache_dir)
-    path = Path(local).expanduser()
+    path = place(local).expanduser()
     try:
         if source and is_prepared(path):
             return open_prepared(source, path, cache)
         found = find_files(local)
         _check_cache_is_apart(path, cache)
         for folder in {file.parent for file in found}:
-            if (folder / JOURNAL).exists() and not is_prepared(folder):
+            if (folder / JOURNAL).is_file() and not is_prepared(folder):
                 raise InputError(f"{folder} is not fully prepared. Run the same `meshwright prepare` again.")
-            if (folder / shard_name(0, INDEX_SHARDS)).exists() and is_prepared(folder):
+            if (folder / shard_name(0, INDEX_SHARDS)).is_file() and is_prepared(folder):
                 raise InputError(
                     f"{folder} holds prepared conversations, which {source} would read without their loss mask. "
                     "Name that folder as a source of its own."
@@ -219,13 +221,13 @@ def open_corpus(
     if reads_cards:
         message = f"{source}: this run began by training on {selection.passed_over[0].name} too, and goes on so."
         selection, notes = Selection(found, []), (Note(message, True),)
-    ids, texts = ([file for file in selection.data if format_of(file).holds_ids == wanted] for wanted in (True, False))
-    if ids and texts:
+    ids, others = ([file for file in selection.data if format_of(file).holds_ids == wanted] for wanted in (True, False))
+    if ids and others:
         raise InputError(
-            f"{source} holds both token ids ({ids[0]}) and other files ({texts[0]}). Choose with a glob such as "
+            f"{source} holds both token ids ({ids[0]}) and other files ({others[0]}). Choose with a glob such as "
             f"'**/*{ids[0].suffix}', or name each part as a source of its own."
         )
-    if texts:
+    if texts := on_this_machine(others, cache):
         preparation = Preparation(texts, loaded := tokenizer(), text_field)
         if not is_prepared(_entry(preparation, cache)) and holds_conversations(texts, text_field):
             preparation = Preparation(texts, loaded, text_field, ChatEncoder(loaded, chat or ChatOptions()))
@@ -238,7 +240,7 @@ def open_corpus(
     return replace(corpus, notes=notes, reads_cards=reads_cards)
 
 
-def _open_ids(source: str, files: Sequence[Path], token_dtype: str | None, cache: Path) -> Corpus:
+def _open_ids(source: str, files: Sequence[Place], token_dtype: str | None, cache: Path) -> Corpus:
     shards = open_shards(files, lambda file: open_shard(file, token_dtype), f"any {token_dtype}", cache)
     if not any(shard.tokens for shard in shards):
         raise InputError(f"{source} holds no tokens. One batch needs train.global_batch * data.seq_len + 1 of them.")
@@ -246,7 +248,7 @@ def _open_ids(source: str, files: Sequence[Path], token_dtype: str | None, cache
 
 
 @retried
-def open_prepared(source: str, folder: Path, cache: Path) -> Corpus:
+def open_prepared(source: str, folder: Place, cache: Path) -> Corpus:
     manifest, shards = read_prepared(folder, cache)
     if not shards:
         raise damaged(folder)
@@ -291,8 +293,8 @@ def _prepare_entry(folder: Path, preparation: Preparation) -> None:
         raise
 
 
-def _check_cache_is_apart(source: Path, cache: Path) -> None:
-    if not source.is_dir() or not cache.resolve().is_relative_to(source.resolve()):
+def _check_cache_is_apart(source: Place, cache: Path) -> None:
+    if not (isinstance(source, Path) and source.is_dir()) or not cache.resolve().is_relative_to(source.resolve()):
         return
     if not any(part.startswith(".") for part in cache.resolve().relative_to(source.resolve()).parts):
         raise InputError(f"The cache {cache} lies inside {source} and would be read as data. Move data.cache_dir.")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from meshwright.config.files import absolute
 from meshwright.errors import InputError
 from meshwright.notices import tell
+from meshwright.storage.files import Place
 
 _RUNTIMES = ("pyxis", "apptainer", "singularity")
 
@@ -43,7 +44,7 @@ class Container:
 
 
 def describe_container(
-    image: str | None, runtime: str | None, mount_lists: Sequence[str], run_dir: Path, files: Sequence[str]
+    image: str | None, runtime: str | None, mount_lists: Sequence[str], run_dir: Place, files: Sequence[str]
 ) -> Container | None:
     """The current folder, the run's and that of the settings in `files` are mounted too, where no mount holds them."""
     if image is None:
@@ -52,7 +53,7 @@ def describe_container(
         return None
     if runtime not in (None, *_RUNTIMES):
         raise InputError(f"--container-runtime {runtime}: give one of {', '.join(_RUNTIMES)}.")
-    run_dir = Path(os.path.normpath(run_dir))
+    on_disk = [Path(os.path.normpath(run_dir))] if isinstance(run_dir, Path) else []
     mounts = [_read_mount(text) for listed in mount_lists for text in listed.split(",")]
     for folder in (Path.cwd(), *(Path(os.path.normpath(absolute(file))).parent for file in files)):
         # These are named as the host has them, and run.dir is named as the ranks see it.
@@ -61,12 +62,11 @@ def describe_container(
             raise InputError(f"The mount {holder} hides {folder}, which the job needs. Mount it elsewhere.")
         if not holder or holder.host != holder.inside:
             mounts.append(Mount(folder, folder))
-    if not _holder(mounts, run_dir):
-        mounts.append(Mount(run_dir, run_dir))
+    mounts += [Mount(folder, folder) for folder in on_disk if not _holder(mounts, folder)]
     if odd := next((path for mount in mounts for path in mount[:2] if {*str(path)} & {*",:\n"}), None):
         raise InputError(f"{str(odd)!r} cannot be mounted: it has a comma, a colon or a line break. Mount a parent.")
-    if (holder := _holder(mounts, run_dir)) and "ro" in holder.flags.split("+"):
-        raise InputError(f"run.dir={run_dir} is under the read-only mount {holder}. Choose another run.dir.")
+    if on_disk and (holder := _holder(mounts, on_disk[0])) and "ro" in holder.flags.split("+"):
+        raise InputError(f"run.dir={on_disk[0]} is under the read-only mount {holder}. Choose another run.dir.")
     is_sif = image.endswith(".sif")
     if is_sif and runtime == "pyxis":
         raise InputError(f"Pyxis does not run {image}. Give a .sqsh file, or leave --container-runtime out.")

@@ -21,6 +21,7 @@ from meshwright.config.settings import RunConfig
 from meshwright.errors import InputError, ReportedElsewhere
 from meshwright.launch.attempt import join_attempt, wait_for
 from meshwright.launch.failure import Failure, post_failure, posted_failure
+from meshwright.launch.keeping import keeper_of_this_rank
 from meshwright.launch.local import check_local_ranks
 from meshwright.launch.meeting import meeting_point, open_store
 from meshwright.launch.ranks import T, Witness
@@ -114,7 +115,7 @@ class ExternalLauncher:
         attempt()
 
     def run(self, work: Callable[[RankContext], str | None]) -> str:
-        task = Task(work, self.cluster.device.type, hang_timeout_s(self._config))
+        task = Task(work, self.cluster.device.type, hang_timeout_s(self._config), keeper_of_this_rank(self._config))
         store = dist.PrefixStore(f"task/{next(self._rounds)}", self._store)
         return task.run(self.seat, store, self._give_up, self._leave_if_others_failed)
 

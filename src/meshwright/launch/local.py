@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from multiprocessing.context import ForkServerContext
 
+from meshwright.checkpoint.memory.keeper import KeeperAddress
 from meshwright.cluster.hardware import Cluster, DeviceType
 from meshwright.cluster.placement import nearest_first
 from meshwright.config.settings import RunConfig
@@ -30,6 +31,7 @@ class LocalLauncher:
         cpu_default: int,
         described: Cluster | None,
         context: ForkServerContext,
+        keeper: KeeperAddress | None,
     ) -> None:
         device_type = choose_device_type(config.run.device)
         if nproc is None:
@@ -39,7 +41,7 @@ class LocalLauncher:
         locations = [locate(local_rank, islands, described) for local_rank in range(nproc)]
         self.count, self.launcher_ranks = nproc, nearest_first(locations)
         self.cluster = cluster_in_use(described, survey_hardware(device_type, nproc, islands), locations)
-        self._config, self._context = config, context
+        self._config, self._context, self._keeper = config, context, keeper
 
     def decide(self, question: Callable[[], T]) -> T:
         return question()
@@ -49,7 +51,8 @@ class LocalLauncher:
 
     def run(self, work: Callable[[RankContext], str | None]) -> str:
         seats = [Seat(rank, self.count, local_rank, self.count) for rank, local_rank in enumerate(self.launcher_ranks)]
-        return run_locally(self._context, Task(work, self.cluster.device.type, hang_timeout_s(self._config)), seats)
+        task = Task(work, self.cluster.device.type, hang_timeout_s(self._config), self._keeper)
+        return run_locally(self._context, task, seats)
 
     def supervise(self, attempt: Callable[[], None], witness: Witness) -> None:
         limit = self._config.run.max_restarts

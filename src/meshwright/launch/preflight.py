@@ -13,7 +13,7 @@ from meshwright.config.data_sources import names_files, sources_of
 from meshwright.config.files import is_hub_data, is_hub_name
 from meshwright.config.settings import ModelSettings, RunConfig
 from meshwright.config.units import MEMORY
-from meshwright.data.read.formats import format_of
+from meshwright.data.read.formats import find_files, format_of
 from meshwright.data.tokenize.loading import UnreadTokenizer, load_tokenizer
 from meshwright.errors import InputError
 from meshwright.launch.container import Container
@@ -24,9 +24,12 @@ from meshwright.runlog.dashboards.sink import check_sinks
 from meshwright.runlog.folder import RunFolder
 from meshwright.spec.layout import check_device_count, devices_named
 from meshwright.spec.model import ModelSpec
+from meshwright.storage import files
+from meshwright.storage.objects import is_url
 from meshwright.trainer.job import check_data_is_named, check_settings_have_effect, plan_job, run_dir_of
 from meshwright.trainer.job_data import find_tokenizer
 from meshwright.trainer.job_model import open_job_model
+from meshwright.trainer.memory_tier import uses_memory_tier
 from meshwright.trainer.past import Saved, find_past
 from meshwright.trainer.user_callbacks import find_callbacks
 
@@ -38,8 +41,8 @@ _ANY_CLUSTER = replace(_H100, device=replace(_H100.device, memory_bytes=int(MEMO
 
 def check_before_queueing(
     config: RunConfig, nodes: int, ranks_per_node: int | None, container: Container | None, has_other_python: bool
-) -> tuple[int, bool]:
-    """Returns the ranks of a node, and whether each has a GPU."""
+) -> tuple[int, bool, bool]:
+    """Returns the ranks of a node, whether each has a GPU, and whether the job may keep checkpoints in memory."""
     if config.run.max_restarts is not None:
         raise InputError("run.max_restarts has no effect under Slurm. Leave it out, and give --max-restarts.")
     if config.checkpoint.every == "never":
@@ -56,11 +59,12 @@ def check_before_queueing(
     check_device_count(config.layout, nodes * ranks_per_node)
     check_settings_have_effect(config)
 
-    saved = _find_saved(config, container)
+    saved, keeps_memory = _find_saved(config, container), config.checkpoint.memory is True
     if model := _open_model(config.model, saved, container, has_other_python):
         precision = config.train.precision or usual_precision("cuda" if has_gpus else "cpu")
         model = tuned(model, config)
         _, prediction, cautions = plan_job(config, model, precision, described or _ANY_CLUSTER, nodes * ranks_per_node)
+        keeps_memory = uses_memory_tier(config, model, prediction)
         if described:
             tell(f"Planned for {described.name}: {prediction.layout}.")
             for caution in cautions:
@@ -71,7 +75,7 @@ def check_before_queueing(
     for check in (check_sinks, find_callbacks):
         with _importing(has_other_python):
             check(config.run)
-    return ranks_per_node, has_gpus
+    return ranks_per_node, has_gpus, keeps_memory
 
 
 def _usual_ranks_per_node(config: RunConfig, described: Cluster | None, nodes: int, has_gpus: bool) -> int:
@@ -106,13 +110,13 @@ def _importing(has_other_python: bool) -> Iterator[None]:
 
 def _find_saved(config: RunConfig, container: Container | None) -> Saved | None:
     run_dir, parent = str(run_dir_of(config)), config.run.branch_from
-    folder = RunFolder(Path(_from_here("run.dir", run_dir, container) or run_dir))
+    folder = RunFolder(files.place(_from_here("run.dir", run_dir, container) or run_dir))
     folder.check_usable()
     if parent:
         config = config.replace(run={"branch_from": _from_here("run.branch_from", parent, container) or parent})
     with ExitStack() as pins:
         path, _ = find_past(config, folder, pins)
-        return Saved.read(Path(path)) if path else None
+        return Saved.read(files.place(path)) if path else None
 
 
 def _open_model(
@@ -151,7 +155,9 @@ def _check_data(config: RunConfig, saved: Saved | None, container: Container | N
     check_data_is_named(config)
     for key, setting in (("data.train", config.data.train), ("data.validation", config.data.validation)):
         for source in sources_of(setting or ()):
-            if is_hub_data(source.path):
+            if is_url(source.path):
+                find_files(source.path)
+            elif is_hub_data(source.path):
                 tell(f"{key}: {source.path} was not checked. The job downloads it.")
             elif path := _from_here(key, source.path, container):
                 _check_exists(key, path)

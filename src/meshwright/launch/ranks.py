@@ -1,9 +1,10 @@
 """The ranks of a job, as a command sees them: alike whether this process starts them or is one of them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
+from meshwright.checkpoint.memory.keeper import keeping_here
 from meshwright.cluster.file import load_cluster
 from meshwright.cluster.hardware import Cluster
 from meshwright.config.settings import RunConfig
@@ -65,4 +66,8 @@ def open_ranks(config: RunConfig, nproc: int | None, cpu_default: int = 1) -> It
             with stop_signals_blocked():
                 from meshwright.launch.local import LocalLauncher
 
-            yield LocalLauncher(config, nproc, cpu_default, described, context)
+            with ExitStack() as stack:
+                # A stop signal must reach the main thread, and not the keeper's.
+                with stop_signals_blocked():
+                    keeper = stack.enter_context(keeping_here())
+                yield LocalLauncher(config, nproc, cpu_default, described, context, keeper)

@@ -21,6 +21,7 @@ from meshwright.errors import InputError
 from meshwright.launch.container import Container
 from meshwright.launch.slurm_options import Option
 from meshwright.notices import tell
+from meshwright.storage.files import Place
 
 _USUAL_NOTICE_S = 300
 _SLURM_LOOKS_EVERY_S = 30
@@ -62,7 +63,9 @@ class Step:
     python: str | None
 
 
-def batch_script(words: Sequence[str], run_dir: Path, allocation: Allocation, step: Step, max_restarts: int) -> str:
+def batch_script(
+    words: Sequence[str], run_dir: Place, allocation: Allocation, step: Step, max_restarts: int, keeps_memory: bool
+) -> str:
     """`words` are the arguments of `meshwright train`, and `run_dir` is as the ranks see it."""
     if not any(word.partition("=")[0].strip() == "run.dir" for word in words):
         # The script reads the run's events, so a later edit of the settings file must not move them.
@@ -73,16 +76,19 @@ def batch_script(words: Sequence[str], run_dir: Path, allocation: Allocation, st
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    container = step.container
+    container, is_url, program = step.container, not isinstance(run_dir, Path), [_python(step), "-m", "meshwright"]
     srun = [*map(str, step.options), *(container.srun_words(allocation.has_gpus) if container else ())]
     return environment.get_template("sbatch.sh.jinja").render(
         options=_with_more(_options(allocation, re.sub(r"[^\w.-]", "_", run_dir.name)[:40]), allocation.more),
         folder=_for_bash(str(Path.cwd())),
-        run_dir=_for_bash((container and container.on_host(str(run_dir))) or str(run_dir)),
+        run_dir=_for_bash((container and not is_url and container.on_host(str(run_dir))) or str(run_dir)),
         has_container=container is not None,
         srun=" ".join(map(_for_bash, srun)),
-        command=" ".join(map(_for_bash, [_python(step), "-m", "meshwright", "train", *words])),
+        command=" ".join(map(_for_bash, [*program, "train", *words])),
+        program=" ".join(map(_for_bash, program)),
         max_restarts=max_restarts,
+        is_url=is_url,
+        keeps_memory=keeps_memory,
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
+from meshwright.checkpoint.memory.keeper import KeeperAddress
 from meshwright.cluster.hardware import DeviceType
 from meshwright.comm.mesh import another_connection, join_world, leave_world
 from meshwright.config.settings import RunConfig
@@ -28,6 +29,7 @@ class Task:
     """Every rank runs it. What rank 0 returns is the result."""
     device_type: DeviceType
     hang_timeout_s: float
+    keeper: KeeperAddress | None
 
     def run(
         self,
@@ -47,6 +49,7 @@ class Task:
         with stop_requests() as stop_request, watchdog:
             device = claim_device(self.device_type, seat.local_rank, seat.local_ranks)
             join_world(dist.PrefixStore("world", another_connection(store)), seat.rank, seat.world_size, device)
-            result = self.work(RankContext(device, seat.local_ranks, another_connection(store), watchdog, stop_request))
+            own_store = another_connection(store)
+            result = self.work(RankContext(device, seat.local_ranks, own_store, watchdog, stop_request, self.keeper))
             leave_world()
         return result or ""

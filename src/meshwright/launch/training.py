@@ -1,15 +1,16 @@
 """`train`, `check` and `verify` from the launcher's side: resolve the job, claim its folder, and run it."""
 
 import os
-import shutil
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
+
 from meshwright.config.settings import RunConfig
-from meshwright.errors import InputError, MeshwrightError
+from meshwright.errors import InputError, MeshwrightError, StorageFault
 from meshwright.launch.failure import Failure
 from meshwright.launch.ranks import Ranks
 from meshwright.launch.seat import idle_nodes_warning
@@ -20,6 +21,7 @@ from meshwright.retries import retried, storage_trouble_goes_to
 from meshwright.runlog.dashboards.sink import check_sinks
 from meshwright.runlog.events import last_word
 from meshwright.runlog.folder import TRIAL_FOLDER, RunFolder
+from meshwright.storage.files import Place, place, remove_tree
 from meshwright.trainer.admission import admit
 from meshwright.trainer.callback import RankContext
 from meshwright.trainer.compatibility import check_checkpoint
@@ -78,7 +80,7 @@ class _Owner:
             find_callbacks(self._config.run)
         with ExitStack() as pins:
             path, branch = ranks.decide(lambda: find_past(self._config, folder, pins))
-            saved = Saved.read(Path(path)) if path else None
+            saved = Saved.read(place(path)) if path else None
             job = agreed_job(self._config.replace(run=branch), ranks, saved)
             has_work, folder.token = ranks.decide(lambda: (self._admit(job, saved), folder.token))
         if has_work:
@@ -108,7 +110,8 @@ class _Owner:
 
     def newest_checkpoint(self) -> int:
         with suppress(OSError, MeshwrightError):
-            return max(self.folder.checkpoints.steps(), default=0)
+            in_memory = (event.step for event in self.folder.read_events() if event.details.get("tier") == "memory")
+            return max([0, *self.folder.checkpoints.steps(), *in_memory])
         return 0
 
     def record(self, failure: Failure) -> None:
@@ -124,6 +127,7 @@ class _Owner:
             self._log_storage_trouble()
             details = {"ended_attempt": True, "would_recur": failure.would_recur, "gave_up": failure.gave_up}
             folder.log_event(failure.event_kind, "error", failure.message, failure.step, show=False, **details)
+            folder.flush()
 
     def _awaits_this_attempt(self) -> bool:
         """Then a refusal is what ends the run. Otherwise it is a mistaken command, which changes nothing."""
@@ -143,14 +147,22 @@ class _Owner:
         messages, self._unlogged = self._unlogged, []
         for message in messages:
             self.folder.log_event("storage", "warning", message, self.folder.last_step(), show=False)
+        self.folder.flush()
 
 
 def run_loop(job: Job, token: str | None, context: RankContext, stop_after: int | None = None) -> None:
     if job.config.train.deterministic:
         make_deterministic(context.device.type)
     folder = RunFolder(job.run_dir, token)
-    with storage_trouble_goes_to(partial(folder.log_event, "storage", "warning")):
-        Loop(job, context, folder).run(stop_after)
+    log = partial(folder.log_event, "storage", "warning")
+    # In an object store, all ranks' lines about one outage would contend for one object.
+    with storage_trouble_goes_to(log) if isinstance(folder.path, Path) or dist.get_rank() == 0 else nullcontext():
+        try:
+            Loop(job, context, folder).run(stop_after)
+        except Exception as error:
+            if not isinstance(error, StorageFault):
+                folder.flush()
+            raise
 
 
 def check_on(ranks: Ranks, config: RunConfig) -> list[dict[str, Any]]:
@@ -161,7 +173,9 @@ def check_on(ranks: Ranks, config: RunConfig) -> list[dict[str, Any]]:
         find_callbacks(config.run)
     job = agreed_job(config, ranks)
     # On the run's own storage, which is what the save is to try, and which all nodes share.
-    home = next(folder for folder in (job.run_dir, *job.run_dir.parents) if folder.is_dir())
+    home = job.run_dir
+    while isinstance(home, Path) and not home.is_dir():
+        home = home.parent
     folder = RunFolder(home / (TRIAL_FOLDER if home == job.run_dir else f"{TRIAL_FOLDER}-{job.run_dir.name}"))
     trial = job.config.replace(
         run={
@@ -182,18 +196,18 @@ def check_on(ranks: Ranks, config: RunConfig) -> list[dict[str, Any]]:
             claim = stack.enter_context(ExitStack())
             claim.enter_context(folder.claimed())
             # Only a folder that was ours goes, and after its lock is closed: NFS keeps an open file's folder alive.
-            stack.callback(shutil.rmtree, folder.path, ignore_errors=True)
+            stack.callback(remove_tree, folder.path)
             stack.callback(claim.close)
         ranks.decide(lambda: _clear(folder.path))
         ranks.run(partial(run_loop, replace(job, config=trial, validation=None), None, stop_after=STEPS_TO_VERDICT))
         return list(folder.events.records()) if ranks.is_leader else []
 
 
-def _clear(folder: Path) -> bool:
+def _clear(folder: Place) -> bool:
     """Of what a check that was killed has left."""
     try:
         for entry in folder.glob("[!.]*"):
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            remove_tree(entry) if entry.is_dir() else entry.unlink()
     except OSError as error:
         raise InputError(f"Cannot clear {folder}: {error.strerror}. Remove it.") from error
     return True

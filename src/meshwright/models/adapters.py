@@ -3,19 +3,19 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from meshwright.models.export import read_whole, write_json
+from meshwright.models.export import read_whole, write_json, write_tensors
 from meshwright.models.random_init import NormalWeights
 from meshwright.parallel.bucket import Reader
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.params import Box, Shapes
 from meshwright.spec.tuning import Adapter
-from meshwright.storage.safetensors import TensorHeader, safetensors_header
+from meshwright.storage.files import Place
+from meshwright.storage.safetensors import TensorHeader
 
 _PEFT_PREFIX = "base_model.model."
 
@@ -58,7 +58,7 @@ def with_new_adapters(model: ModelSpec, read: Reader, seed: int, b_gain: float =
 
 
 def merged(lora: Lora | None, read: Reader) -> Reader:
-    """The weights with their adapters added, in fp32. The reads that it makes depend only on those asked of it."""
+    """The weights with their adapters added, in fp32."""
     if lora is None:
         return read
     adapted = {name: (each, b) for each in lora.adapters for name, b in zip(each.weights, each.bs, strict=True)}
@@ -107,12 +107,10 @@ def peft_tensors(lora: Lora, shapes: Shapes, read: Reader) -> dict[str, Tensor]:
     return {_PEFT_PREFIX + name: tensor for name, tensor in tensors.items()}
 
 
-def write_adapter(folder: Path, lora: Lora, tensors: Mapping[str, Tensor], model: Mapping[str, object]) -> None:
+def write_adapter(folder: Place, lora: Lora, tensors: Mapping[str, Tensor], model: Mapping[str, object]) -> None:
     """`model` is that section of the run's settings."""
-    with (folder / "adapter_model.safetensors").open("wb") as file:
-        file.write(safetensors_header({name: TensorHeader(tuple(each.shape)) for name, each in tensors.items()}))
-        for tensor in tensors.values():
-            file.write(tensor.contiguous().numpy().data)
+    headers = {name: TensorHeader(tuple(each.shape)) for name, each in tensors.items()}
+    write_tensors(folder / "adapter_model.safetensors", headers, tensors.values())
     modules = [each for each in lora.adapters if not each.is_of_experts]
     config = {
         "peft_type": "LORA",

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +20,8 @@ from meshwright.models.weight_files import INDEX_FILE, SINGLE_FILE, close_pickle
 from meshwright.models.wrapped.anatomy import Origin
 from meshwright.models.wrapped.spec import Wrapped
 from meshwright.parallel.bucket import Reader
-from meshwright.spec.params import Box, Shapes, Stored, whole_box
+from meshwright.spec.params import Shapes, Stored, whole_box
+from meshwright.storage.files import Place, copy_file, copy_tree, durable_file
 from meshwright.storage.safetensors import FLOAT_TYPES, TensorHeader, safetensors_header
 
 FILE_BYTES = 5 * 10**9
@@ -50,41 +51,67 @@ def read_whole(read: Reader, name: str, shape: tuple[int, ...]) -> Tensor:
     return whole.view(shape)
 
 
-def export_order(contents: Contents) -> Iterator[tuple[str, Box]]:
-    """The reads that `write_weights` makes. Ranks that serve them must follow the same order."""
-    for group in contents.groups:
-        for name in group.params * (1 if group.converted or group.stacked else len(group.tensors)):
-            yield from ((name, band) for band in whole_box(contents.shapes[name]).bands(_BAND_ELEMENTS))
+def write_weights(folder: Place, contents: Contents, read: Reader, dtype: torch.dtype) -> None:
+    """In one process."""
+    files = WeightFiles(contents, read, dtype)
+    files.write(folder)
+    files.finish(folder)
 
 
-def write_weights(folder: Path, contents: Contents, read: Reader, dtype: torch.dtype) -> None:
-    def values_of(group: Stored) -> Iterator[Tensor]:
+class WeightFiles:
+    """An export's safetensors files. Nothing is read until a file is written, so each may have another writer."""
+
+    def __init__(self, contents: Contents, read: Reader, dtype: torch.dtype) -> None:
+        self._contents, self._read, self._dtype = contents, read, dtype
+        kind = FLOAT_TYPES[dtype.itemsize], dtype.itemsize
+        entries = [
+            _Entry({name: TensorHeader(shape, *kind) for name, shape in group.tensors.items()}, self._values_of(group))
+            for group in contents.groups
+        ]
+        entries += _carried_entries(contents.carried, contents.routing_bias or {}) if contents.carried else []
+        # The widest come first, so that every tensor is aligned.
+        self._files = _into_files(sorted(entries, key=lambda entry: -next(iter(entry.headers.values())).item_bytes))
+
+    def write(self, folder: Place, writer: int = 0, writers: int = 1) -> None:
+        for name, entries in list(self._files.items())[writer::writers]:
+            headers = {key: header for entry in entries for key, header in entry.headers.items()}
+            write_tensors(folder / name, headers, (values for entry in entries for values in entry.values))
+
+    def finish(self, folder: Place) -> None:
+        """The index and the small files, once all writers are done."""
+        entries = [(name, entry.headers) for name, held in self._files.items() for entry in held]
+        weight_map = {key: name for name, headers in entries for key in headers}
+        if others := {key: bias for key, bias in (self._contents.routing_bias or {}).items() if key not in weight_map}:
+            write_bias_file(folder, others)
+        for path in self._contents.carried.glob(PROCESSOR_FILES) if self._contents.carried else ():
+            copy_file(path, folder / path.name)
+        if len(self._files) > 1:
+            total = sum(header.size for _, headers in entries for header in headers.values())
+            write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+    def _values_of(self, group: Stored) -> Iterator[Tensor]:
+        shapes = self._contents.shapes
         if group.converted:
             from meshwright.models.wrapped.files import converter_for
 
-            params = {name: read_whole(read, name, contents.shapes[name]) for name in group.params}
-            tensors = converter_for(contents.origin).to_files(params, group.tensors)
+            params = {name: read_whole(self._read, name, shapes[name]) for name in group.params}
+            tensors = converter_for(self._contents.origin).to_files(params, group.tensors)
             parts: Iterator[Tensor] = (tensors[name] for name in group.tensors)
         else:
-            parts = (read(*band) for band in export_order(contents._replace(groups=[group])))
+            names = group.params * (1 if group.stacked else len(group.tensors))
+            parts = (self._read(name, band) for name in names for band in whole_box(shapes[name]).bands(_BAND_ELEMENTS))
         for part in parts:
-            if not (values := part.to("cpu", dtype)).isfinite().all():
+            if not (values := part.to("cpu", self._dtype)).isfinite().all():
                 raise RunError(f"{group.params[0]} is not finite, so no model is written. Lower optimizer.lr.")
             yield values
 
-    kind = FLOAT_TYPES[dtype.itemsize], dtype.itemsize
-    entries = [
-        _Entry({name: TensorHeader(shape, *kind) for name, shape in group.tensors.items()}, values_of(group))
-        for group in contents.groups
-    ]
-    biases = dict(contents.routing_bias or {})
-    entries += _carried_entries(contents.carried / CARRIED_FILE, biases) if contents.carried else []
-    if others := {name: bias for name, bias in biases.items() if all(name not in each.headers for each in entries)}:
-        write_bias_file(folder, others)
-    # The widest come first, so that every tensor is aligned. The order of the reads stays.
-    _write_files(folder, sorted(entries, key=lambda entry: -next(iter(entry.headers.values())).item_bytes))
-    for path in contents.carried.glob(PROCESSOR_FILES) if contents.carried else ():
-        shutil.copyfile(path, folder / path.name)
+
+def write_tensors(path: Place, headers: Mapping[str, TensorHeader], parts: Iterable[Tensor]) -> None:
+    """A safetensors file. The `parts` are the tensors' elements in order, in pieces of any size."""
+    with durable_file(path, sum(header.size for header in headers.values())) as file:
+        file.write(safetensors_header(headers))
+        for values in parts:
+            file.write(values.contiguous().flatten().view(torch.uint8).numpy().data)
 
 
 class _Entry(NamedTuple):
@@ -92,8 +119,8 @@ class _Entry(NamedTuple):
     values: Iterator[Tensor]
 
 
-def _carried_entries(path: Path, biases: Biases) -> Iterator[_Entry]:
-    with safe_open(path, framework="pt") as file:
+def _carried_entries(folder: Path, biases: Biases) -> Iterator[_Entry]:
+    with safe_open(folder / CARRIED_FILE, framework="pt") as file:
         for name in file.keys():  # noqa: SIM118
             # It is mapped, and not yet read.
             tensor, kind = file.get_tensor(name), file.get_slice(name).get_dtype()
@@ -104,27 +131,18 @@ def _carried_entries(path: Path, biases: Biases) -> Iterator[_Entry]:
             yield _Entry({name: header}, iter([tensor]))
 
 
-def _write_files(folder: Path, entries: Sequence[_Entry]) -> None:
+def _into_files(entries: Sequence[_Entry]) -> dict[str, list[_Entry]]:
     groups: list[list[_Entry]] = []
-    room, total = -1, 0
+    room = -1
     for entry in entries:
         size = sum(header.size for header in entry.headers.values())
         if size > room:
             groups.append([])
             room = FILE_BYTES
         groups[-1].append(entry)
-        room, total = room - size, total + size
+        room -= size
     names = [f"model-{number:05d}-of-{len(groups):05d}.safetensors" for number in range(1, len(groups) + 1)]
-    weight_map: dict[str, str] = {}
-    for file_name, group in zip(names if len(groups) > 1 else [SINGLE_FILE], groups, strict=True):
-        headers = {name: header for entry in group for name, header in entry.headers.items()}
-        weight_map |= dict.fromkeys(headers, file_name)
-        with (folder / file_name).open("wb") as file:
-            file.write(safetensors_header(headers))
-            for values in (values for entry in group for values in entry.values):
-                file.write(values.contiguous().flatten().view(torch.uint8).numpy().data)
-    if len(groups) > 1:
-        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+    return dict(zip(names if len(groups) > 1 else [SINGLE_FILE], groups, strict=True))
 
 
 def write_carried(
@@ -159,20 +177,20 @@ def write_carried(
 
 
 def write_description(
-    folder: Path,
+    folder: Place,
     config: Mapping[str, Any],
     generation_config: Mapping[str, Any] | None,
-    tokenizer: Path | None,
+    tokenizer: Place | None,
     dtype: torch.dtype,
 ) -> None:
     """`config` is the source's own, so that nothing is lost in translation. It comes last: without it nothing loads."""
     if tokenizer:
-        shutil.copytree(tokenizer, folder, dirs_exist_ok=True)
+        copy_tree(tokenizer, folder)
     if generation_config:
         write_json(folder / "generation_config.json", generation_config)
     if config:
         write_json(folder / "config.json", in_both_spellings(config, str(dtype).removeprefix("torch.")))
 
 
-def write_json(path: Path, value: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+def write_json(path: Place, value: Mapping[str, Any]) -> None:
+    path.write_bytes(json.dumps(value, indent=2).encode() + b"\n")

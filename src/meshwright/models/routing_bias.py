@@ -10,6 +10,7 @@ from meshwright.config.files import read_json_object
 from meshwright.errors import InputError
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.params import Arrangement
+from meshwright.storage.files import Place
 
 BIAS_FILE = "routing_bias.json"
 Biases = Mapping[str, Sequence[float]]
@@ -28,8 +29,8 @@ def _our_name(model: ModelSpec, block: int) -> str:
     return f"{model.prefix(block)}routing_bias"
 
 
-def write_bias_file(folder: Path, biases: Biases) -> None:
-    (folder / BIAS_FILE).write_text(json.dumps({"version": 1, "biases": biases}) + "\n", encoding="utf-8")
+def write_bias_file(folder: Place, biases: Biases) -> None:
+    (folder / BIAS_FILE).write_bytes(json.dumps({"version": 1, "biases": biases}).encode() + b"\n")
 
 
 def read_bias_file(folder: Path, model: ModelSpec) -> dict[int, list[float]]:

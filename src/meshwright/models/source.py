@@ -24,8 +24,10 @@ from meshwright.models.wrapped.spec import Wrapped
 from meshwright.notices import Note
 from meshwright.retries import retried
 from meshwright.spec.model import ModelSpec
+from meshwright.storage.files import place
 
 PROCESSOR_FILES = "*processor_config.json"
+_BESIDE_CONFIG = ("generation_config.json", "adapter_config.json", BIAS_FILE, PROCESSOR_FILES)
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class ModelSource:
 def open_model_source(
     settings: ModelSettings, download: Sequence[str] = (), kept: dict[str, Any] | None = None
 ) -> ModelSource:
-    """From the hub, config.json is fetched along with the files that match `download`.
+    """From the hub or an object store, config.json is fetched along with the files that match `download`.
 
     `kept` is the config that a checkpoint has of this source, which is then not opened.
     """
@@ -128,7 +130,7 @@ def _open_wrapped(origin: Origin) -> ModelSpec:
 
 def _find_config(source: str, download: Sequence[str]) -> tuple[dict[str, Any], str, Path | None]:
     """The config, its name in errors, and its folder."""
-    path = Path(source).expanduser()
+    path = place(source).expanduser()
     if source in PRESETS:
         if path.is_file() or (path / "config.json").exists():
             raise InputError(
@@ -143,6 +145,6 @@ def _find_config(source: str, download: Sequence[str]) -> tuple[dict[str, Any], 
     if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
         raise InputError(f"model.source={source} is an adapter. Give its merged model, which a run leaves in model/.")
     if path.is_dir() or (is_hub_name(source) and path.suffix.lower() != ".json"):
-        folder = locate_folder(source, ["config.json", "generation_config.json", BIAS_FILE, PROCESSOR_FILES, *download])
+        folder = locate_folder(source, ["config.json", *_BESIDE_CONFIG, *download])
         return read_json_object(folder / "config.json"), f"{source}/config.json", folder
     raise InputError(f"model.source={source} is not a file, a folder, a hub name or a preset ({', '.join(PRESETS)}).")

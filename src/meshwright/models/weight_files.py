@@ -16,6 +16,8 @@ from torch import Tensor
 from meshwright.config.files import read_json_object
 from meshwright.errors import InputError
 from meshwright.spec.params import Box
+from meshwright.storage.files import P, files_under
+from meshwright.storage.objects import ObjectPath
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -65,8 +67,12 @@ class StoredTensor(NamedTuple):
             return file.get_tensor(self.key)  # type: ignore[no-any-return]
 
 
-def sign_of_weights(folder: Path) -> Path | None:
+def sign_of_weights(folder: P) -> P | None:
     """In any format or state, so that weights which cannot be read are refused instead of replaced by random ones."""
+    if isinstance(folder, ObjectPath):
+        held = files_under(folder)
+        return next((folder / n for n in held if _SIGN.fullmatch(n.parts[0]) or _DEEP_SIGN.fullmatch(n.name)), None)
+    names: list[str]
     for inner, folders, names in os.walk(folder):
         depth = len(Path(inner).relative_to(folder).parts)
         # Our own runs, and Python's environments.

@@ -8,28 +8,35 @@ import torch
 from torch import Tensor
 
 
-def _host_zeros(count: int, dtype: torch.dtype, pinned: bool) -> Tensor:
+def _host_floats(count: int, pinned: bool, pages: mmap.mmap | None, offset: int) -> Tensor:
     """The pages are taken now: a host without room should fail at the start, not hours in."""
-    if not pinned or not count:
-        return torch.zeros(count, dtype=dtype)
+    if not count or not (pinned or pages):
+        return torch.zeros(count)
     # torch's allocator of pinned memory rounds every block up to a power of two, so we pin pages of our own.
-    pages = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    zeros, runtime = torch.frombuffer(pages, dtype=dtype).zero_(), torch.cuda.cudart()
-    torch.cuda.check_error(runtime.cudaHostRegister(zeros.data_ptr(), zeros.nbytes, 0))
+    pages = pages or mmap.mmap(-1, 4 * count, flags=mmap.MAP_PRIVATE)
+    whole = torch.frombuffer(pages, dtype=torch.float32).zero_()
+    if not pinned:
+        return whole[offset // 4 :]
+    runtime = torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(whole.data_ptr(), whole.nbytes, 0))
+    floats = whole[offset // 4 :]
     # The finalizer holds `pages`, so that they are unpinned before they are unmapped.
-    unpin = weakref.finalize(zeros, lambda address, _: runtime.cudaHostUnregister(address), zeros.data_ptr(), pages)
+    unpin = weakref.finalize(floats, lambda address, _: runtime.cudaHostUnregister(address), whole.data_ptr(), pages)
     unpin.atexit = False
-    return zeros
+    return floats
 
 
 class HostCopies:
     """On CUDA the memory is pinned, and the copy runs on a stream of its own beside the next step's passes."""
 
-    def __init__(self, sources: Sequence[Tensor], device: torch.device) -> None:
+    def __init__(
+        self, sources: Sequence[Tensor], device: torch.device, pages: mmap.mmap | None = None, offset: int = 0
+    ) -> None:
+        """Given `pages`, the copies fill those from that byte on."""
         on_cuda = device.type == "cuda"
         self._sources = sources
         sizes = [len(source) for source in sources]
-        self._memory = _host_zeros(sum(sizes), torch.float32, pinned=on_cuda)
+        self._memory = _host_floats(sum(sizes), on_cuda, pages, offset)
         self.copies = self._memory.split(sizes)
         self._cuda = (torch.cuda.Stream(device), torch.cuda.Event(blocking=True)) if on_cuda else None
 

@@ -1,7 +1,7 @@
-"""Data parallelism with ZeRO: when each bucket is gathered, reduced and freed, and how a parameter is put together."""
+"""Data parallelism with ZeRO: when each bucket is gathered, reduced and freed."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -12,7 +12,6 @@ from meshwright.comm.mesh import Mesh
 from meshwright.parallel.bucket import Bucket, Reader
 from meshwright.parallel.weight import Segment, Weight
 from meshwright.spec.buckets import BucketPlan
-from meshwright.spec.params import Box, Param
 
 
 class Visit(NamedTuple):
@@ -119,22 +118,3 @@ class ShardedParameters:
         nothing = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
         squares = torch.stack([bucket.unique_grad_squares() for bucket in self.trained] or [nothing]).sum()
         return self._mesh.world.all_reduce(squares, "norm").wait().sqrt()
-
-
-class Assembler:
-    """A reader that all ranks call together. Only rank 0's result means anything."""
-
-    def __init__(self, mesh: Mesh, unique_pieces: Iterable[tuple[Param, Box, Tensor]]) -> None:
-        self._mesh = mesh
-        self._pieces: dict[str, list[tuple[Box, Tensor]]] = defaultdict(list)
-        for param, box, values in unique_pieces:
-            self._pieces[param.name].append((box, values))
-
-    def __call__(self, name: str, wanted: Box) -> Tensor:
-        whole = torch.zeros(wanted.shape, device=self._mesh.device)
-        for box, values in self._pieces[name]:
-            if (shared := box.overlap(wanted)).size:
-                whole[shared.within(wanted)] = values[shared.within(box)]
-        # Exactly one rank holds each element. Summed as integers with zeros, its bits arrive unchanged.
-        self._mesh.world.reduce_to_first(whole.view(torch.int32), "export").wait()
-        return whole

@@ -1,15 +1,14 @@
 """A plan: the best layouts with everything that is predicted about them. `plan --json` prints these fields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from meshwright.cluster.hardware import Tier
+from meshwright.cluster.hardware import Tier, node_size
 from meshwright.config.settings import CheckpointSettings, LayoutSettings
-from meshwright.config.units import parse_duration
 from meshwright.planner.advice import advice, time_parts
 from meshwright.planner.bubble import phase_times_s, stages_of
-from meshwright.planner.checkpoints import checkpoint_interval_s, estimate_mtbf_s, goodput
+from meshwright.planner.checkpoints import RESTART_S, job_mtbf_s, plan_saving
 from meshwright.planner.flops import flops_per_token, step_flops
 from meshwright.planner.links import tier_of_axis
 from meshwright.planner.request import Request
@@ -20,9 +19,7 @@ from meshwright.planner.warnings import warnings_about
 from meshwright.spec.layout import Layout
 
 LISTED = 5
-# Assumed where checkpoint.cost is left out. A run measures its own.
-_HOST_COPY_BYTES_PER_S, _RANK_WRITE_BYTES_PER_S, _STORAGE_BYTES_PER_S = 25e9, 250e6, 200e9
-_SLOWDOWN_WHILE_FLUSHING, _RESTART_S = 0.1, 120.0
+_GOODPUT_AIM = 0.99
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +40,16 @@ class EqualStages:
     backward_s: float
     weights_s: float
     """The pass that `zero-bubble` splits off the backward pass."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryTierPlan:
+    is_used: bool
+    interval_s: float
+    node_bytes: int
+    """Of host memory."""
+    goodput_with: float
+    goodput_without: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +92,10 @@ class LayoutPlan:
     days: float | None
     """To train the plan's tokens. None where failures would never let the run finish."""
     warnings: list[str]
+    memory_tier: MemoryTierPlan | None = None
+    """None in the plan of an earlier release."""
+    goodput_losses: dict[str, float] = field(default_factory=dict)
+    """The shares of wall time that are lost, by cause."""
 
     def settings(self) -> dict[str, Any]:
         """For `RunConfig.replace(layout=...)`."""
@@ -115,6 +126,7 @@ class PlanResult:
 
 def make_plan(request: Request, model_name: str, checkpoint: CheckpointSettings, tokens: int) -> PlanResult:
     found, workload = search(request, LISTED), request.workload
+    layouts = [describe(request, priced, checkpoint, tokens) for priced in found]
     return PlanResult(
         model=model_name,
         parameters=workload.model.parameter_count,
@@ -128,9 +140,20 @@ def make_plan(request: Request, model_name: str, checkpoint: CheckpointSettings,
         global_batch=workload.global_batch,
         precision=workload.precision,
         tokens=tokens,
-        layouts=[describe(request, priced, checkpoint, tokens) for priced in found],
-        notes=advice(request, found),
+        layouts=layouts,
+        notes=advice(request, found) + _goodput_notes(layouts[0]),
     )
+
+
+def _goodput_notes(plan: LayoutPlan) -> list[str]:
+    if plan.goodput >= _GOODPUT_AIM or plan.checkpoint_interval_s is None or plan.days is None:
+        return []
+    causes = sorted(((share, cause) for cause, share in plan.goodput_losses.items() if share), reverse=True)
+    note = f"Goodput is under {_GOODPUT_AIM:.0%}. " + ", ".join(f"{c} take {s:.2%}" for s, c in causes).capitalize()
+    note += f". A restart is taken to last {RESTART_S:.0f} s, with finding the fault and a spare node"
+    if RESTART_S / plan.mtbf_s >= 1 - _GOODPUT_AIM:
+        note += f", and that alone rules {_GOODPUT_AIM:.0%} out"
+    return [f"{note}."]
 
 
 def predicted_mfu(request: Request, priced: Priced, causal: bool = False) -> float:
@@ -154,8 +177,11 @@ def describe(request: Request, priced: Priced, checkpoint: CheckpointSettings, t
         )
     training_s = tokens / workload.tokens_per_step * timing.step_time_s
     state_bytes = workload.model.saved_bytes
-    mtbf_s = parse_duration(checkpoint.mtbf) if checkpoint.mtbf else estimate_mtbf_s(request.devices)
-    interval_s, kept = _saving(checkpoint, state_bytes, request.devices, mtbf_s, timing.step_time_s, training_s)
+    mtbf_s = job_mtbf_s(checkpoint, request.devices)
+    saving = plan_saving(checkpoint, state_bytes, request.devices, mtbf_s, timing.step_time_s, training_s)
+    on_node = min(node_size(request.cluster) or request.devices, request.devices)
+    # Two sides, of a node's own shards and of another's.
+    node_bytes = (2 if on_node == request.devices else 4) * state_bytes * on_node // request.devices
     parts = ("weights", "gradients", "optimizer", "activations", "buffers")
     return LayoutPlan(
         **{key: value for key, value in vars(layout).items() if key != "order"},
@@ -174,10 +200,18 @@ def describe(request: Request, priced: Priced, checkpoint: CheckpointSettings, t
         fits=fits,
         axes=axes,
         checkpoint_bytes=state_bytes,
-        checkpoint_interval_s=interval_s,
+        checkpoint_interval_s=saving.storage.interval_s if saving.storage else None,
         mtbf_s=mtbf_s,
-        goodput=kept,
-        days=training_s / kept / 86_400 if kept > 1e-9 else None,
+        goodput=saving.goodput,
+        memory_tier=MemoryTierPlan(
+            is_used=saving.uses_memory,
+            interval_s=saving.memory.interval_s,
+            node_bytes=node_bytes,
+            goodput_with=saving.goodput_with_memory,
+            goodput_without=saving.goodput_without_memory,
+        ),
+        goodput_losses=saving.losses,
+        days=training_s / saving.goodput / 86_400 if saving.goodput > 1e-9 else None,
         warnings=[caution.message for caution in warnings_about(request, priced)],
     )
 
@@ -191,23 +225,3 @@ def _equal_stages(request: Request, layout: Layout) -> list[EqualStages]:
             EqualStages(count=len(list(equal)), forward_s=forward_s, backward_s=backward_s, weights_s=weights_s)
         )
     return stages
-
-
-def _saving(
-    settings: CheckpointSettings, state_bytes: int, devices: int, mtbf_s: float, step_s: float, training_s: float
-) -> tuple[float | None, float]:
-    """The interval and the goodput."""
-    if settings.every == "never":
-        return None, goodput(training_s, 0.0, mtbf_s, _RESTART_S)
-    flush_s = state_bytes / min(devices * _RANK_WRITE_BYTES_PER_S, _STORAGE_BYTES_PER_S)
-    cost_s = state_bytes / devices / _HOST_COPY_BYTES_PER_S + _SLOWDOWN_WHILE_FLUSHING * flush_s
-    if settings.cost:
-        cost_s, flush_s = parse_duration(settings.cost), 0.0
-    if isinstance(settings.every, int):
-        interval_s = settings.every * step_s
-        cost_s = max(cost_s, flush_s - interval_s)
-    elif settings.every == "auto":
-        interval_s = max(step_s, checkpoint_interval_s(cost_s, mtbf_s, flush_s))
-    else:
-        interval_s = max(step_s, flush_s, parse_duration(settings.every))
-    return interval_s, goodput(interval_s, cost_s, mtbf_s, _RESTART_S + flush_s)

@@ -2,20 +2,21 @@
 
 import itertools
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from meshwright.checkpoint.directory import CheckpointDir
+from meshwright.checkpoint.directory import checkpoint_dir
 from meshwright.config.toml_file import read_toml
-from meshwright.errors import InputError
+from meshwright.errors import InputError, MeshwrightError
 from meshwright.notices import tell
 from meshwright.retries import retried
 from meshwright.runlog import lock
 from meshwright.runlog.events import Event, latest, read_events
-from meshwright.runlog.log_file import LogFile
-from meshwright.storage.files import STAGING
+from meshwright.runlog.log_file import Log, LogFile
+from meshwright.runlog.object_log import ObjectLog
+from meshwright.storage.files import Place, files_under, is_filled
 from meshwright.watch.finding import Severity
 
 ADAPTER = "adapter"
@@ -24,8 +25,12 @@ TRIAL_FOLDER = ".meshwright-check"
 """Where `check` works. It is no part of a run."""
 
 
+def _log(path: Place, guard: Callable[[], None] = lambda: None) -> Log:
+    return LogFile(path, guard) if isinstance(path, Path) else ObjectLog(path, guard)
+
+
 class RunFolder:
-    def __init__(self, path: Path, token: str | None = None) -> None:
+    def __init__(self, path: Place, token: str | None = None) -> None:
         """`token` is that of the job's claim, which may be another process's."""
         self.path, self.token = path, token
         self.step = 0
@@ -33,31 +38,30 @@ class RunFolder:
         self.settings = path / "run.toml"
         self.model = path / "model"
         self.adapter = path / ADAPTER
-        self.metrics = LogFile(path / "metrics.jsonl", self._check_token)
-        self.inherited = LogFile(path / "parent-metrics.jsonl")
+        self.metrics = _log(path / "metrics.jsonl", self._check_token)
+        self.inherited = _log(path / "parent-metrics.jsonl")
         """Of a branch: its parent's last lines before it began."""
-        self.events = LogFile(path / "events.jsonl", lambda: self._check_token(or_released=True))
-        self.checkpoints = CheckpointDir(path / "checkpoints")
-        self.lock = lock.RunLock(path / lock.NAME)
+        self.events = _log(path / "events.jsonl", lambda: self._check_token(or_released=True))
+        self.checkpoints = checkpoint_dir(path / "checkpoints")
+        self.lock = (lock.RunLock if isinstance(path, Path) else lock.RunLease)(path / lock.NAME)
 
-    def tokenizer(self, fingerprint: str) -> Path:
+    def tokenizer(self, fingerprint: str) -> Place:
         return self.path / "tokenizers" / fingerprint
 
     def tokenizer_source(self, fingerprint: str | None, name: str) -> str:
         """What to load: the run's copy of the tokenizer of that name, if it has one."""
-        has_copy = fingerprint not in (None, "bytes") and self.tokenizer(fingerprint or "").is_dir()
+        has_copy = fingerprint not in (None, "bytes") and is_filled(self.tokenizer(fingerprint or ""))
         return str(self.tokenizer(fingerprint or "")) if has_copy else name
 
     def tokenizer_files(self) -> set[Path]:
         """The names that any of the run's tokenizers has put into an export."""
-        kept = (folder for folder in self.path.glob("tokenizers/[!.]*"))
-        return {path.relative_to(folder) for folder in kept for path in folder.rglob("*") if path.is_file()}
+        return {name for folder in (self.path / "tokenizers").glob("[!.]*") for name in files_under(folder)}
 
     def has_model(self) -> bool:
         """A replacement that was cut short leaves its staging folder."""
-        return any(self.model.glob("model*.safetensors")) and not (self.model / STAGING).exists()
+        return any(self.model.glob("model*.safetensors")) and is_filled(self.model)
 
-    def carried(self, fingerprint: str) -> Path:
+    def carried(self, fingerprint: str) -> Place:
         return self.path / "carried" / fingerprint
 
     @retried
@@ -129,6 +133,13 @@ class RunFolder:
     @retried
     def read_events(self) -> list[Event]:
         return list(read_events(self.events.records()))
+
+    def flush(self) -> None:
+        """Before this process ends: the lines that are still on their way to an object store."""
+        for log in (self.metrics, self.events):
+            with suppress(OSError, MeshwrightError):
+                if log.unwritten:
+                    log.sync()
 
     def lineage(self) -> Iterator[dict[str, Any]]:
         """The metrics, after those that it has of its ancestors."""

@@ -3,29 +3,80 @@
 import json
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from meshwright.retries import report_storage_trouble, retried
+from meshwright.storage.files import Place
 
-_TAIL_BYTES = 2**18
+TAIL_BYTES = 2**18
 
 
-class LogFile:
-    def __init__(self, path: Path, guard: Callable[[], None] = lambda: None) -> None:
-        """`guard` raises if the file is no longer ours to write."""
+def encode_line(record: Mapping[str, Any]) -> bytes:
+    return json.dumps(record, allow_nan=False).encode() + b"\n"
+
+
+def whole_lines(lines: Iterable[bytes], end: int) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each with the offset of its end. The first begins at `end`."""
+    for line in lines:
+        end += len(line)
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            continue
+        if line.endswith(b"\n") and isinstance(record, dict):
+            yield record, end
+
+
+class Log(ABC):
+    def __init__(self, path: Place, guard: Callable[[], None] = lambda: None) -> None:
+        """`guard` raises if the log is no longer ours to write."""
         self.path, self._guard = path, guard
         self._backlog = bytearray()
         self._lock = threading.Lock()
 
+    @property
+    def unwritten(self) -> int:
+        """How many of the last lines are still in this process alone."""
+        return self._backlog.count(b"\n")
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        return (record for record, _ in self.scan())
+
+    @abstractmethod
     def append(self, record: Mapping[str, Any]) -> None:
         """What cannot be written now is kept, and goes out with a later line. Training does not stop for a log."""
+
+    @abstractmethod
+    def sync(self) -> None: ...
+
+    @abstractmethod
+    def changed_at(self) -> float: ...
+
+    @abstractmethod
+    def tail(self) -> list[dict[str, Any]]:
+        """The last few hundred, without reading the others."""
+
+    @abstractmethod
+    def cut(self, last_step: int | None = None) -> None:
+        """Drop a line that a kill left unfinished and, given `last_step`, the lines of later steps."""
+
+    @abstractmethod
+    def scan(self, start: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
+        """Each whole line from that offset on, with the offset of its end."""
+
+
+class LogFile(Log):
+    path: Path
+
+    def append(self, record: Mapping[str, Any]) -> None:
         try:
             with self._lock:
                 was_failing = bool(self._backlog)
-                self._backlog += json.dumps(record, allow_nan=False).encode() + b"\n"
+                self._backlog += encode_line(record)
                 self._drain()
         except OSError as error:
             if not was_failing:
@@ -41,34 +92,23 @@ class LogFile:
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self.path)) from None
 
-    def records(self) -> Iterator[dict[str, Any]]:
-        return (record for record, _ in self.scan())
+    def changed_at(self) -> float:
+        return self.path.stat().st_mtime
 
     def tail(self) -> list[dict[str, Any]]:
-        """The last few hundred, without reading the others."""
-        start = max(0, self.path.stat().st_size - _TAIL_BYTES) if self.path.exists() else 0
+        start = max(0, self.path.stat().st_size - TAIL_BYTES) if self.path.exists() else 0
         return [record for record, _ in self.scan(start)]
 
     @retried
     def cut(self, last_step: int | None = None) -> None:
-        """Drop a line that a kill left unfinished and, given `last_step`, the lines of later steps."""
         ends = (end for record, end in self.scan() if last_step is None or record["step"] <= last_step)
         size = max(ends, default=0)
         if self.path.exists() and self.path.stat().st_size > size:
             os.truncate(self.path, size)
 
     def scan(self, start: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
-        """Each whole line from that offset on, with the offset of its end."""
         with suppress(FileNotFoundError), self.path.open("rb") as file:
-            end = file.seek(start)
-            for line in file:
-                end += len(line)
-                try:
-                    record = json.loads(line)
-                except (ValueError, RecursionError):
-                    continue
-                if line.endswith(b"\n") and isinstance(record, dict):
-                    yield record, end
+            yield from whole_lines(file, file.seek(start))
 
     def _drain(self) -> None:
         try:

@@ -25,6 +25,7 @@ _SETTLED_BY = {
     "spike": None,
     "checkpoint_damaged": None,
     "checkpoint_missing": None,
+    "memory_damaged": None,
     "checkpoint_failed": "checkpoint",
 }
 
@@ -107,7 +108,7 @@ def _state(
         upcoming = max(sizes.of(own[-1]["step"] + 1), own[-1].get("global_batch", 0)) if own else 0
         longest_s = max((step_time_s(line, sizes, upcoming) + line.get("val_time_s", 0) for line in own), default=0)
         limit_s = max(_QUIET_S, _QUIET_STEPS * longest_s) if own and has_steps_left else _QUIET_OUTSIDE_STEPS_S
-        if (quiet_s := time.time() - (folder.metrics.path.stat().st_mtime if own else last.time)) > limit_s:
+        if (quiet_s := time.time() - (folder.metrics.changed_at() if own else last.time)) > limit_s:
             return "stalled", f"No step has ended for {format_duration(quiet_s)}."
     return "running", None
 

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -12,10 +13,13 @@ import xxhash
 from filelock import FileLock, SoftFileLock
 from pydantic import TypeAdapter
 
-from meshwright.errors import InputError
+from meshwright.errors import DataChanged, InputError
 from meshwright.storage.files import NO_FLOCK, Place, copy_file
+from meshwright.storage.objects import ObjectPath, ObjectStat
 
 T = TypeVar("T")
+
+_DOWNLOADS_AT_ONCE = 8
 
 
 def cache_root(cache_dir: Path | None) -> Path:
@@ -69,22 +73,37 @@ def remembered(entry: Path, kind: type[T], find: Callable[[], T]) -> T:
     return find() if result is None else result
 
 
-def local_folder(folder: Place, patterns: Sequence[str] = ("*",), cache_dir: Path | None = None) -> Path:
+def local_folder(folder: Place, patterns: Sequence[str] = ("*",)) -> Path:
     """The folder itself or, of one in an object store, a copy in the cache of the files that match `patterns`.
 
-    As in the hub's patterns, `*` also stands for a slash. A folder that has changed gets a new copy.
+    As in the hub's patterns, `*` also stands for a slash.
     """
     if isinstance(folder, Path):
         return folder
-    files = {"/".join(path.parts[len(folder.parts) :]): stat for path, stat in folder.files().items()}
-    state = json.dumps([str(folder), *((name, stat.st_size, stat.etag) for name, stat in files.items())])
-    entry = cache_root(cache_dir) / f"objects-{xxhash.xxh3_128_hexdigest(state.encode())}"
-    copy, partial = entry / folder.name, entry / ".partial"
-    with locked(entry):
-        copy.mkdir(parents=True, exist_ok=True)
-        for name in files:
-            if any(fnmatchcase(name, pattern) for pattern in patterns) and not (copy / name).exists():
-                copy_file(folder / name, partial)
-                (copy / name).parent.mkdir(parents=True, exist_ok=True)
-                partial.rename(copy / name)
+    files = folder.files()
+    wanted = [path for path in files if any(fnmatchcase(str(path.relative_to(folder)), each) for each in patterns)]
+    return fetch(folder, files, wanted, cache_root(None))
+
+
+def fetch(
+    folder: ObjectPath, state: Mapping[ObjectPath, ObjectStat], wanted: Sequence[ObjectPath], cache: Path
+) -> Path:
+    """The folder's copy in the cache, once it has the `wanted` files. With another `state`, it is another copy."""
+    key = json.dumps([str(folder), *((path.key, stat.identity) for path, stat in state.items())])
+    copy = cache / f"objects-{xxhash.xxh3_128_hexdigest(key.encode())}" / folder.name
+
+    def fetch_one(number: int, path: ObjectPath) -> None:
+        if not (target := copy / path.relative_to(folder)).exists():
+            copy_file(path, partial := copy.with_name(f".partial-{number}"))
+            if path.stat().identity != state[path].identity:
+                raise DataChanged(f"{path} changed while it was downloaded.")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            partial.rename(target)
+
+    try:
+        with locked(copy.parent), ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            copy.mkdir(parents=True, exist_ok=True)
+            list(pool.map(fetch_one, range(len(wanted)), wanted))
+    except OSError as error:
+        raise InputError(f"Cannot download {folder} to {cache}: {error.strerror}.") from error
     return copy

@@ -3,24 +3,35 @@
 import errno
 import os
 import shutil
+import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, Protocol, TypeVar
 
 from meshwright.errors import InputError, StorageFault
 from meshwright.storage.objects import ObjectPath, holds_secret, is_url
 
 Place = Path | ObjectPath
 """Both have pathlib's methods for naming, listing and reading."""
+P = TypeVar("P", Path, ObjectPath)
 
 STAGING = ".meshwright-partial"
 """It lies inside a folder that is being filled, which may be a link or a mount, and marks that as unfinished."""
 FRESH_EVERY_S = 2.0
 NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 """The errors of a Lustre or an NFS that is mounted without locks."""
-_COPY_BYTES = 2**26
+_COPY_BYTES = 2**24
+
+
+class Readable(Protocol):
+    """A file that is not on a disk."""
+
+    def stat(self) -> Any:
+        """It has `st_size`."""
+
+    def read_ranges(self, spans: Sequence[range]) -> list[bytes]: ...
 
 
 def place(name: "str | os.PathLike[str] | Place") -> Place:
@@ -68,25 +79,37 @@ def replace_file(path: Place, content: bytes) -> None:
     sync(path.parent)
 
 
-def read_ranges(path: Place, spans: Sequence[range]) -> list[bytes]:
-    if isinstance(path, ObjectPath):
+def read_ranges(path: Path | Readable, spans: Sequence[range]) -> list[bytes]:
+    if not isinstance(path, Path):
         return path.read_ranges(spans)
     with path.open("rb", buffering=0) as file:
         return [os.pread(file.fileno(), len(span), span.start) for span in spans]
 
 
+def common_folder(files: Iterable[Place]) -> Place:
+    """The deepest that holds them all. They must lie on one disk, or in one bucket."""
+    return place(os.path.commonpath([str(folder.absolute()) for folder in {file.parent for file in files}]))
+
+
+def name_within(folder: Place, path: Place) -> Path:
+    return Path(*path.absolute().parts[len(folder.parts) :])
+
+
 def files_under(folder: Place) -> list[Path]:
     """Their names within it, at any depth."""
     if isinstance(folder, ObjectPath):
-        return [Path(*path.parts[len(folder.parts) :]) for path in folder.files()]
+        return [path.relative_to(folder) for path in folder.files()]
     return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
 
 
 def copy_file(source: Place, target: Place) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
+    size = source.stat().st_size
     if isinstance(target, Path):
+        target.parent.mkdir(parents=True, exist_ok=True)
         target.unlink(missing_ok=True)
-    with source.open("rb") as old, durable_file(target, source.stat().st_size) as new:
+    elif isinstance(source, ObjectPath) and source.copy_within_store(target, size):
+        return
+    with source.open("rb") as old, durable_file(target, size) as new:
         shutil.copyfileobj(old, new, _COPY_BYTES)
 
 
@@ -94,6 +117,37 @@ def copy_tree(source: Place, target: Place) -> None:
     """Over what is there. A source that does not exist has no files."""
     for name in files_under(source):
         copy_file(source / name, target / name)
+
+
+@contextmanager
+def filling(folder: Place) -> Iterator[Path]:
+    """Yields a folder on a disk, whose files become a new `folder`. Until `is_filled`, that counts for nothing."""
+    if isinstance(folder, ObjectPath):
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch)
+            with marked_unfinished(folder):
+                copy_tree(Path(scratch), folder)
+        return
+    remove_tree(partial := folder.with_name(".partial"))
+    partial.mkdir(parents=True)
+    yield partial
+    for path in partial.rglob("*"):
+        sync(path)
+    partial.rename(folder)
+
+
+def is_filled(folder: Place) -> bool:
+    return folder.is_dir() and not (folder / STAGING).exists()
+
+
+@contextmanager
+def marked_unfinished(folder: ObjectPath) -> Iterator[None]:
+    """A store cannot move files into place, so they are written there. After an error the mark stays."""
+    if (mark := folder / STAGING).is_file():
+        folder.abort_uploads()
+    mark.touch()
+    yield
+    mark.unlink()
 
 
 def remove_tree(folder: Place) -> None:
@@ -107,12 +161,19 @@ def remove_tree(folder: Place) -> None:
 @contextmanager
 def kept_fresh(path: Place) -> Iterator[None]:
     """A thread renews an empty object's or a file's time, by which other hosts tell that this process lives."""
+    with repeating(lambda: path.touch() if isinstance(path, ObjectPath) else os.utime(path)):
+        yield
+
+
+@contextmanager
+def repeating(action: Callable[[], None]) -> Iterator[None]:
+    """In a thread, every FRESH_EVERY_S, whatever the storage answers."""
     done = threading.Event()
 
     def renew() -> None:
         while not done.wait(FRESH_EVERY_S):
             with suppress(OSError, StorageFault):
-                path.touch() if isinstance(path, ObjectPath) else os.utime(path)
+                action()
 
     threading.Thread(target=renew, name="keep-fresh", daemon=True).start()
     try:

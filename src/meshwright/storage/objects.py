@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import PurePath, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import Any, BinaryIO, Literal, NamedTuple, Self, TypeVar
 
 from meshwright.errors import InputError
@@ -20,13 +20,15 @@ from meshwright.storage import client
 
 T = TypeVar("T")
 
+NO_CREDENTIALS = "A URL must not hold credentials, for it is logged. Put them in the environment."
 PART_BYTES = 16 * 2**20
 """A larger object goes up in parts."""
 _MOST_PARTS, _PARTS_AT_ONCE = 9_000, 4
+_LARGEST_COPY = 5 * 10**9
 # A request costs about as much as this many bytes more.
 _GAP_BYTES = 2**17
 _URL = re.compile(r"(s3|gs|az):/+([^/]*)(.*)", re.DOTALL | re.IGNORECASE)
-_SECRET = re.compile(r"^\w+:/+[^/]*[:@]|\?[^/]*=")
+_SECRET = re.compile(r"[a-z][a-z0-9+.-]+:/+(?:[^/]*@|[^/,]*:[^,]*@|.*\?[^/]*=)", re.DOTALL | re.IGNORECASE)
 
 
 def is_url(text: str) -> bool:
@@ -36,7 +38,7 @@ def is_url(text: str) -> bool:
 
 def holds_secret(text: str) -> bool:
     """Whether it is a URL with a user, a password or a signature in it."""
-    return bool(re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", text) and _SECRET.search(text))
+    return bool(_SECRET.match(text))
 
 
 class ObjectStat(NamedTuple):
@@ -50,6 +52,11 @@ class ObjectStat(NamedTuple):
     def of(cls, meta: Any) -> Self:
         return cls(meta["size"], meta["last_modified"].timestamp(), meta["e_tag"] or "", meta["version"])
 
+    @property
+    def identity(self) -> str:
+        """It changes with the content. Azure quotes an ETag in some answers and not in others."""
+        return f"{self.st_size} {self.etag.strip(chr(34))}"
+
 
 @dataclass(frozen=True)
 class ObjectPath:
@@ -60,7 +67,7 @@ class ObjectPath:
     @classmethod
     def parse(cls, url: str) -> Self:
         if holds_secret(url):
-            raise InputError("A URL must not hold credentials, for it is logged. Put them in the environment.")
+            raise InputError(NO_CREDENTIALS)
         if not (match := _URL.fullmatch(url)) or not re.fullmatch(r"[\w.-]+", match[2], re.ASCII):
             raise InputError(f"{url} names no bucket. Write it as in s3://bucket/folder.")
         path = cls(f"{match[1].lower()}://{match[2]}", ()) / match[3].lstrip("/")
@@ -97,6 +104,9 @@ class ObjectPath:
     def parent(self) -> Self:
         return type(self)(self.root, self.parts[:-1])
 
+    def relative_to(self, folder: Self) -> Path:
+        return Path(*self.parts[len(folder.parts) :])
+
     def with_name(self, name: str) -> Self:
         return self.parent / name
 
@@ -129,9 +139,13 @@ class ObjectPath:
 
     def iterdir(self) -> Iterator[Self]:
         """A folder that does not exist is empty."""
+        return iter(self.entries())
+
+    def entries(self) -> dict[Self, ObjectStat | None]:
+        """The folder's own, in order. A folder among them has None."""
         found = self._ask(lambda store: store.list_with_delimiter(self.key))
-        keys = {*found["common_prefixes"], *(meta["path"] for meta in found["objects"])} - {self.key}
-        return (self._at(key) for key in sorted(keys))
+        stats = {meta["path"]: ObjectStat.of(meta) for meta in found["objects"]}
+        return {self._at(key): stats.get(key) for key in sorted({*found["common_prefixes"], *stats} - {self.key})}
 
     def glob(self, pattern: str) -> Iterator[Self]:
         """Among the folder's own entries."""
@@ -191,6 +205,12 @@ class ObjectPath:
         upload = _Upload(self, max(PART_BYTES, size // _MOST_PARTS))
         yield upload  # type: ignore[misc]
         upload.finish()
+
+    def copy_within_store(self, target: Self, size: int) -> bool:
+        """Returns whether the store can make this copy by itself."""
+        if can := target.root == self.root and size <= _LARGEST_COPY:
+            self._ask(lambda store: store.copy(self.key, target.key))
+        return can
 
     def unlink(self, missing_ok: bool = True) -> None:
         self.remove([self])

@@ -1,10 +1,8 @@
 """One rank's share of a step's batch."""
 
-import itertools
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -26,8 +24,10 @@ from meshwright.parallel.masks import DocumentFinder
 from meshwright.parallel.vocabulary import IGNORED
 from meshwright.spec.params import even_share
 from meshwright.spec.partition import zigzag_positions
+from meshwright.storage.files import Place
 
 _LOOKS_A_STEP = 4
+_REMOTE_STEPS_AHEAD = 8
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,10 @@ class Batch:
 
 
 class BatchReader:
-    """It reads each step's batch in a thread, while the step before runs. A failure shows when its batch is due."""
+    """It reads each step's batch in a thread, while the step before runs. A failure shows when its batch is due.
+
+    From an object store it reads several steps' at once, so that a read may take as long as they do.
+    """
 
     def __init__(
         self,
@@ -54,33 +57,40 @@ class BatchReader:
         stream: Stream,
         mask_at: int | None,
         last_step: int,
-        watched: Sequence[tuple[Path, Stamp]] = (),
+        watched: Sequence[tuple[Place, Stamp]] = (),
     ) -> None:
         """A few of the `watched` files are looked at with each batch, to notice a change in one that is seldom read."""
         self._mesh, self._stream, self._mask_at, self._last_step = mesh, stream, mask_at, last_step
-        self._watched, self._looks = itertools.cycle(watched), min(len(watched), _LOOKS_A_STEP)
-        self._thread = ThreadPoolExecutor(1, "batch-reader", initializer=self._settle_in)
+        is_remote = any(source.corpus.shards[0].is_remote for source in stream.samples.sources)
+        self._watched, self._looks = watched, min(len(watched), 1 if is_remote else _LOOKS_A_STEP)
+        self._depth = _REMOTE_STEPS_AHEAD if is_remote else 1
+        self._threads = ThreadPoolExecutor(self._depth, "batch-reader", initializer=self._settle_in)
         self._ahead: dict[int, Future[tuple[Batch, int]]] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        self._thread.shutdown(wait=error is None)
+        self._threads.shutdown(wait=error is None, cancel_futures=True)
 
     def read(self, step: int) -> tuple[Batch, int]:
         """As `read_batch`."""
-        result = (self._ahead.pop(step, None) or self._thread.submit(self._read, step)).result()
-        self._ahead = {step + 1: self._thread.submit(self._read, step + 1)} if step < self._last_step else {}
+        self._read_ahead(range(step, max(step, min(step + self._depth - 1, self._last_step)) + 1))
+        result = self._ahead[step].result()
+        self._read_ahead(range(step + 1, min(step + self._depth, self._last_step) + 1))
         return result
 
     def trouble_ahead(self) -> str | None:
         """Waits for the next batch, and says why the data cannot give it, while this step can still be saved."""
-        errors = (future.exception() for future in self._ahead.values())
-        return next((str(error) for error in errors if isinstance(error, MeshwrightError)), None)
+        error = self._ahead[min(self._ahead)].exception() if self._ahead else None
+        return str(error) if isinstance(error, MeshwrightError) else None
+
+    def _read_ahead(self, steps: range) -> None:
+        self._ahead = {step: self._ahead.get(step) or self._threads.submit(self._read, step) for step in steps}
 
     def _read(self, step: int) -> tuple[Batch, int]:
-        for path, stamp in itertools.islice(self._watched, self._looks):
+        for number in range(step * self._looks, (step + 1) * self._looks):
+            path, stamp = self._watched[number % len(self._watched)]
             stamp.check(path)
         try:
             return read_batch(self._mesh, self._stream.samples, self._stream.positions(step), step, self._mask_at)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
+from meshwright.checkpoint.memory.keeper import KeeperAddress
 from meshwright.comm.mesh import Mesh
 from meshwright.data.sample.stream import Stream
 from meshwright.runlog.folder import RunFolder
@@ -29,6 +30,8 @@ class RankContext:
     store: dist.Store
     watchdog: Watchdog
     stop_request: Event
+    keeper: KeeperAddress | None = None
+    """Of the memory tier, where something on this node outlives the rank."""
 
 
 @dataclass

@@ -17,6 +17,7 @@ from meshwright.data.sample.stream import Stream, infer_places
 from meshwright.errors import InputError
 from meshwright.models.config_keys import INERT_KEYS
 from meshwright.spec.tuning import Tuning
+from meshwright.storage.files import Place
 from meshwright.trainer.job import Job
 
 Changes = dict[str, tuple[Any, Any]]
@@ -97,7 +98,7 @@ def shape_differences(job: Job, manifest: Manifest) -> Changes:
     return differences(manifest.shapes, job.source.spec.shapes)
 
 
-def _check_tuning(job: Job, manifest: Manifest, folder: Path) -> None:
+def _check_tuning(job: Job, manifest: Manifest, folder: Place) -> None:
     """The checkpoint has the state of one choice of adapters, frozen weights and optimizer."""
     model, lora = job.source.spec, manifest.lora
     rules = {name: param.rule for name, param in model.whole_params.items() if param.rule in ("frozen", "muon")}
@@ -112,7 +113,7 @@ def _check_tuning(job: Job, manifest: Manifest, folder: Path) -> None:
         )
 
 
-def model_differences(job: Job, manifest: Manifest, folder: Path) -> Changes:
+def model_differences(job: Job, manifest: Manifest, folder: Place) -> Changes:
     """In what the model computes with its parameters."""
     saved, state = hand_tuned_model(manifest, folder), manifest.state
     if saved and not job.source.is_wrapped:
@@ -126,7 +127,7 @@ def model_differences(job: Job, manifest: Manifest, folder: Path) -> Changes:
     return differences(old, new)
 
 
-def check_checkpoint(job: Job, manifest: Manifest, folder: Path) -> None:
+def check_checkpoint(job: Job, manifest: Manifest, folder: Place) -> None:
     state, config = manifest.state, job.config
     model_changes = model_differences(job, manifest, folder)
     if changes := shape_differences(job, manifest):
@@ -156,7 +157,7 @@ def check_checkpoint(job: Job, manifest: Manifest, folder: Path) -> None:
     _check_skips(job, state, folder)
 
 
-def _check_origin(job: Job, state: RunState, folder: Path) -> None:
+def _check_origin(job: Job, state: RunState, folder: Place) -> None:
     """Weights that are named and not used would be ignored in silence."""
     earlier, model = state.settings["model"], job.config.model
     if state.origin or not job.weights.origin:
@@ -175,7 +176,7 @@ def _check_origin(job: Job, state: RunState, folder: Path) -> None:
         )
 
 
-def _check_skips(job: Job, state: RunState, folder: Path) -> None:
+def _check_skips(job: Job, state: RunState, folder: Place) -> None:
     earlier = [range(first, last + 1) for first, last in state.data.skipped]
     done = state.step + sum(map(len, earlier))
     for skip in map(step_range, job.config.data.skip_steps):

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-
-import torch
 
 from meshwright.checkpoint.manifest import DamagedCheckpoint
 from meshwright.checkpoint.reader import open_step
@@ -18,11 +17,13 @@ from meshwright.notices import tell
 from meshwright.ops.device import DTYPES
 from meshwright.retries import retried
 from meshwright.runlog.folder import ADAPTER, RunFolder
-from meshwright.spec.params import Box, Stored
-from meshwright.storage.files import STAGING
+from meshwright.spec.params import Stored
+from meshwright.storage.cache import local_folder
+from meshwright.storage.files import STAGING, Place
+from meshwright.trainer.resume import read_checkpoint
 
 
-def export_checkpoint(folder: RunFolder, out: Path, step: int | None, precision: WeightPrecision | None) -> int:
+def export_checkpoint(folder: RunFolder, out: Place, step: int | None, precision: WeightPrecision | None) -> int:
     """Returns the step. Without one given, it is the newest whose weights are sound."""
     tried: set[int] = set()
     while True:
@@ -40,7 +41,7 @@ def export_checkpoint(folder: RunFolder, out: Path, step: int | None, precision:
 
 
 @retried
-def _export(folder: RunFolder, step: int, out: Path, precision: WeightPrecision | None) -> int:
+def _export(folder: RunFolder, step: int, out: Place, precision: WeightPrecision | None) -> int:
     checkpoint = open_step(folder.checkpoints, step)
     state, module = checkpoint.manifest.state, checkpoint.manifest.module
     if checkpoint.model:
@@ -48,13 +49,13 @@ def _export(folder: RunFolder, step: int, out: Path, precision: WeightPrecision 
     else:
         assert module is not None
         groups = [Stored(**dict(group)) for group in module.stored]
-        carried = folder.carried(module.carried) if module.carried else None
-        if carried and not (carried / CARRIED_FILE).is_file():
-            raise InputError(f"{carried / CARRIED_FILE} is missing. It holds the tensors that training did not change.")
+        kept = folder.carried(module.carried) if module.carried else None
+        if kept and not (kept / CARRIED_FILE).is_file():
+            raise InputError(f"{kept / CARRIED_FILE} is missing. It holds the tensors that training did not change.")
         name, ignored = str(checkpoint.folder), state.settings["model"]["ignore_keys"]
         converts = any(group.converted for group in groups)
         origin = transformers_origin(state.config, name, ignored, f"{name} must be converted") if converts else None
-        contents = Contents(checkpoint.manifest.shapes, groups, origin, carried)
+        contents = Contents(checkpoint.manifest.shapes, groups, origin, local_folder(kept) if kept else None)
     contents = contents._replace(routing_bias=state.routing_bias)
     trained_in = state.settings["train"]["precision"]
     if (dtype := DTYPES.get(precision or trained_in)) is None:
@@ -64,10 +65,7 @@ def _export(folder: RunFolder, step: int, out: Path, precision: WeightPrecision 
         tell(f"warning: {tokenizer} is missing, so the export has no tokenizer.")
         tokenizer = None
     lora = Lora(**dict(checkpoint.manifest.lora)) if checkpoint.manifest.lora else None
-
-    def read(name: str, box: Box) -> torch.Tensor:
-        return torch.from_numpy(checkpoint.read("weight", name, box))
-
+    read = partial(read_checkpoint, checkpoint, "weight")
     with _new_or_empty(out), staged(out) as staging:
         if lora:
             (staging / ADAPTER).mkdir()
@@ -78,7 +76,7 @@ def _export(folder: RunFolder, step: int, out: Path, precision: WeightPrecision 
 
 
 @contextmanager
-def _new_or_empty(out: Path) -> Iterator[None]:
+def _new_or_empty(out: Place) -> Iterator[None]:
     """Or left by an export that was killed."""
     try:
         existed = out.exists()
@@ -90,7 +88,7 @@ def _new_or_empty(out: Path) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if not existed:
+        if not existed and isinstance(out, Path):
             with suppress(OSError):
                 out.rmdir()
         if isinstance(error, OSError):

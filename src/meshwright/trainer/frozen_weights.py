@@ -4,14 +4,13 @@ import json
 import math
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from meshwright.checkpoint.directory import frozen_beside
 from meshwright.checkpoint.manifest import FileRecord, FrozenRecord
-from meshwright.checkpoint.reader import open_step
+from meshwright.checkpoint.reader import Checkpoint
 from meshwright.checkpoint.shard_file import TileFile, tile_key, tile_shape
 from meshwright.comm.mesh import Mesh
 from meshwright.errors import RunError, StorageFault
@@ -20,19 +19,34 @@ from meshwright.parallel.bucket import Reader
 from meshwright.retries import retried
 from meshwright.runlog.folder import RunFolder
 from meshwright.spec.params import Box, Shapes, whole_box
+from meshwright.storage.files import Place
 from meshwright.storage.safetensors import FLOAT_TYPES, TensorHeader
+from meshwright.trainer.callback import Attempt, LoopCallback
 from meshwright.trainer.job import Job
 from meshwright.trainer.resume import read_checkpoint
+from meshwright.trainer.snapshot import attempt_name
 
 _REPORTS = "frozen reports"
 _TILES_A_READ = 32
 
 
-def keep_frozen_weights(job: Job, mesh: Mesh, folder: RunFolder, store: dist.Store) -> FrozenRecord:
-    """All ranks call this, before an attempt's first step."""
+class FrozenWeights(LoopCallback):
+    """Before an attempt's first step, it sees to it that the run has them, for the checkpoints of either tier."""
+
+    def __init__(self, resumed: Checkpoint | None) -> None:
+        self._resumed = resumed
+        self.record: FrozenRecord | None = None
+
+    def before_step(self, run: Attempt) -> None:
+        if self.record is None and run.job.source.spec.frozen:
+            with run.between_steps():
+                self.record = _keep(run.job, run.mesh, run.folder, run.context.store, self._resumed)
+        self._resumed = None
+
+
+def _keep(job: Job, mesh: Mesh, folder: RunFolder, store: dist.Store, resumed: Checkpoint | None) -> FrozenRecord:
     model, checkpoints = job.source.spec, folder.checkpoints
-    if folder.step:
-        resumed = open_step(checkpoints, folder.step)
+    if resumed:
         if (record := resumed.manifest.frozen) and frozen_beside(resumed.folder) == checkpoints.frozen.resolve():
             return record
         read: Reader = partial(read_checkpoint, resumed, "weight")
@@ -42,11 +56,11 @@ def keep_frozen_weights(job: Job, mesh: Mesh, folder: RunFolder, store: dist.Sto
         is_bf16 = job.pretrained is not None and job.pretrained.is_bf16(model.frozen)
     dtype = torch.bfloat16 if is_bf16 else torch.float32
     holders = _deal_out({name: model.shapes[name] for name in model.frozen}, mesh.world.size)
-    scratch, files = checkpoints.scratch(0, "frozen"), max(holders.values()) + 1
+    path, files = checkpoints.shard(0, attempt_name(store), mesh.rank), max(holders.values()) + 1
     # Rank 0 has cleared the scratch folders by then.
     mesh.barrier()
     if mesh.rank < files:
-        path, own = scratch / f"rank-{mesh.rank:05d}.safetensors", [n for n in holders if holders[n] == mesh.rank]
+        own = [name for name in holders if holders[name] == mesh.rank]
         try:
             report: object = _write(path, {name: model.shapes[name] for name in own}, read, dtype).model_dump()
         except (OSError, StorageFault) as error:
@@ -61,7 +75,7 @@ def keep_frozen_weights(job: Job, mesh: Mesh, folder: RunFolder, store: dist.Sto
         raise RunError(f"The frozen weights, which every checkpoint needs, cannot be kept: {failure.rstrip('.')}.")
     if mesh.rank == 0:
         folder.check_owner()
-        checkpoints.publish_frozen(scratch)
+        checkpoints.publish_frozen(path.parent, [report["name"] for report in reports])
     mesh.barrier()
     return FrozenRecord(dtype=FLOAT_TYPES[dtype.itemsize], files=reports, holders=holders)
 
@@ -78,7 +92,7 @@ def _deal_out(shapes: Shapes, ranks: int) -> dict[str, int]:
 
 
 @retried
-def _write(path: Path, shapes: Shapes, read: Reader, dtype: torch.dtype) -> FileRecord:
+def _write(path: Place, shapes: Shapes, read: Reader, dtype: torch.dtype) -> FileRecord:
     bands = [(name, band, tiles) for name, shape in shapes.items() for band, tiles in _bands(whole_box(shape))]
     kind = FLOAT_TYPES[dtype.itemsize], dtype.itemsize
     headers = {tile_key("weight", name, t): TensorHeader(t.shape, *kind) for name, _, tiles in bands for t in tiles}
@@ -90,10 +104,7 @@ def _write(path: Path, shapes: Shapes, read: Reader, dtype: torch.dtype) -> File
                 values[tile.within(band)].flatten().contiguous().view(torch.uint8).numpy().data for tile in tiles
             )
 
-    for parent in (path.parent.parent, path.parent):
-        parent.mkdir(exist_ok=True)
-    path.unlink(missing_ok=True)
-    return TileFile(headers).write(path, contents())
+    return TileFile(headers).write(path, contents)
 
 
 def _bands(box: Box) -> Iterator[tuple[Box, list[Box]]]:

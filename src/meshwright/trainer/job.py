@@ -28,6 +28,7 @@ from meshwright.planner.warnings import Caution, warnings_about
 from meshwright.runlog.folder import RunFolder
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
+from meshwright.storage.files import Place, place
 from meshwright.trainer.compiling import Compiling, Decide, decide_compiling
 from meshwright.trainer.job_data import open_job_data
 from meshwright.trainer.job_model import JobWeights, open_job_model, open_job_weights
@@ -100,15 +101,15 @@ class Job:
         return [source.corpus for mixture in (self.samples, self.validation) if mixture for source in mixture.sources]
 
     @property
-    def run_dir(self) -> Path:
+    def run_dir(self) -> Place:
         return run_dir_of(self.config)
 
 
-def run_dir_of(config: RunConfig) -> Path:
+def run_dir_of(config: RunConfig) -> Place:
     if config.run.branch_from and not config.run.dir:
         raise InputError("run.branch_from needs a run.dir, a new folder for the branch.")
     name = Path(config.model.name).name.removesuffix(".json").replace(":", "-")
-    return Path(absolute(config.run.dir or f"runs/{name}"))
+    return place(absolute(config.run.dir or f"runs/{name}"))
 
 
 def resolve_job(

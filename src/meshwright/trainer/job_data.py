@@ -25,6 +25,7 @@ from meshwright.errors import InputError
 from meshwright.models.source import ModelSource
 from meshwright.retries import retried
 from meshwright.runlog.folder import RunFolder
+from meshwright.storage import files
 from meshwright.trainer.compiling import Decide
 from meshwright.trainer.job_chat import check_chat_settings, date_of_run, packing_rules, with_chat_template
 from meshwright.trainer.past import Saved
@@ -53,7 +54,7 @@ def open_job_data(
     name, place = find_tokenizer(data.tokenizer or (config.model.source if has_own else None), saved)
     known = (saved.folder, state.tokenizer) if saved and state else ()
     load = functools.cache(lambda: open_tokenizer(place or "bytes", data.end_id, *known))
-    folder = RunFolder(Path(config.run.dir)) if config.run.dir else None
+    folder = RunFolder(files.place(config.run.dir)) if config.run.dir else None
     # One node's clock holds for all.
     today = functools.cache(lambda: date.fromisoformat(decide(lambda: date_of_run(folder, state).isoformat())))
     chat = ChatOptions(data.chat_template, data.ignore_fields, today)

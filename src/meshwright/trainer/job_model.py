@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from meshwright.config.files import is_hub_name, locate_folder
+from meshwright.config.files import is_downloaded, is_hub_name, locate_folder
 from meshwright.config.settings import ModelSettings
 from meshwright.data.tokenize.folder import TOKENIZER_FILES
 from meshwright.errors import InputError
@@ -18,6 +18,8 @@ from meshwright.models.tuning_notes import notes_on_tuning
 from meshwright.models.weight_files import FORMATS, has_readable_weights, sign_of_weights
 from meshwright.notices import Note
 from meshwright.spec.params import Arrangement
+from meshwright.storage.cache import local_folder
+from meshwright.storage.objects import ObjectPath, is_url
 from meshwright.trainer.compiling import Decide
 from meshwright.trainer.past import Saved
 
@@ -58,8 +60,9 @@ def open_job_model(settings: ModelSettings, saved: Saved | None) -> tuple[ModelS
 
 def open_job_weights(settings: ModelSettings, source: ModelSource, saved: Saved | None, decide: Decide) -> JobWeights:
     module = saved.manifest.module if saved else None
-    is_on_hub = is_hub_name(settings.source or "")
-    has_none = source.folder is None or not (is_on_hub or has_readable_weights(source.folder))
+    has_none = source.folder is None or not (
+        is_downloaded(settings.source or "") or has_readable_weights(source.folder)
+    )
     notes: list[Note] = []
     if saved and has_none and settings.init != "random" and saved.settings["model"].get("init") == "pretrained":
         init, pretrained, origin = "pretrained", _open_kept(source, saved), saved.manifest.state.origin
@@ -96,7 +99,7 @@ def _unused_weights(settings: ModelSettings, source: ModelSource, init: str) -> 
 def _open_kept(source: ModelSource, saved: Saved) -> PretrainedWeights | None:
     if not (source.is_wrapped and (module := saved.manifest.module)):
         return None
-    path = saved.folder.carried(module.carried) / CARRIED_FILE if module.carried else None
+    path = local_folder(saved.folder.carried(module.carried)) / CARRIED_FILE if module.carried else None
     return open_carried(path, {n: shape for group in module.stored for n, shape in group.tensors.items()}, source.spec)
 
 
@@ -111,11 +114,12 @@ def _open_weights(settings: ModelSettings, source: ModelSource) -> PretrainedWei
             )
         return None
     # A hub repository may hold weights in a format that is never downloaded. That must not pass for having none.
-    is_on_hub = is_hub_name(settings.source or "")
-    if settings.init is None and not is_on_hub and not sign_of_weights(source.folder):
-        return None
-    folder = source.folder
-    for single, pattern in FORMATS.items() if is_on_hub else ():
-        if has_readable_weights(folder := locate_folder(settings.source or "", [pattern, f"{single}.index.json"])):
+    name, folder = settings.source or "", source.folder
+    if settings.init is None and not is_hub_name(name):
+        sign = sign_of_weights(ObjectPath.parse(name)) if is_url(name) else sign_of_weights(folder)
+        if not sign:
+            return None
+    for single, pattern in FORMATS.items() if is_downloaded(name) else ():
+        if has_readable_weights(folder := locate_folder(name, [pattern, f"{single}.index.json"])):
             break
     return open_pretrained(folder, source.spec)

@@ -13,14 +13,17 @@ from meshwright.runlog.folder import RunFolder
 from meshwright.runlog.progress import progress_display
 from meshwright.trainer.batch import BatchReader
 from meshwright.trainer.callback import Attempt, LoopCallback, RankContext
+from meshwright.trainer.final_model import FinalModel
+from meshwright.trainer.frozen_weights import FrozenWeights
 from meshwright.trainer.housekeeping import (
-    FinalModel,
     GarbageCollection,
     MetricsLog,
     profiled_if_asked,
     without_automatic_collection,
 )
 from meshwright.trainer.job import Job
+from meshwright.trainer.memory_saves import MemorySaves
+from meshwright.trainer.memory_tier import open_memory_tier
 from meshwright.trainer.meter import Meter
 from meshwright.trainer.opening import open_attempt
 from meshwright.trainer.resume import restore
@@ -43,7 +46,8 @@ class Loop:
         config, model = job.config, job.source.spec
         mesh = build_mesh(job.layout, model, context.device, context.watchdog.ledger)
         trainer = Trainer(config, model, mesh, job.pretrained)
-        start = restore(job, mesh, trainer, folder, context.store)
+        self._tier, remark = open_memory_tier(job, context, mesh, trainer, folder)
+        start = restore(job, mesh, trainer, folder, context.store, self._tier)
         folder.step = start.step
         self._meter = Meter(mesh, model, job.seq_len, trainer.dtype, context.local_ranks)
         self._run = run = Attempt(
@@ -56,9 +60,14 @@ class Loop:
         if mesh.rank == 0:
             open_attempt(job, folder, start)
             folder.log_event("peak", "info", self._meter.peak_note)
+            if remark:
+                folder.log_event(*remark)
+            folder.flush()
         if not run.is_finished:
             self._check_kernels()
         saves = config.checkpoint.every != "never"
+        frozen, side = FrozenWeights(start.checkpoint), start.memory.free_side if start.memory else 0
+        hooks = watchers.replicas.check_everything, watchers.spared, lambda: frozen.record
         callbacks = [
             watchers,
             # Before the save, so that no resumed run passes a validation by.
@@ -67,9 +76,9 @@ class Loop:
             self._log,
             GarbageCollection(),
             final_model,
-            Checkpointer(job, mesh, trainer, folder, context.store, watchers.replicas.check_everything, watchers.spared)
-            if saves
-            else None,
+            frozen if saves or self._tier else None,
+            MemorySaves(run, self._tier, side, lambda: frozen.record) if self._tier else None,
+            Checkpointer(job, mesh, trainer, folder, context.store, *hooks, bool(self._tier)) if saves else None,
         ]
         self._callbacks: list[LoopCallback] = [callback for callback in callbacks if callback]
 
@@ -87,11 +96,14 @@ class Loop:
                 if run.mesh.rank == 0:
                     self._close(is_trial=stop_after is not None)
                 sinks.close()
+                run.folder.flush()
                 # No rank may leave while another still needs it.
                 run.mesh.barrier()
             if self._lacks_data:
                 saved = f" Step {run.step} is saved." * (run.job.config.checkpoint.every != "never")
                 raise Setback(run.context.store.get(_DATA_TROUBLE).decode() + saved)
+        if self._tier:
+            self._tier.release()
 
     def _check_kernels(self) -> None:
         run, job = self._run, self._run.job

@@ -1,7 +1,6 @@
 """Before an attempt's first step, rank 0 puts the run's folder in order, and says what is trained and what changed."""
 
 import json
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,12 +14,13 @@ from meshwright.planner.result import make_plan
 from meshwright.retries import retried
 from meshwright.runlog.events import Event, last_word, latest
 from meshwright.runlog.folder import RunFolder
-from meshwright.storage.files import replace_file, sync
+from meshwright.storage.files import Place, filling, is_filled, replace_file
 from meshwright.trainer.admission import inputs_of
 from meshwright.trainer.compatibility import DEFAULTS, data_state, describe, settings_differences, training_differences
 from meshwright.trainer.data_notes import notes_on_data
 from meshwright.trainer.job import Job
 from meshwright.trainer.length import epoch_samples, run_length
+from meshwright.trainer.memory_tier import was_in_use
 from meshwright.trainer.resume import Start
 from meshwright.watch.finding import Finding, Severity
 
@@ -38,12 +38,21 @@ def open_attempt(job: Job, folder: RunFolder, start: Start) -> None:
     if (last := latest(events, "checkpoint")) and start.step < last.step <= steps_logged and not start.damaged:
         message = f"The run saved step {last.step}, and that checkpoint is gone. The one of step {start.step} is used."
         folder.log_event("checkpoint_missing", "warning", message, last.step)
+    _announce_memory(folder, start, steps_logged)
     folder.checkpoints.clear_scratch()
     folder.metrics.cut(start.step)
     _keep_records(job, folder)
-    announce_return(job, folder, events, max(0, min(steps_logged, job.config.train.steps) - start.step))
+    announce_return(job, folder, start, events, max(0, min(steps_logged, job.config.train.steps) - start.step))
     announce_job(job, folder, start, latest(events, "start"))
     announce_changes(job, folder, start)
+
+
+def _announce_memory(folder: RunFolder, start: Start, steps_logged: int) -> None:
+    for damage in start.memory.damage if start.memory else ():
+        folder.log_event("memory_damaged", "warning", f"{damage} That copy is passed over.")
+    if not start.is_from_memory and steps_logged > start.step and was_in_use(folder):
+        message = f"The nodes' memory holds no whole step after step {start.step}, so the run falls back to storage."
+        folder.log_event("memory_lost", "warning", message)
 
 
 @retried
@@ -64,15 +73,10 @@ def _keep_for_export(job: Job, folder: RunFolder) -> None:
         )
 
 
-def _fill_once(kept: Path, fill: Callable[[Path], None]) -> None:
-    if not kept.exists():
-        partial = kept.with_name(".partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        fill(partial)
-        for path in partial.rglob("*"):
-            sync(path)
-        partial.rename(kept)
+def _fill_once(kept: Place, fill: Callable[[Path], None]) -> None:
+    if not is_filled(kept):
+        with filling(kept) as folder:
+            fill(folder)
 
 
 def _keep_plan(job: Job, folder: RunFolder) -> None:
@@ -82,9 +86,10 @@ def _keep_plan(job: Job, folder: RunFolder) -> None:
     replace_file(folder.path / "plan.json", json.dumps({"version": 1, **asdict(plan)}).encode())
 
 
-def announce_return(job: Job, folder: RunFolder, events: Sequence[Event], lost: int) -> None:
+def announce_return(job: Job, folder: RunFolder, start: Start, events: Sequence[Event], lost: int) -> None:
     step, run = folder.step, job.config.run
     origin = f"the checkpoint of step {step}" if step else "the beginning, because no checkpoint was saved"
+    origin += " in memory" * start.is_from_memory
     if run.branch_from and not latest(events, "branch"):
         message = f"Branching from the checkpoint of step {step} of {run.branch_from}, with its optimizer's state."
         folder.log_event("branch", "info", message, parent=run.branch_from)
@@ -92,9 +97,9 @@ def announce_return(job: Job, folder: RunFolder, events: Sequence[Event], lost: 
         folder.log_event("resume", "info" if step else "warning", f"Resuming from {origin}.")
     elif last:
         cause = "The last attempt ended abruptly." if last.kind == "start" else last.message.partition("\n")[0]
-        folder.log_event(
-            "restart", "warning", f"{cause} Restarting from {origin}; {lost} step(s) will be redone.", steps_lost=lost
-        )
+        message = f"{cause} Restarting from {origin}; {lost} step(s) will be redone."
+        tier = "memory" if start.is_from_memory else "storage"
+        folder.log_event("restart", "warning", message, steps_lost=lost, tier=tier)
 
 
 def announce_job(job: Job, folder: RunFolder, start: Start, last_start: Event | None) -> None:

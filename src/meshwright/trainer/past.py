@@ -1,33 +1,32 @@
 """The checkpoint that a job goes on from, in its own folder or its parent's, and what that stands in for."""
 
 import json
-import shutil
 from collections import deque
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from meshwright.checkpoint.manifest import DamagedCheckpoint, Manifest, read_manifest
-from meshwright.config.files import absolute, is_hub_name
+from meshwright.config.files import absolute, is_downloaded
 from meshwright.config.settings import RunConfig
 from meshwright.errors import InputError, StorageFault
 from meshwright.models.presets import PRESETS
 from meshwright.runlog.events import curve_begins_after, kept
 from meshwright.runlog.folder import RunFolder
-from meshwright.storage.files import replace_file
+from meshwright.storage.files import Place, copy_tree, place, replace_file
 
 _INHERITED_LINES = 2000
 
 
 @dataclass(frozen=True)
 class Saved:
-    path: Path
+    path: Place
     manifest: Manifest
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Place) -> Self:
         return cls(path, read_manifest(path))
 
     @property
@@ -43,16 +42,16 @@ class Saved:
         return self.manifest.state.settings
 
     def stands_in_for(self, name: str, section: str, key: str, is_complete: bool) -> bool:
-        """Whether `name` is what the run was given as that setting, and is on the hub or no longer whole on disk."""
+        """Whether `name` is what the run was given as that setting, and is remote or no longer whole on disk."""
         earlier = str(self.settings[section].get(key))
         is_same = earlier in (name, absolute(name)) or earlier.endswith(f"/{Path(name)}")
-        return is_same and name not in (*PRESETS, "bytes") and (is_hub_name(name) or not is_complete)
+        return is_same and name not in (*PRESETS, "bytes") and (is_downloaded(name) or not is_complete)
 
 
-def newest_readable(folder: RunFolder) -> Path | None:
+def newest_readable(folder: RunFolder) -> Place | None:
     """Its manifest is. The ranks find out about the shards."""
     fault = None
-    for path in map(folder.checkpoints.folder, folder.checkpoints.steps()):
+    for path in (folder.checkpoints.folder(step) for step in folder.checkpoints.steps()):
         try:
             read_manifest(path)
             return path
@@ -89,12 +88,12 @@ def _has_work_of_its_own(folder: RunFolder) -> bool:
 
 def _is_same_run(given: str, recorded: str | None) -> bool:
     """Parent and branch may have moved together."""
-    path, earlier = Path(absolute(given)), Path(recorded or "/")
+    path, earlier = place(absolute(given)), place(recorded or "/")
     return path.resolve() == earlier.resolve() or (path.name == earlier.name and not earlier.exists())
 
 
 def _choose_parent(path: str, step: int | None, pins: ExitStack) -> tuple[str, dict[str, Any]]:
-    parent = RunFolder(Path(absolute(path)))
+    parent = RunFolder(place(absolute(path)))
     while True:
         chosen = parent.steps_to_try(step)[0]
         pins.enter_context(parent.checkpoints.pinned(chosen))
@@ -113,6 +112,5 @@ def begin_branch(config: RunConfig, folder: RunFolder, saved: Saved) -> None:
     lines = deque((line for line in saved.folder.lineage() if since < line["step"] <= saved.step), _INHERITED_LINES)
     replace_file(folder.inherited.path, "".join(f"{json.dumps(line)}\n" for line in lines).encode())
     for name in ("tokenizers", "carried"):
-        with suppress(FileNotFoundError):
-            shutil.copytree(saved.folder.path / name, folder.path / name, dirs_exist_ok=True)
+        copy_tree(saved.folder.path / name, folder.path / name)
     folder.checkpoints.adopt(saved.path)

@@ -1,6 +1,7 @@
-"""Where an attempt begins: at the newest checkpoint that all ranks can verify, or at the initial weights."""
+"""Where an attempt begins: at the newest checkpoint that all ranks can verify, in either tier, or at step 0."""
 
 import functools
+import itertools
 import json
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ from meshwright.trainer.compatibility import (
     stream_after,
 )
 from meshwright.trainer.job import Job
+from meshwright.trainer.memory_resume import Recalled, recall
+from meshwright.trainer.memory_tier import MemoryTier
 from meshwright.trainer.step import Trainer
 
 
@@ -33,6 +36,13 @@ class Start(NamedTuple):
     """The newer checkpoints that were passed over, by step, and what is wrong with each."""
     data_changes: Changes
     model_changes: Changes
+    checkpoint: Checkpoint | None = None
+    memory: Recalled | None = None
+    """What the tier in memory gave, where there is one."""
+
+    @property
+    def is_from_memory(self) -> bool:
+        return bool(self.memory and self.memory.checkpoint)
 
     @property
     def step(self) -> int:
@@ -40,25 +50,36 @@ class Start(NamedTuple):
         return self.stream.step
 
 
-def restore(job: Job, mesh: Mesh, trainer: Trainer, folder: RunFolder, store: dist.Store) -> Start:
-    """All ranks call this. It writes nothing."""
+def restore(
+    job: Job, mesh: Mesh, trainer: Trainer, folder: RunFolder, store: dist.Store, tier: MemoryTier | None = None
+) -> Start:
+    """All ranks call this."""
     # One listing for all, because a network file system may show its clients different ones.
     if mesh.rank == 0:
         store.set("checkpoints", json.dumps(folder.checkpoints.steps()))
+    steps, load = json.loads(store.get("checkpoints")), functools.partial(_load, job, mesh, trainer)
+    memory = recall(job, mesh, tier, folder, store, max(steps, default=0), load) if tier else None
+
+    def start_from(checkpoint: Checkpoint, damaged: dict[int, str]) -> Start:
+        state = checkpoint.manifest.state
+        trainer.load_routing_bias(state.routing_bias)
+        changes = data_differences(job, state), model_differences(job, checkpoint.manifest, checkpoint.folder)
+        return Start(stream_after(job, state), state, damaged, *changes, checkpoint, memory)
+
+    if memory and memory.checkpoint:
+        return start_from(memory.checkpoint, {})
     damaged: dict[int, str] = {}
-    for step in json.loads(store.get("checkpoints")):
+    for step in steps:
         key, checkpoint = f"damage/{step}", None
         try:
-            _load(job, mesh, trainer, checkpoint := open_step(folder.checkpoints, step))
+            load(checkpoint := open_step(folder.checkpoints, step))
         except (DamagedCheckpoint, StorageFault) as error:
             store.compare_set(key, "", str(error))
             if isinstance(error, StorageFault):
                 store.compare_set("storage fault", "", str(error))
         mesh.barrier()
         if checkpoint and not store.check([key]):
-            state = checkpoint.manifest.state
-            changes = data_differences(job, state), model_differences(job, checkpoint.manifest, checkpoint.folder)
-            return Start(stream_after(job, state), state, damaged, *changes)
+            return start_from(checkpoint, damaged)
         damaged[step] = store.get(key).decode()
     if damaged and store.check(["storage fault"]):
         raise StorageFault(store.get("storage fault").decode())
@@ -69,16 +90,18 @@ def restore(job: Job, mesh: Mesh, trainer: Trainer, folder: RunFolder, store: di
         )
     if job.resumes:
         raise InputError(f"{folder.checkpoints.path} lost its checkpoints while the job was starting. Put them back.")
+    # A copy in memory may have been loaded in part.
+    for buffer in itertools.chain(*trainer.state().values()) if memory and memory.damage else ():
+        buffer.zero_()
     trainer.load_initial(job.pretrained)
     close_pickles()
-    return Start(job.stream, None, {}, {}, {})
+    return Start(job.stream, None, {}, {}, {}, None, memory)
 
 
 def _load(job: Job, mesh: Mesh, trainer: Trainer, checkpoint: Checkpoint) -> None:
     check_checkpoint(job, checkpoint.manifest, checkpoint.folder)
     checkpoint.check_headers(mesh.rank, mesh.world.size)
     trainer.load_state(functools.partial(read_checkpoint, checkpoint))
-    trainer.load_routing_bias(checkpoint.manifest.state.routing_bias)
 
 
 def read_checkpoint(checkpoint: Checkpoint, kind: str, name: str, box: Box) -> torch.Tensor:

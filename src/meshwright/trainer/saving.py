@@ -1,30 +1,26 @@
-"""The loop's side of checkpoints: a quick copy of the state, and the bookkeeping around the background save."""
+"""The loop's side of checkpoints in storage: a quick copy of the state, and the books of the background save."""
 
 import time
-import uuid
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import torch.distributed as dist
 
-from meshwright.checkpoint.index import describe_groups
-from meshwright.checkpoint.manifest import KINDS, VERSION, FileRecord, FrozenRecord, Manifest, RandomState, RunState
+from meshwright.checkpoint.manifest import FileRecord, FrozenRecord, RunState
 from meshwright.checkpoint.saver import Publisher, SaveOutcome, Saver
 from meshwright.checkpoint.shard_file import Piece
 from meshwright.comm.mesh import Mesh
 from meshwright.config.units import format_duration
 from meshwright.data.sample.stream import Stream
 from meshwright.errors import RunError, Setback, StorageFault
-from meshwright.models.adapters import Lora
 from meshwright.ops.staging import HostCopies
 from meshwright.runlog.folder import RunFolder
-from meshwright.trainer.cadence import Cadence
+from meshwright.storage.files import Place
+from meshwright.trainer.cadence import Cadence, History
 from meshwright.trainer.callback import Attempt, LoopCallback
-from meshwright.trainer.compatibility import data_state
-from meshwright.trainer.frozen_weights import keep_frozen_weights
 from meshwright.trainer.job import Job
+from meshwright.trainer.snapshot import attempt_name, make_manifest, run_state, saved_parts
 from meshwright.trainer.step import Trainer
 from meshwright.watch.finding import name_ranks
 
@@ -42,43 +38,35 @@ class Checkpointer(LoopCallback):
         store: dist.Store,
         check_replicas: Callable[[int], None] = lambda step: None,
         spared: Callable[[Sequence[int]], Collection[int]] = lambda steps: (),
+        frozen: Callable[[], FrozenRecord | None] = lambda: None,
+        is_behind_memory: bool = False,
     ) -> None:
         self._job, self._mesh, self._folder, self._check_replicas = job, mesh, folder, check_replicas
         self._spared = spared
-        held = [
-            (kind, bucket, bucket.own_part(buffer))
-            for kind in KINDS
-            for bucket, buffer in zip(trainer.parameters.buckets, trainer.state()[kind], strict=True)
-            if bucket.plan.is_first_copy and not bucket.plan.is_frozen and len(buffer)
-        ]
-        self._copies = HostCopies([part for *_, part in held], mesh.device)
-        self._routing_bias = trainer.routing_bias
-        trainer.before_update = self._copies.before_sources_change
+        self._trainer, self._frozen = trainer, frozen
+        parts = saved_parts(trainer)
+        self._copies = HostCopies([part.values for part in parts], mesh.device)
+        trainer.before_update.append(self._copies.before_sources_change)
         pieces = [
-            Piece(kind, param.name, box, copy[offset : offset + box.size].view(box.shape).numpy())
-            for (kind, bucket, _), copy in zip(held, self._copies.copies, strict=True)
-            for param, box, offset in bucket.plan.pieces(bucket.part)
+            Piece(part.kind, name, box, copy[offset : offset + box.size].view(box.shape).numpy())
+            for part, copy in zip(parts, self._copies.copies, strict=True)
+            for name, box, offset in part.pieces
         ]
-        attempt = store.compare_set("saver", "", uuid.uuid4().hex[:8]).decode()
+        attempt = attempt_name(store)
         publisher = Publisher(self._publish, self._prune, self._report) if mesh.rank == 0 else None
         self._saver = Saver(folder.checkpoints, store, attempt, mesh.rank, mesh.world.size, pieces, publisher)
-        self._cadence = self._new_cadence() if mesh.rank == 0 else None
+        self._is_milestone, self._cadence = job.config.checkpoint.is_milestone, None
+        if mesh.rank == 0:
+            history = History.of(folder, is_behind_memory)
+            self._cadence = Cadence(job.config.checkpoint, mesh.world.size, history, time.monotonic())
         self._outcomes: deque[SaveOutcome] = deque()
         self._errors_in_a_row: list[str] = []
-        self._frozen: FrozenRecord | None = None
-        self._lacks_frozen = bool(job.source.spec.frozen)
         self._loss: float | None = None
         self._pause_s, self._flush_s, self._saving_for_s = 0.0, 0.0, 0.0
 
     @property
     def is_busy(self) -> bool:
         return self._saver.is_busy
-
-    def before_step(self, run: Attempt) -> None:
-        if self._lacks_frozen:
-            with run.between_steps():
-                self._frozen = keep_frozen_weights(self._job, self._mesh, self._folder, run.context.store)
-            self._lacks_frozen = False
 
     def before_reports(self, run: Attempt) -> None:
         is_due = self._cadence is not None and self._cadence.is_due(run.step, time.monotonic())
@@ -112,20 +100,9 @@ class Checkpointer(LoopCallback):
     def save(self, step: int, stream: Stream, loss: float | None = None) -> None:
         """All ranks call this, when none is busy. It returns as soon as training may go on."""
         self.wait()
-        began, job = time.perf_counter(), self._job
-        routing_bias = self._routing_bias(job.weights.arrangement)
+        began = time.perf_counter()
+        state = run_state(self._job, self._trainer, stream, step, loss)
         self._copies.start()
-        state = RunState(
-            step=step,
-            data=data_state(job, stream, step),
-            random=RandomState(seed=job.config.train.seed),
-            settings=job.config.model_dump(mode="json"),
-            config=job.exported_config,
-            generation_config=job.generation_config,
-            origin=job.weights.origin,
-            loss=loss,
-            routing_bias=routing_bias,
-        )
         self._loss = loss
         self._pause_s, self._saving_for_s = time.perf_counter() - began, 0.0
         self._saver.start(state, self._when_ready)
@@ -161,11 +138,6 @@ class Checkpointer(LoopCallback):
         if self._saving_for_s > stuck_s:
             raise Setback("A save is stuck in the storage.")
 
-    def _new_cadence(self) -> Cadence:
-        failures = sum(event.kind == "restart" for event in self._folder.read_events())
-        trained_s = sum(line["step_time_s"] for line in self._folder.metrics.records())
-        return Cadence(self._job.config.checkpoint, self._mesh.world.size, failures, trained_s, time.monotonic())
-
     def _when_ready(self) -> None:
         self._copies.wait()
         if self._mesh.rank == 0:
@@ -173,12 +145,8 @@ class Checkpointer(LoopCallback):
             with suppress(OSError, StorageFault):
                 self._folder.metrics.sync()
 
-    def _is_milestone(self, step: int) -> bool:
-        every = self._job.config.checkpoint.keep_every
-        return every is not None and step % every == 0
-
-    def _publish(self, scratch: Path, state: RunState, files: list[FileRecord]) -> None:
-        manifest = self._describe(state, files)
+    def _publish(self, scratch: Place, state: RunState, files: list[FileRecord]) -> None:
+        manifest = make_manifest(self._job, state, files, self._frozen())
         self._folder.check_owner()
         self._folder.checkpoints.publish(scratch, manifest, self._is_milestone(state.step))
 
@@ -186,23 +154,6 @@ class Checkpointer(LoopCallback):
         steps = self._folder.checkpoints.steps()
         spared = {*self._spared(steps), *filter(self._is_milestone, steps)}
         self._folder.checkpoints.prune(self._job.config.checkpoint.keep, spared)
-
-    def _describe(self, state: RunState, files: list[FileRecord]) -> Manifest:
-        job = self._job
-        model, module = job.source.spec, None
-        if job.source.is_wrapped:
-            stored = [group._asdict() for group in job.weights.arrangement.trained]
-            module = {
-                "stored": stored,
-                "frozen": model.frozen,
-                "carried": job.weights.carried,
-                "design": job.source.design,
-            }
-        content = {"state": state, "kinds": KINDS, "shapes": model.shapes, "files": files, "module": module}
-        muon, lora = [name for name, param in model.whole_params.items() if param.rule == "muon"], Lora.of(model)
-        content |= {"frozen": self._frozen, "muon": muon, "lora": lora and lora._asdict()}
-        groups = describe_groups(model, job.layout, job.seq_len)
-        return Manifest.model_validate({"version": VERSION, "groups": groups, **content})
 
     def _report(self, outcome: SaveOutcome) -> None:
         log, step = self._folder.log_event, outcome.step

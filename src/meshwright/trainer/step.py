@@ -74,7 +74,7 @@ class Trainer:
         self._muon: Muon | None = None
         if config.optimizer.name == "muon":
             self._muon = Muon(self.rank, self.optimizer.exp_avg, hidden_matrices(model), config.optimizer)
-        self.before_update: Callable[[], None] = lambda: None
+        self.before_update: list[Callable[[], None]] = []
         """The state changes only in the update, so a checkpoint's copy may go on until then."""
 
     def step(self, batch: Batch) -> StepResult:
@@ -89,7 +89,8 @@ class Trainer:
         grad_norm = self.parameters.grad_norm()
         loss_sum = self._sum_over_tokens(loss_sum)
         lr = learning_rate(self._config.optimizer, batch.step, self._config.train.steps)
-        self.before_update()
+        for wait in self.before_update:
+            wait()
         skip = ~(loss_sum + grad_norm).isfinite()
         routing = self.routing.finish_step(skip) if self.routing else None
         with self._mesh.ledger.stopwatch.timing("optimizer"):

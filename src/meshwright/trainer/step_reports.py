@@ -20,6 +20,8 @@ class StepReport(NamedTuple):
     is_saving: int
     attended_pairs: int
     lacks_next_batch: int
+    wants_memory_save: int = 0
+    is_saving_to_memory: int = 0
 
 
 class StepReports(NamedTuple):

@@ -16,7 +16,7 @@ from meshwright.errors import InputError
 from meshwright.models.adapters import Lora, merged
 from meshwright.models.export import read_whole
 from meshwright.ops.device import to_device
-from meshwright.parallel.zero import Assembler
+from meshwright.parallel.assembly import Assembler
 from meshwright.trainer.callback import Attempt, LoopCallback
 
 # What rank 0 tells the others. A number above these asks for that parameter.

@@ -17,8 +17,8 @@ from meshwright.errors import RunError
 from meshwright.notices import tell
 from meshwright.ops.choice import CHOICE
 from meshwright.ops.device import DTYPES
+from meshwright.parallel.assembly import Assembler
 from meshwright.parallel.bucket import Bucket
-from meshwright.parallel.zero import Assembler
 from meshwright.spec.layout import Layout
 from meshwright.spec.model import ModelSpec
 from meshwright.spec.params import whole_box

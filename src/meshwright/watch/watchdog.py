@@ -14,6 +14,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from meshwright.comm.ledger import Ledger
+from meshwright.storage import client
 from meshwright.watch.heartbeat import (
     Hang,
     Heartbeat,
@@ -28,6 +29,7 @@ from meshwright.watch.heartbeat import (
 _PATIENT_LIMIT_S = 30 * 60.0
 _SLOW_STEP_FACTOR = 5
 _REMEMBERED_STEPS = 20
+_STORAGE_WAITS = "storage waits"
 
 
 def this_process() -> tuple[str, int, int]:
@@ -52,7 +54,7 @@ class Watchdog:
         self._on_hang, self._on_beat = on_hang, on_beat
         self._period_s = beat_period_s(timeout_s, world_size)
         self._beats = count()
-        self._milestones, self._patient_phases = 0, 0
+        self._milestones, self._patient_phases, self._storage_waits = 0, 0, 0
         self._step_times_s: deque[float] = deque(maxlen=_REMEMBERED_STEPS)
         self._steps_seen, self._limit_s = 0, _PATIENT_LIMIT_S
         self._watched_thread = threading.get_ident()
@@ -106,8 +108,13 @@ class Watchdog:
         neighbour = read_heartbeat(self._store, (self._rank + 1) % self._world_size)
         silent_s = silence.observe(neighbour and neighbour.number)
         patient = self._patient
-        stalled_s = stall.observe((self._milestones, self.ledger.exchanges, patient))
+        stalled_s = stall.observe((self._milestones, self.ledger.exchanges, patient, self._storage_waits))
         stall_limit_s = max(_PATIENT_LIMIT_S, self._limit_s) if patient else self._limit_s
+        # A rank that waits for an object store is not stuck: its request has a limit, and no restart would help.
+        if client.is_waiting():
+            self._store.add(_STORAGE_WAITS, 1)
+        if stalled_s > stall_limit_s and (waits := self._store.add(_STORAGE_WAITS, 0)) != self._storage_waits:
+            stalled_s, self._storage_waits = 0.0, waits
         suspicious = stalled_s > stall_limit_s or silent_s > silence_limit_s(
             self._timeout_s, self._world_size, neighbour
         )

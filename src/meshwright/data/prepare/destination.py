@@ -14,10 +14,13 @@ from meshwright.data.prepare.scan import scan_whole
 from meshwright.data.read.companions import select_data
 from meshwright.data.read.formats import find_files, format_of, note_on_repeats
 from meshwright.data.read.hub import local_source
+from meshwright.data.read.remote import on_this_machine
 from meshwright.data.tokenize.loading import load_tokenizer
 from meshwright.errors import InputError
 from meshwright.notices import tell
 from meshwright.storage.cache import cache_root
+from meshwright.storage.files import Place
+from meshwright.storage.objects import is_url
 
 _LOCK = ".lock"
 
@@ -34,7 +37,7 @@ def prepare_folder(
     try:
         _check_usable(out)
         found = [(source, find_files(local_source(source), apart_from=out)) for source in inputs]
-        files = _select_inputs(found)
+        files = on_this_machine(_select_inputs(found), cache_root(None))
         loaded, chat = load_tokenizer(tokenizer, end_id), None
         if holds_conversations(files, text_field):
             chat = ChatEncoder(loaded, ChatOptions(chat_template, ignore_fields, lambda: date_of_work(out)))
@@ -45,7 +48,7 @@ def prepare_folder(
         preparation = Preparation(files, loaded, text_field, chat)
 
         def as_first_released() -> Preparation:
-            every = [file for _, held in found for file in held]
+            every = [file for _, held in found for file in held if isinstance(file, Path)]
             return Preparation(every, load_tokenizer(tokenizer, end_id, loaded.plain_fingerprint), text_field)
 
         out.mkdir(parents=True, exist_ok=True)
@@ -69,6 +72,10 @@ def prepare_folder(
 
 
 def _check_usable(out: Path) -> None:
+    if is_url(str(out)):
+        raise InputError(
+            "--out must be a folder on this machine. Upload it afterwards, and give its URL as data.train."
+        )
     if not out.exists() or is_prepared(out) or (out / JOURNAL).exists():
         return
     if not out.is_dir():
@@ -77,7 +84,7 @@ def _check_usable(out: Path) -> None:
         raise InputError(f"--out {out} already holds other files, such as {other.name}. Give a new or empty folder.")
 
 
-def _select_inputs(found: Sequence[tuple[str, list[Path]]]) -> list[Path]:
+def _select_inputs(found: Sequence[tuple[str, list[Place]]]) -> list[Place]:
     """Each folder and glob is judged alone. Single files are judged together, for a shell may have expanded `set/*`."""
     named = [files[0] for source, files in found if files == [Path(source).expanduser()]]
     selections = [(source, select_data(files)) for source, files in found if files != [Path(source).expanduser()]]

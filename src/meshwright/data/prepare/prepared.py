@@ -17,6 +17,7 @@ from meshwright.data.read.shards import Shard
 from meshwright.data.read.token_files import npy_shard
 from meshwright.data.tokenize.folder import Splitting, Templates
 from meshwright.errors import InputError
+from meshwright.storage.files import Place
 
 VERSION = 1
 CHAT_VERSION = 2
@@ -54,11 +55,11 @@ def shard_name(number: int, pattern: str = SHARDS) -> str:
     return pattern.replace("*", f"{number:06d}")
 
 
-def is_prepared(folder: Path) -> bool:
+def is_prepared(folder: Place) -> bool:
     return (folder / MANIFEST).is_file() and any(folder.glob(SHARDS))
 
 
-def read_prepared(folder: Path, cache: Path) -> tuple[Manifest, tuple[Shard, ...]]:
+def read_prepared(folder: Place, cache: Path) -> tuple[Manifest, tuple[Shard, ...]]:
     path = folder / MANIFEST
     fields = read_json_object(path)
     if fields.get("version") != (CHAT_VERSION if fields.get("chat") else VERSION):
@@ -71,7 +72,7 @@ def read_prepared(folder: Path, cache: Path) -> tuple[Manifest, tuple[Shard, ...
     except ValidationError as error:
         problem = error.errors()[0]
         raise damaged(folder, f"{MANIFEST}, {problem['loc'][0]}: {problem['msg']}") from error
-    shards = open_shards(sorted(folder.glob(SHARDS)), npy_shard, "npy", cache)
+    shards = open_shards(sorted(folder.glob(SHARDS), key=str), npy_shard, "npy", cache)
     found = {shard.path.name: shard.tokens for shard in shards}
     for name in sorted(found.keys() | manifest.shards.keys()):
         if found.get(name) != manifest.shards.get(name):
@@ -80,8 +81,8 @@ def read_prepared(folder: Path, cache: Path) -> tuple[Manifest, tuple[Shard, ...
     return manifest, shards
 
 
-def read_index(folder: Path, chat: ChatManifest) -> ConversationIndex:
-    shards = map(npy_shard, sorted(folder.glob(INDEX_SHARDS)))
+def read_index(folder: Place, chat: ChatManifest) -> ConversationIndex:
+    shards = (npy_shard(folder / name) for name in sorted(path.name for path in folder.glob(INDEX_SHARDS)))
     lengths = np.concatenate([np.zeros(0, np.uint32), *(shard.read([range(shard.tokens)])[0] for shard in shards)])
     (found := Fingerprint()).update(lengths)
     if str(found) != chat.index_fingerprint:
@@ -89,7 +90,7 @@ def read_index(folder: Path, chat: ChatManifest) -> ConversationIndex:
     return ConversationIndex(lengths)
 
 
-def damaged(folder: Path, reason: str = "its tokens do not match the fingerprint in its manifest") -> InputError:
+def damaged(folder: Place, reason: str = "its tokens do not match the fingerprint in its manifest") -> InputError:
     return InputError(
         f"The prepared folder {folder} is damaged: {reason}. Copy it again, or delete it and prepare it anew."
     )

@@ -1,6 +1,6 @@
 """The check of a token stream before a run: its fingerprint and the range of its ids, in bounded time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ import xxhash
 
 from meshwright.data.prepare.progress import progress
 from meshwright.data.read.megatron import check_sequences
-from meshwright.data.read.shards import READERS, Shard, ShardReader, Tokens
+from meshwright.data.read.shards import READERS, Shard, ShardReader, Tokens, read_shards
 from meshwright.storage.cache import cache_key, remembered
 
 CHUNK_TOKENS = 2**22
@@ -64,27 +64,44 @@ def scan(shards: Sequence[Shard], cache: Path) -> Scan:
 
 
 def scan_whole(shards: Sequence[Shard], cache: Path) -> Scan:
-    if sum(shard.tokens for shard in shards) <= CHUNK_TOKENS:
+    remote = [(str(shard.path), shard.stamp, shard.dtype) for shard in shards if shard.is_remote]
+    if not remote and sum(shard.tokens for shard in shards) <= CHUNK_TOKENS:
         return _scan(shards)
-    files = [path for shard in shards for path in (shard.path, shard.index) if path]
+    files = [path for shard in shards for path in (shard.path, shard.index) if isinstance(path, Path)]
     recipe = f"scan 1 {[shard.stamp.changed_ns for shard in shards]}{''.join(s.dtype for s in shards if s.is_bare)}"
-    return remembered(cache / f"scan-{cache_key(files, recipe)}.json", Scan, lambda: _scan(shards))
+    return remembered(
+        cache / f"scan-{cache_key(files, recipe + ''.join(map(ascii, remote)))}.json", Scan, lambda: _scan(shards)
+    )
 
 
 def _scan(shards: Sequence[Shard]) -> Scan:
     fingerprint = Fingerprint()
     extremes: list[Occurrence] = []
     with progress("Checking token ids", total=sum(shard.tokens for shard in shards)) as advance:
-        for index, shard in enumerate(shards):
-            if shard.index:
-                check_sequences(shard.index)
-            for start in range(0, shard.tokens, CHUNK_TOKENS):
-                [chunk] = shard.read([range(start, shard.tokens)[:CHUNK_TOKENS]])
-                fingerprint.update(chunk)
-                extremes += [Occurrence(int(chunk[i]), index, start + int(i)) for i in (chunk.argmin(), chunk.argmax())]
-                extremes = [min(extremes, key=lambda found: found.id), max(extremes, key=lambda found: found.id)]
-                advance(len(chunk))
+        for index, start, chunk in _chunks(shards):
+            fingerprint.update(chunk)
+            extremes += [Occurrence(int(chunk[i]), index, start + int(i)) for i in (chunk.argmin(), chunk.argmax())]
+            extremes = [min(extremes, key=lambda found: found.id), max(extremes, key=lambda found: found.id)]
+            advance(len(chunk))
     return Scan(str(fingerprint), *extremes)
+
+
+def _chunks(shards: Sequence[Shard]) -> Iterator[tuple[int, int, Tokens]]:
+    """In order, each with its shard and its place in that. Small files are read several at a time."""
+    groups: list[list[tuple[int, range]]] = []
+    room = 0
+    for index, shard in enumerate(shards):
+        if shard.index:
+            check_sequences(shard.index)
+        for span in (range(start, shard.tokens)[:CHUNK_TOKENS] for start in range(0, shard.tokens, CHUNK_TOKENS)):
+            if len(span) > room:
+                groups.append([])
+                room = CHUNK_TOKENS
+            groups[-1].append((index, span))
+            room -= len(span)
+    for group in groups:
+        read = read_shards([(shards[index], [span]) for index, span in group])
+        yield from ((index, span.start, chunk) for (index, span), [chunk] in zip(group, read, strict=True))
 
 
 def sample(shards: Sequence[Shard]) -> Scan:

@@ -1,6 +1,5 @@
 """The cards, indices and caches that tools leave beside their data, and that are no part of it."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -8,12 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from meshwright.config.files import read_json_object
+from meshwright.data.read import remote
 from meshwright.data.read.formats import COMPRESSIONS, Format, known_format
 from meshwright.errors import InputError
 from meshwright.notices import Note
+from meshwright.storage.files import Place, common_folder, name_within
 
 
-def _names(patterns: str) -> Callable[[Path], object]:
+def _names(patterns: str) -> Callable[[Place], object]:
     pattern = re.compile("|".join(patterns.split()), re.IGNORECASE)
     return lambda path: pattern.fullmatch(path.name)
 
@@ -71,17 +72,17 @@ _DOWNLOADS = ".cache/huggingface/download"
 
 
 class Selection(NamedTuple):
-    data: list[Path]
-    passed_over: list[Path]
+    data: list[Place]
+    passed_over: list[Place]
 
     def notes(self, source: str) -> Iterator[Note]:
         """What was passed over, and what was read and may not be meant."""
         if not self.data:
             return
-        root = Path(os.path.commonpath([file.absolute().parent for file in (*self.data, *self.passed_over)]))
+        root = common_folder((*self.data, *self.passed_over))
 
-        def listed(files: Sequence[Path]) -> str:
-            shown = ", ".join(str(file.absolute().relative_to(root)) for file in files[:_MOST_SHOWN])
+        def listed(files: Sequence[Place]) -> str:
+            shown = ", ".join(str(name_within(root, file)) for file in files[:_MOST_SHOWN])
             return shown + f" and {len(files) - _MOST_SHOWN:,} more" * (len(files) > _MOST_SHOWN)
 
         if self.passed_over:
@@ -92,7 +93,8 @@ class Selection(NamedTuple):
         if masks := [file for file in self.passed_over if _is_mask(file)]:
             yield Note(f"{source}: the loss masks in {listed(masks)} are not applied, so every token counts.", True)
         # `hf download` keeps its own in a hidden folder.
-        hidden = (file for top in (root, root.parent) for file in (top / _DOWNLOADS).glob("**/*.incomplete"))
+        tops = (root, root.parent) if isinstance(root, Path) else ()
+        hidden = (file for top in tops for file in (top / _DOWNLOADS).glob("**/*.incomplete"))
         if unfinished := next(filter(_is_unfinished, self.passed_over), None) or next(hidden, None):
             yield Note(f"{source} may lack some data: {unfinished} is left of a download that has not finished.", True)
         texts = [file for file in self.data if not known_format(file)]
@@ -110,19 +112,19 @@ class Selection(NamedTuple):
             )
 
 
-def select_data(files: Sequence[Path], are_named: bool = False) -> Selection:
+def select_data(files: Sequence[Place], are_named: bool = False) -> Selection:
     """Of files that `are_named` one by one, only indices and caches are no data.
 
     The files of a source that has no other kind, such as `*.yaml`, are data too.
     """
-    folders: dict[Path, list[Path]] = defaultdict(list)
+    folders: dict[Place, list[Place]] = defaultdict(list)
     for file in files:
         folders[file.parent].append(file)
-    root = Path(os.path.commonpath([folder.absolute() for folder in folders]))
+    root = common_folder(files)
     rest = [
         file
         for folder, held in folders.items()
-        if not _is_a_tools(root, folder.absolute().relative_to(root))
+        if not _is_a_tools(root, name_within(root, folder))
         for file in _without_caches(folder, held)
         if not (_is_index(file) or _is_mask(file) or _is_unfinished(file))
     ]
@@ -136,7 +138,7 @@ def select_data(files: Sequence[Path], are_named: bool = False) -> Selection:
     return Selection([file for file in files if file in kept], [file for file in files if file not in kept])
 
 
-def _without_cards(files: list[Path], root: Path) -> list[Path]:
+def _without_cards(files: list[Place], root: Place) -> list[Place]:
     # Among other .json files, nothing tells a description from data.
     if any(file.suffix != ".json" for file in files if not (_is_card(file) or _is_tooling(file))):
         files = [file for file in files if not _is_description(file)]
@@ -147,7 +149,7 @@ def _without_cards(files: list[Path], root: Path) -> list[Path]:
     return [file for file in files if not (_is_card(file) and file.absolute().parent == root)]
 
 
-def _is_a_data_set(files: Sequence[Path]) -> bool:
+def _is_a_data_set(files: Sequence[Place]) -> bool:
     """Records, token ids, or .txt files with the script that made them; and not code that has some of those."""
     held = [file for file in files if known_format(file)]
     texts = [file for file in files if not (known_format(file) or _is_card(file))]
@@ -158,7 +160,7 @@ def _is_a_data_set(files: Sequence[Path]) -> bool:
     return has_ids or len(texts) <= _FEW_SCRIPTS or _size(texts) <= _size(held)
 
 
-def _is_the_hubs_card(file: Path) -> bool:
+def _is_the_hubs_card(file: Place) -> bool:
     """It begins with a header of YAML."""
     if file.name != "README.md":
         return False
@@ -166,11 +168,12 @@ def _is_the_hubs_card(file: Path) -> bool:
         return card.read(3) == b"---"
 
 
-def _size(files: Sequence[Path]) -> int:
-    return sum(file.stat().st_size for file in files)
+def _size(files: Sequence[Place]) -> int:
+    known = remote.listed(files)
+    return sum((known.get(file) or file.stat()).st_size for file in files)
 
 
-def _is_a_tools(root: Path, folder: Path) -> bool:
+def _is_a_tools(root: Place, folder: Path) -> bool:
     if "_delta_log" in folder.parts:
         raise InputError(
             f"{root} holds a Delta table, whose folder also keeps deleted rows. Save the table as plain Parquet."
@@ -182,11 +185,11 @@ def _is_a_tools(root: Path, folder: Path) -> bool:
     )
 
 
-def _without_caches(folder: Path, files: list[Path]) -> list[Path]:
+def _without_caches(folder: Place, files: list[Place]) -> list[Place]:
     if any(file.name.endswith("_shuffled.ds") for file in files):
         # datatrove deletes these once it has shuffled them, unless it is killed first.
         return [file for file in files if not file.name.endswith("_unshuffled.ds")]
-    if not ((state := folder / "state.json").exists() and (folder / "dataset_info.json").exists()):
+    if not ((state := folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()):
         return files
     # In a folder from `save_to_disk`, it lists the data.
     fields = read_json_object(state)
@@ -202,7 +205,7 @@ def _without_caches(folder: Path, files: list[Path]) -> list[Path]:
     return [file for file in files if file.name in listed]
 
 
-def _without_originals(files: list[Path]) -> list[Path]:
+def _without_originals(files: list[Place]) -> list[Place]:
     """Beside `web_text_document.bin`, `web.jsonl` is the text that it was made from. Dolma's `.csv.gz` lists it."""
     others = {file for file in files if known_format(file) is not Format.IDS}
     if not others or len(others) == len(files):
@@ -213,5 +216,5 @@ def _without_originals(files: list[Path]) -> list[Path]:
     return [file for file in files if file not in others or (file.parent, _stem(file)) not in stems]
 
 
-def _stem(file: Path) -> str:
+def _stem(file: Place) -> str:
     return Path(file.stem).stem if file.suffix.lower() in COMPRESSIONS else file.stem

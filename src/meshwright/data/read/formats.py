@@ -7,7 +7,10 @@ from enum import Enum
 from pathlib import Path
 
 from meshwright.config.data_sources import matching
+from meshwright.data.read.remote import matching_objects
 from meshwright.errors import InputError
+from meshwright.storage.files import Place
+from meshwright.storage.objects import ObjectPath, is_url
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 
@@ -42,22 +45,22 @@ _FORMATS = {suffix: found for suffixes, found in _READ.items() for suffix in suf
 _REFUSALS = {suffix: reason for suffixes, reason in _REFUSED.items() for suffix in suffixes.split()}
 
 
-def inner_suffix(path: Path) -> str:
+def inner_suffix(path: Place) -> str:
     """`.jsonl` for `a.JSONL.gz`."""
     return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
-def refuse_lfs_pointer(path: Path, head: bytes) -> None:
+def refuse_lfs_pointer(path: Place, head: bytes) -> None:
     if head.startswith(b"version https://git-lfs.github.com/spec/"):
         raise InputError(f"{path} is a pointer of Git LFS. Fetch the file with `git lfs pull`.")
 
 
-def known_format(path: Path) -> Format | None:
+def known_format(path: Place) -> Format | None:
     """None for text, and for what is refused."""
     return _FORMATS.get(inner_suffix(path))
 
 
-def format_of(path: Path) -> Format:
+def format_of(path: Place) -> Format:
     suffix = inner_suffix(path)
     if reason := _REFUSALS.get(suffix):
         raise InputError(f"{path} {reason}, or leave it out with a glob such as 'corpus/**/*.jsonl'.")
@@ -67,17 +70,18 @@ def format_of(path: Path) -> Format:
     return found
 
 
-def find_files(source: str, apart_from: Path | None = None) -> list[Path]:
+def find_files(source: str, apart_from: Path | None = None) -> list[Place]:
     """The files of a path or a glob, ordered by name, folder by folder, whatever the locale and the file system."""
     if not source.strip():
         raise InputError("The path of the data is empty. Give a file, a folder or a glob.")
     try:
         # Megatron names a pair by what precedes .bin and .idx, and keeps its caches in a folder of that name.
-        roots = sorted(matching(source))
-        if not roots or any(matching(f"{source}/cache/*Dataset_indices")):
+        roots = [] if is_url(source) else sorted(matching(source))
+        if not is_url(source) and (not roots or any(matching(f"{source}/cache/*Dataset_indices"))):
             roots = sorted({*roots, *matching(f"{source}.idx")})
         visited: set[Path] = set()
-        found = [file for root in roots for file in _walk(root, visited, apart_from and apart_from.resolve())]
+        found = matching_objects(ObjectPath.parse(source)) if is_url(source) else []
+        found += [file for root in roots for file in _walk(root, visited, apart_from and apart_from.resolve())]
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
     if not found:
@@ -86,13 +90,13 @@ def find_files(source: str, apart_from: Path | None = None) -> list[Path]:
     return found
 
 
-def origin_of(file: Path) -> Path:
+def origin_of(file: Place) -> Place:
     """The same for a file, a link to it, and its compressed twin."""
     real = file.resolve()
     return real.with_suffix("") if real.suffix.lower() in COMPRESSIONS else real
 
 
-def note_on_repeats(files: Iterable[Path]) -> str | None:
+def note_on_repeats(files: Iterable[Place]) -> str | None:
     repeated = [origin for origin, count in Counter(map(origin_of, files)).items() if count > 1]
     if not repeated:
         return None

@@ -1,12 +1,12 @@
 """Megatron's pairs: the .bin holds the tokens end to end, and the .idx their type and each sequence's place."""
 
 import struct
-from pathlib import Path
 
 import numpy as np
 
 from meshwright.data.read.shards import Shard, Stamp, Tokens
 from meshwright.errors import InputError
+from meshwright.storage.files import Place, read_ranges
 
 # Magic, version, type of the tokens, sequences, and document boundaries. Then come an int32 length and an int64 byte
 # offset for each sequence, and an int64 for each boundary.
@@ -16,7 +16,7 @@ INTEGER_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 CHUNK_SEQUENCES = 2**20
 
 
-def megatron_shard(path: Path) -> Shard:
+def megatron_shard(path: Place) -> Shard:
     """From either file of a pair."""
     tokens, index = beside(path, ".bin"), beside(path, ".idx")
     dtype, sequences = _read_header(index)
@@ -28,7 +28,7 @@ def megatron_shard(path: Path) -> Shard:
     return Shard(tokens.absolute(), listed // np.dtype(dtype).itemsize, dtype, 0, stamp, index.absolute())
 
 
-def check_sequences(index: Path, most_chunks: int | None = None) -> None:
+def check_sequences(index: Place, most_chunks: int | None = None) -> None:
     """The .bin is read as one stream, which is right only if its sequences follow each other without a gap."""
     (dtype, sequences), end = _read_header(index), 0
     for first in range(0, sequences, CHUNK_SEQUENCES)[:most_chunks]:
@@ -41,13 +41,13 @@ def check_sequences(index: Path, most_chunks: int | None = None) -> None:
         end = ends[-1]
 
 
-def beside(path: Path, suffix: str) -> Path:
+def beside(path: Place, suffix: str) -> Place:
     spellings = [path.with_suffix(case) for case in (suffix, suffix.upper(), suffix.title())]
-    return path if path.suffix.lower() == suffix else next(filter(Path.exists, spellings), spellings[0])
+    return path if path.suffix.lower() == suffix else next((each for each in spellings if each.is_file()), spellings[0])
 
 
-def _read_header(index: Path) -> tuple[str, int]:
-    with index.open("rb") as file:
+def _read_header(index: Place) -> tuple[str, int]:
+    with index.open("rb", buffering=0) as file:
         magic, version, code, sequences, boundaries = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
     if (magic, version) != (_MAGIC, 1):
         raise InputError(f"{index} is not a Megatron index of version 1, as megatron-core's builder writes them.")
@@ -60,8 +60,9 @@ def _read_header(index: Path) -> tuple[str, int]:
     return INTEGER_TYPES[code], sequences
 
 
-def _spans(index: Path, dtype: str, sequences: int, chosen: range) -> tuple[Tokens, Tokens]:
+def _spans(index: Place, dtype: str, sequences: int, chosen: range) -> tuple[Tokens, Tokens]:
     """The bytes of the .bin at which the chosen sequences start and end."""
-    lengths = np.fromfile(index, "<i4", len(chosen), offset=_HEADER.size + 4 * chosen.start)
-    starts = np.fromfile(index, "<i8", len(chosen), offset=_HEADER.size + 4 * sequences + 8 * chosen.start)
+    tables = (_HEADER.size, 4), (_HEADER.size + 4 * sequences, 8)
+    raw = read_ranges(index, [range(at + size * chosen.start, at + size * chosen.stop) for at, size in tables])
+    lengths, starts = np.frombuffer(raw[0], "<i4"), np.frombuffer(raw[1], "<i8")
     return starts, starts + lengths.astype(np.int64) * np.dtype(dtype).itemsize

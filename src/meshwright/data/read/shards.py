@@ -1,19 +1,23 @@
-"""A token stream on disk: shards that are read in place, and the stamps that show a change in one."""
+"""A token stream: shards that are read in place, and the stamps that show a change in one."""
 
 import bisect
 import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from meshwright.errors import DataChanged, InputError
 from meshwright.retries import retried
+from meshwright.storage.files import Place, read_ranges
+from meshwright.storage.objects import ObjectStat
 
 Tokens = NDArray[np.integer[Any]]
 READERS = 32
@@ -30,12 +34,15 @@ class Stamp(NamedTuple):
     attributes: tuple[int, ...]
 
     @classmethod
-    def of(cls, status: os.stat_result) -> "Stamp":
+    def of(cls, status: os.stat_result | ObjectStat) -> "Stamp":
+        if isinstance(status, ObjectStat):
+            # An object that is put again with the same content has not changed.
+            return cls(status.st_size, xxhash.xxh3_64_intdigest(status.identity.encode()), 0, 0, ())
         attributes = status.st_mode, status.st_uid, status.st_gid, status.st_nlink
         return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, attributes)
 
     @retried
-    def check(self, path: Path) -> None:
+    def check(self, path: Place) -> None:
         try:
             now = Stamp.of(path.stat())
             # chmod, chown and a backup's hard link also move the time of change.
@@ -48,21 +55,26 @@ class Stamp(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
-    path: Path
+    path: Place
     tokens: int
     dtype: str
     offset: int  # Of the first token, in bytes. The last token ends the file.
     stamp: Stamp
-    index: Path | None = None  # The .idx of a Megatron pair.
+    index: Place | None = None  # The .idx of a Megatron pair.
     is_bare: bool = False  # Nothing but data.token_dtype says its type.
+
+    @property
+    def is_remote(self) -> bool:
+        return not isinstance(self.path, Path)
 
     @retried
     def read(self, spans: Sequence[range]) -> list[Tokens]:
         """Not through a memory map, where a storage error or a truncation would be a SIGBUS that names nothing."""
         size = np.dtype(self.dtype).itemsize
         try:
-            with self.path.open("rb", buffering=0) as file:
-                parts = [os.pread(file.fileno(), size * len(span), self.offset + size * span.start) for span in spans]
+            parts = read_ranges(
+                self.path, [range(self.offset + size * s.start, self.offset + size * s.stop) for s in spans]
+            )
         except OSError as error:
             self.stamp.check(self.path)
             raise InputError(f"Cannot read {self.path}: {error.strerror}.") from error
@@ -71,6 +83,14 @@ class Shard:
         if [len(part) for part in parts] != [size * len(span) for span in spans]:
             raise DataChanged(f"{self.path} changed while in use: it no longer has {self.tokens} tokens.")
         return [np.frombuffer(part, self.dtype) for part in parts]
+
+
+def read_shards(wanted: Sequence[tuple[Shard, Sequence[range]]]) -> list[list[Tokens]]:
+    """Those in an object store are read side by side."""
+    if len(wanted) < 2 or not wanted[0][0].is_remote:
+        return [shard.read(spans) for shard, spans in wanted]
+    with ThreadPoolExecutor(READERS) as pool:
+        return list(pool.map(Shard.read, *zip(*wanted, strict=True)))
 
 
 class ShardReader:
@@ -94,6 +114,7 @@ class ShardReader:
                 span = range(first, self._shards[index].tokens)[: len(out)]
                 wanted[index].append((span, out[: len(span)]))
                 out, start = out[len(span) :], start + len(span)
-        for index, pieces in wanted.items():
-            for (_, out), tokens in zip(pieces, self._shards[index].read([span for span, _ in pieces]), strict=True):
+        read = read_shards([(self._shards[index], [span for span, _ in pieces]) for index, pieces in wanted.items()])
+        for pieces, parts in zip(wanted.values(), read, strict=True):
+            for (_, out), tokens in zip(pieces, parts, strict=True):
                 out[:] = tokens

@@ -1,11 +1,12 @@
 """Files of token ids. Their type comes from a header, an index or metadata, and otherwise from data.token_dtype."""
 
+import math
 import re
 import struct
-from pathlib import Path
 from tokenize import TokenError
 
 import numpy as np
+from numpy.lib.format import read_array_header_1_0, read_array_header_2_0
 
 from meshwright.config.files import read_text
 from meshwright.data.read.formats import refuse_lfs_pointer
@@ -13,6 +14,7 @@ from meshwright.data.read.megatron import INTEGER_TYPES, beside, megatron_shard
 from meshwright.data.read.shards import Shard, Stamp
 from meshwright.errors import InputError
 from meshwright.retries import retried
+from meshwright.storage.files import Place
 
 USUAL_DTYPE = "uint16"
 _HOW_TO_SAVE = "Save one 1-D array of integer token ids with numpy.save."
@@ -34,7 +36,7 @@ _FEWEST_JUDGED = 32
 
 
 @retried
-def open_shard(path: Path, token_dtype: str | None) -> Shard:
+def open_shard(path: Place, token_dtype: str | None) -> Shard:
     suffix = path.suffix.lower()
     try:
         if suffix == ".idx" or (suffix == ".bin" and beside(path, ".idx").exists()):
@@ -61,7 +63,7 @@ def open_shard(path: Path, token_dtype: str | None) -> Shard:
     return _bare_shard(path, head, stamp, token_dtype or USUAL_DTYPE)
 
 
-def _described(path: Path, head: bytes) -> tuple[list[str], int, int] | None:
+def _described(path: Place, head: bytes) -> tuple[list[str], int, int] | None:
     """The types that the file may have, its first token's offset, and its count of tokens."""
     magic, version, count = _LLM_C.unpack_from(head.ljust(_LLM_C.size, b"\0"))
     if (magic, version) in _LLM_C_TOKENS:
@@ -80,7 +82,7 @@ def _described(path: Path, head: bytes) -> tuple[list[str], int, int] | None:
     return None
 
 
-def _bare_shard(path: Path, head: bytes, stamp: Stamp, name: str) -> Shard:
+def _bare_shard(path: Place, head: bytes, stamp: Stamp, name: str) -> Shard:
     """Too wide a type shows as ids outside the vocabulary. Too narrow a one would train, on twice the tokens."""
     dtype = np.dtype(name).newbyteorder("<")
     if stamp.size % dtype.itemsize:
@@ -102,20 +104,26 @@ def _bare_shard(path: Path, head: bytes, stamp: Stamp, name: str) -> Shard:
 
 
 @retried
-def npy_shard(path: Path) -> Shard:
+def npy_shard(path: Place) -> Shard:
     try:
         stamp = Stamp.of(path.stat())
         # Unlike numpy.load, this has no path that unpickles or unzips.
-        array = np.lib.format.open_memmap(path, mode="r")
-        extra_bytes = stamp.size - array.offset - array.nbytes
+        with path.open("rb", buffering=0) as file:
+            is_old = np.lib.format.read_magic(file) == (1, 0)
+            shape, _, dtype = (read_array_header_1_0 if is_old else read_array_header_2_0)(file)
+            offset = file.tell()
+        if (extra_bytes := stamp.size - offset - math.prod(shape) * dtype.itemsize) < 0 or min(shape, default=0) < 0:
+            raise ValueError(f"its {stamp.size:,} bytes do not hold the shape {shape}")
+        if dtype.hasobject:
+            raise ValueError("it holds Python objects")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, OverflowError, SyntaxError, TokenError) as error:
         raise InputError(f"{path} is not a complete .npy file of numbers ({error}). {_HOW_TO_SAVE}") from error
-    if array.dtype.kind not in "iu":
-        raise InputError(f"{path} holds {array.dtype} values. {_HOW_TO_SAVE}")
-    if array.ndim != 1:
-        raise InputError(f"{path} has shape {array.shape}. Flatten it with array.reshape(-1) and save it again.")
+    if dtype.kind not in "iu":
+        raise InputError(f"{path} holds {dtype} values. {_HOW_TO_SAVE}")
+    if len(shape) != 1:
+        raise InputError(f"{path} has shape {shape}. Flatten it with array.reshape(-1) and save it again.")
     if extra_bytes:
         raise InputError(f"{path} has {extra_bytes} more bytes after its array. {_HOW_TO_SAVE}")
-    return Shard(path.absolute(), len(array), array.dtype.str, array.offset, stamp)
+    return Shard(path.absolute(), shape[0], dtype.str, offset, stamp)

@@ -11,6 +11,7 @@ from meshwright.data.tokenize.base import ByteTokenizer, Tokenizer
 from meshwright.data.tokenize.folder import TOKENIZER_FILES, TokenizerFolder, has_tokenizer, write_files
 from meshwright.data.tokenize.hub import HubTokenizer
 from meshwright.errors import InputError
+from meshwright.storage.files import Place, place
 
 
 class UnreadTokenizer(Tokenizer):
@@ -36,14 +37,14 @@ class UnreadTokenizer(Tokenizer):
 
 
 def load_tokenizer(source: str, end_id: int | None = None, known_as: str | None = None) -> Tokenizer:
-    """`source` is `bytes`, a folder or a hub name. `known_as` is the fingerprint of a resumed run's tokenizer."""
+    """`source` is `bytes`, a folder, a URL or a hub name. `known_as` is a resumed run's fingerprint of it."""
     tokenizer = ByteTokenizer() if source == "bytes" else _from_folder(source, known_as)
     tokenizer.chosen_end_id = end_id
     return tokenizer
 
 
 def _from_folder(source: str, known_as: str | None) -> Tokenizer:
-    file = Path(source).expanduser()
+    file = place(source).expanduser()
     path = locate_folder(str(file.parent) if file.is_file() and _is_its_folders(file) else source, TOKENIZER_FILES)
     if not has_tokenizer(path):
         raise InputError(
@@ -57,6 +58,6 @@ def _from_folder(source: str, known_as: str | None) -> Tokenizer:
         return UnreadTokenizer(folder, str(error))
 
 
-def _is_its_folders(file: Path) -> bool:
+def _is_its_folders(file: Place) -> bool:
     """Whether it is the file that its folder's tokenizer is read from, as recipes of other trainers name it."""
     return file.name == "tokenizer.json" or (file.name == "tokenizer.model" and not file.with_suffix(".json").exists())

@@ -14,14 +14,14 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from meshwright.runlog.dashboards.keeper import CLOSING_LIMIT_S
-from meshwright.runlog.dashboards.sink import Bookmark, Sink
+from meshwright.runlog.dashboards.sink import Bookmark, Sink, workspace
+from meshwright.runlog.folder import RunFolder
 from meshwright.runlog.lock import flock
-from meshwright.runlog.log_file import LogFile
-from meshwright.storage.files import replace_file
+from meshwright.runlog.log_file import Log
+from meshwright.storage.files import Place, place, replace_file
 
 _POLL_S = 1.0
 _LINES_AT_ONCE = 500
@@ -47,8 +47,8 @@ class _Keeper:
 
 
 class _Tail:
-    def __init__(self, path: Path, last_step: int) -> None:
-        self._log, self._offset, self._last_step = LogFile(path), 0, last_step
+    def __init__(self, log: Log, last_step: int) -> None:
+        self._log, self._offset, self._last_step = log, 0, last_step
 
     def new_lines(self) -> Iterator[dict[str, Any]]:
         for line, end in self._log.scan(self._offset):
@@ -58,17 +58,17 @@ class _Tail:
                 yield line
 
 
-def _open_sink(name: str, run_dir: Path, bookmark: Bookmark, resumed_step: int) -> Sink:
+def _open_sink(name: str, run_dir: Place, bookmark: Bookmark, resumed_step: int) -> Sink:
     if name == "tensorboard":
         from meshwright.runlog.dashboards.tensorboard_sink import TensorBoardSink
 
-        return TensorBoardSink(run_dir / name, min(bookmark.step, resumed_step))
+        return TensorBoardSink(workspace(run_dir) / name, run_dir / name, min(bookmark.step, resumed_step))
     from meshwright.runlog.dashboards.wandb_sink import WandbSink
 
     return WandbSink(run_dir, bookmark)
 
 
-def _feed(name: str, run_dir: Path, resumed_step: int, keeper: _Keeper) -> None:
+def _feed(name: str, run_dir: Place, resumed_step: int, keeper: _Keeper) -> None:
     bookmark_path = run_dir / name / "bookmark.json"
     bookmark = Bookmark.read(bookmark_path)
 
@@ -77,7 +77,7 @@ def _feed(name: str, run_dir: Path, resumed_step: int, keeper: _Keeper) -> None:
 
     keep_bookmark()
     sink = _open_sink(name, run_dir, bookmark, resumed_step)
-    tail, bookmark.step = _Tail(run_dir / "metrics.jsonl", sink.last_step), sink.last_step
+    tail, bookmark.step = _Tail(RunFolder(run_dir).metrics, sink.last_step), sink.last_step
     keep_bookmark()
     keeper.tell(opened=sink.whereabouts)
     while True:
@@ -93,7 +93,8 @@ def _feed(name: str, run_dir: Path, resumed_step: int, keeper: _Keeper) -> None:
                 keep_bookmark()
             keeper.tell()
         if is_last_look:
-            return sink.close(attempt_failed=not keeper.left_in_order)
+            sink.close(attempt_failed=not keeper.left_in_order)
+            return keep_bookmark() if sink.keeps_steps else None
         keeper.tell()
         keeper.has_gone.wait(_POLL_S)
 
@@ -104,10 +105,10 @@ def main(name: str, run_dir: str, resumed_step: str, descriptor: str) -> None:
         signal.signal(number, lambda *_: None)
     keeper = _Keeper(int(descriptor))
     try:
-        with Path(run_dir, name, ".lock").open("ab") as lock:
+        with (workspace(place(run_dir)) / name / ".lock").open("ab") as lock:
             # The feeder of an attempt that was killed may still be finishing.
             flock(lock.fileno(), fcntl.LOCK_EX)
-            _feed(name, Path(run_dir), int(resumed_step), keeper)
+            _feed(name, place(run_dir), int(resumed_step), keeper)
     except Exception as error:
         keeper.tell(failed=f"{type(error).__name__}: {error}")
         raise

@@ -10,8 +10,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, Literal
+
+from meshwright.runlog.dashboards.sink import workspace
+from meshwright.storage.files import Place
 
 # Weights & Biases waits 90 s for its server, and then names the cause itself.
 SILENCE_LIMIT_S = 180.0
@@ -23,7 +25,7 @@ Tell = Callable[[Literal["info", "warning"], str], None]
 
 
 @contextmanager
-def sinks_running(names: Sequence[str], run_dir: Path, resumed_step: int, tell: Tell) -> Iterator[None]:
+def sinks_running(names: Sequence[str], run_dir: Place, resumed_step: int, tell: Tell) -> Iterator[None]:
     """metrics.jsonl must be cut back to `resumed_step`. Leaving waits for the sinks, unless it is by an error."""
     keepers = [_Keeper(name, run_dir, resumed_step, tell) for name in names]
     for keeper in keepers:
@@ -47,10 +49,10 @@ class _SinkFailed(Exception):
 
 
 class _Keeper(threading.Thread):
-    def __init__(self, sink: str, run_dir: Path, resumed_step: int, tell: Tell) -> None:
+    def __init__(self, sink: str, run_dir: Place, resumed_step: int, tell: Tell) -> None:
         super().__init__(name=sink, daemon=True)
         self._run_dir, self._resumed_step, self._tell = run_dir, resumed_step, tell
-        self._log = run_dir / sink / "feeder.log"
+        self._log = workspace(run_dir) / sink / "feeder.log"
         self._ending = threading.Event()
         self._deadline: float | None = None
         self._told_failure: str | None = None

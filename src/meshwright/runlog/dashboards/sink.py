@@ -14,6 +14,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from meshwright.config.settings import RunSettings
 from meshwright.errors import InputError
+from meshwright.storage.cache import cache_key, cache_root
+from meshwright.storage.files import Place
 
 
 class Sink(Protocol):
@@ -21,7 +23,7 @@ class Sink(Protocol):
     """When it was opened: the last step that it needs no more."""
     whereabouts: str
     keeps_steps: bool
-    """Else what it is given goes nowhere, and is due again in the next attempt."""
+    """Else what it has been given is not stored, or not yet, and is due again in the next attempt."""
 
     def write(self, step: int, figures: Mapping[str, float]) -> None: ...
 
@@ -37,11 +39,19 @@ class Bookmark(BaseModel):
     """The last that was handed to the library."""
 
     @classmethod
-    def read(cls, path: Path) -> "Bookmark":
+    def read(cls, path: Place) -> "Bookmark":
         try:
             return cls.model_validate_json(path.read_bytes()) if path.exists() else cls()
         except ValidationError:
             raise InputError(f"{path} cannot be read. Remove it, and the curves are sent anew.") from None
+
+
+def workspace(run_dir: Place) -> Path:
+    """Where the sinks' libraries write, which need a disk."""
+    if isinstance(run_dir, Path):
+        return run_dir
+    (folder := cache_root(None) / f"dashboards-{cache_key([], str(run_dir))}").mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 _SWITCH_WORDS = ("true", "false", "yes", "no", "on", "off", "none", "null", "0", "1")

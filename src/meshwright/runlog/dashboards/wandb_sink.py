@@ -2,16 +2,16 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 
 import wandb
 
 from meshwright.config.toml_file import read_toml
-from meshwright.runlog.dashboards.sink import Bookmark
+from meshwright.runlog.dashboards.sink import Bookmark, workspace
+from meshwright.storage.files import Place
 
 
 class WandbSink:
-    def __init__(self, run_dir: Path, bookmark: Bookmark) -> None:
+    def __init__(self, run_dir: Place, bookmark: Bookmark) -> None:
         settings = read_toml(run_dir / "run.toml")
         entity, _, project = settings["run"]["wandb"].rpartition("/")
         self._run = run = wandb.init(
@@ -19,7 +19,7 @@ class WandbSink:
             project=project,
             id=os.environ.get("WANDB_RUN_ID", bookmark.run_id),
             name=os.environ.get("WANDB_NAME", run_dir.name),
-            dir=run_dir,
+            dir=workspace(run_dir),
             config=settings,
             resume="allow",
             # This process has neither the job's output nor its code.
@@ -29,7 +29,7 @@ class WandbSink:
         if run.offline:
             self.last_step = bookmark.step
             self.whereabouts = (
-                f"Weights & Biases is offline. `wandb sync {run_dir}/wandb/offline-run-*` uploads the run."
+                f"Weights & Biases is offline. `wandb sync {workspace(run_dir)}/wandb/offline-run-*` uploads the run."
             )
         elif run.disabled:
             self.last_step, self.whereabouts = bookmark.step, "Weights & Biases is disabled, and logs nothing."

@@ -7,6 +7,8 @@ import numpy as np
 from meshwright.runlog.report.records import Run
 
 RETURNS = ("restart", "resume")
+# The next attempt may log these before it announces itself.
+_BEFORE_A_START = ("checkpoint_damaged", "checkpoint_missing", "memory_damaged", "memory_lost", "storage")
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,7 @@ def _attempts(run: Run) -> list[_Attempt]:
             from_step, is_open = event.step, False
             if attempts:
                 attempts[-1].steps_lost = event.figure("steps_lost") or 0.0
-        # The next attempt may log these before it announces itself.
-        elif is_open and event.kind not in ("checkpoint_damaged", "checkpoint_missing", "storage"):
+        elif is_open and event.kind not in _BEFORE_A_START:
             attempts[-1].last_heard, attempts[-1].is_over = event.time, event.ends_attempt
             is_open = not event.ends_attempt
     return attempts

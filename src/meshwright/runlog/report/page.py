@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -19,6 +18,7 @@ from meshwright.runlog.report.records import Run, by_kind, listed
 from meshwright.runlog.report.timeline import pipeline_timeline
 from meshwright.runlog.report.verdict import judge_plan, judge_run
 from meshwright.spec.layout import Layout
+from meshwright.storage.files import Place
 
 
 def run_page(run: Run) -> str:
@@ -49,11 +49,11 @@ def plan_page(plan: PlanResult) -> str:
     return _render("plan.html", plan, None, verdict=judge_plan(plan))
 
 
-def write_page(page: str, path: Path) -> None:
+def write_page(page: str, path: Place) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # A file name in a message may hold bytes that are no characters.
-        path.write_text(page, encoding="utf-8", errors="replace")
+        path.write_bytes(page.encode(errors="replace"))
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another file.") from error
 

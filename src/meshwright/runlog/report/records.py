@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from meshwright.planner.result import PlanResult
 from meshwright.runlog.events import Event, latest, number
 from meshwright.runlog.folder import RunFolder
 from meshwright.runlog.report.experts import ExpertLoads
+from meshwright.storage.files import Place
 
 INPUTS = ("run.toml", "metrics.jsonl", "events.jsonl", "plan.json")
 _METRICS = (
@@ -67,7 +67,7 @@ class Run:
         return latest(self.events, *kinds)
 
 
-def read_run(folder: Path) -> Run:
+def read_run(folder: Place) -> Run:
     run = RunFolder(folder)
     try:
         if not {entry.name for entry in folder.iterdir()} & {*INPUTS, run.lock.path.name}:
@@ -108,7 +108,7 @@ def read_run(folder: Path) -> Run:
     )
 
 
-def _plan(path: Path) -> PlanResult:
+def _plan(path: Place) -> PlanResult:
     stored = read_json_object(path)
     if stored.get("version") != 1 or not stored.get("layouts"):
         raise InputError(f"{path} is not a plan of version 1.")
