@@ -1,8 +1,9 @@
 """Kill and freeze the ranks of a run at random, and check that it still ends on the uninterrupted run's numbers.
 
-python benchmarks/soak.py [--blows 50] [--freezes 0.5] [KEY=VALUE ...]
+python benchmarks/soak.py [--blows 50] [--freezes 0.5] [--kill-every STEPS] [KEY=VALUE ...]
 
-The run is the demo's, changed by the settings given.
+The run is the demo's, changed by the settings given. With --kill-every, the blows are kills at that pace, each at a
+random moment of its step, and the run saves every step to memory and only its last to storage.
 """
 
 import argparse
@@ -48,7 +49,8 @@ class Run:
         while not condition():
             if self.process.poll() is not None:
                 sys.exit(f"The run ended early:\n{self.folder.with_suffix('.log').read_text()}")
-            time.sleep(0.05)
+            # Reading the logs more often would take a share of the cores from the battered run alone.
+            time.sleep(0.1)
 
     def finish(self):
         if self.process.wait():
@@ -78,17 +80,20 @@ def wait_for_next_step(run, attempts):
     run.wait_until(lambda: len(run.lines("metrics")) > resumed_at)
 
 
-def batter(run, steps, options):
+def batter(run, steps, step_s, options):
     """Returns the seconds from a blow to the end of the next step, by signal."""
     chance, recoveries = random.Random(options.seed), {signal.SIGKILL: [], signal.SIGSTOP: []}
     targets = sorted(chance.randrange(1, steps * 9 // 10) for _ in range(options.blows))
+    if every := options.kill_every:
+        targets, options.freezes = list(range(every // 2, steps - 1, every)), 0
+        options.blows = len(targets)
     while targets:
         run.wait_until(lambda: len(run.lines("metrics")) >= targets[0])
-        time.sleep(chance.uniform(0, 0.3))
+        time.sleep(chance.uniform(0, step_s if every else 0.3))
         blows = [signal.SIGSTOP if chance.random() < options.freezes else signal.SIGKILL for _ in range(2)]
         struck_at = strike(run, blows[0], chance)
         del targets[0]
-        if twice := targets and chance.random() < SHARE_DURING_START:
+        if twice := targets and not every and chance.random() < SHARE_DURING_START:
             time.sleep(chance.uniform(0, 0.5))
             strike(run, blows[1], chance)
             del targets[0]
@@ -108,6 +113,7 @@ def main():
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--blows", type=int, default=50)
     parser.add_argument("--freezes", type=float, default=0.5, help="the share of blows that are SIGSTOP")
+    parser.add_argument("--kill-every", type=int, metavar="STEPS")
     parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -115,20 +121,22 @@ def main():
 
     with tempfile.TemporaryDirectory() as scratch:
         calm = Run(Path(scratch) / "calm", [*settings, "checkpoint.every=never"]).finish()
-        run = Run(Path(scratch) / "battered", ["checkpoint.every=2", "run.max_restarts=20", *settings])
+        step_s = statistics.median(line["step_time_s"] for line in calm.lines("metrics"))
+        saves = ["checkpoint.memory=true", "checkpoint.every=1000000"] if options.kill_every else ["checkpoint.every=2"]
+        run = Run(Path(scratch) / "battered", [*saves, "run.max_restarts=20", *settings])
         try:
-            recoveries = batter(run, options.steps, options)
+            recoveries = batter(run, options.steps, step_s, options)
             run.finish()
         finally:
             if run.process.poll() is None:
                 for process in [*run.ranks(), run.process]:
                     process.kill()
         same = run.numbers() == calm.numbers()
-        redone = sum(event.get("steps_lost", 0) for event in run.lines("events"))
+        redone = [event["steps_lost"] for event in run.lines("events") if "steps_lost" in event]
         print(f"{options.blows} blows: {run.count('failure')} deaths and {run.count('hang')} hangs were recorded")
     print(f"losses, norms, batches and final weights equal the uninterrupted run's bit for bit: {same}")
     print(f"goodput {calm.seconds / run.seconds:.0%} ({calm.seconds:.0f} s undisturbed, {run.seconds:.0f} s battered)")
-    print(f"{redone} steps were redone")
+    print(f"{sum(redone)} steps of {step_s:.2f} s were redone, and at most {max(redone)} after one blow")
     for blow, seconds in recoveries.items():
         if seconds:
             summary = f"median {statistics.median(seconds):.1f} s, worst {max(seconds):.1f} s"

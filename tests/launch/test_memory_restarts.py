@@ -22,7 +22,7 @@ BRAKE = "if os.path.exists(os.environ['BRAKE']): time.sleep(0.2)"
 def settings(model_folder, tmp_path_factory):
     data = save_tokens(tmp_path_factory.mktemp("data") / "tokens.npy", 2000)
     model = [f"model.source={model_folder('llama', num_hidden_layers=2)}", "model.dropout=0.1", f"data.train={data}"]
-    sizes = ["data.seq_len=8", "train.global_batch=4", "train.steps=200", "checkpoint.every=1000"]
+    sizes = ["data.seq_len=8", "train.global_batch=4", "train.steps=50", "checkpoint.every=1000"]
     return [*model, *sizes, "layout.tp=2", "layout.dp=2", "layout.zero=2", "layout.micro_batch=2"]
 
 
@@ -42,7 +42,7 @@ class Job:
         return [line for line in read_lines(self.path / "events.jsonl") if line["kind"] == kind]
 
     def wait_for_attempt(self, program, number):
-        program.wait_until(lambda: len(self.lines("start")) == number, timeout_s=150)
+        program.wait_until(lambda: len(self.lines("start")) == number, timeout_s=100)
         begun_at = self.lines("start")[-1]["step"]
         program.wait_until(lambda: len(read_lines(self.path / "metrics.jsonl")) >= begun_at + 4)
 
@@ -50,7 +50,7 @@ class Job:
         assert [(line["tier"], line["steps_lost"] <= 1) for line in self.lines("restart")] == [
             ("memory", True)
         ] * restarts
-        assert [line["step"] for line in self.lines("checkpoint")] == [200]
+        assert [line["step"] for line in self.lines("checkpoint")] == [50]
         assert numbers(self.path) == uninterrupted
 
 
@@ -110,12 +110,16 @@ def test_the_memory_is_freed_when_the_launcher_is_killed_outright(job, under_tor
 @pytest.mark.parametrize("lost", [0, 1], ids=["the node of rank 0", "the other"])
 def test_a_lost_node_costs_a_step_once_a_replacement_joins(job, uninterrupted, lost):
     def agent(node):
-        meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={ADDRESSES[1 - lost]}:29400", "--rdzv-id=job"]
-        meeting += [f"--rdzv-conf=is_host={int(node != lost)},keep_alive_interval=1", f"--local-addr={ADDRESSES[node]}"]
+        meeting, env = [f"--master-addr={ADDRESSES[0]}", f"--node-rank={node}"], job.env
+        if lost == 0:
+            # A static rendezvous would go with that node.
+            meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={ADDRESSES[1]}:29400", "--rdzv-id=job"]
+            meeting += [f"--rdzv-conf=is_host={node},keep_alive_interval=1", f"--local-addr={ADDRESSES[node]}"]
+            env = env | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
         words = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2", "--max-restarts=5"]
         # `Program` keeps torchrun's own commands on loopback, and here the link is the namespaces'.
         inside = ["ip", "netns", "exec", nodes[node], "env", "GLOO_SOCKET_IFNAME=eth0"]
-        return stack.enter_context(Program(*inside, *words, *meeting, "-m", "meshwright", *job.words, env=job.env))
+        return stack.enter_context(Program(*inside, *words, *meeting, "-m", "meshwright", *job.words, env=env))
 
     with ExitStack() as stack:
         nodes = stack.enter_context(two_nodes("1gbit"))

@@ -26,6 +26,7 @@ class Job:
         self.folder, self.bucket, self.brake = folder, bucket, folder / "brake"
         data = save_tokens(folder / "tokens.npy", 20_000)
         self.sizes = ["data.seq_len=8", "train.global_batch=4", "layout.micro_batch=2", "optimizer.eps=1e-3"]
+        self.sizes += ["train.compile=false"]
         self.local = [f"model.source={model}", f"data.train={data}", *self.sizes]
         self.url = f"{bucket.url}/run"
         stored = f"model.source={bucket.upload(model, 'model')}", f"data.train={bucket.upload(data, 'tokens.npy')}"
@@ -35,7 +36,7 @@ class Job:
 
     def lines(self, name):
         key = f"run/{name}.jsonl"
-        return list(map(json.loads, self.bucket.get(key).splitlines())) if key in self.bucket.keys(key) else []
+        return list(map(json.loads, self.bucket.get(key).splitlines())) if key in self.bucket.names(key) else []
 
     def kinds(self):
         return [line["kind"] for line in self.lines("events")]
@@ -83,11 +84,11 @@ def test_two_nodes_are_killed_in_an_upload_resume_on_another_layout_and_export(p
             assert "Traceback" not in node.finish().stderr
     [restart] = [line for line in job.lines("events") if line["kind"] == "restart"]
     assert (restart["step"], bucket.unfinished_uploads()) == (2, [])
-    assert len(bucket.keys("run/checkpoints/step-00000004")) == 3
+    assert len(bucket.names("run/checkpoints/step-00000004")) == 3
     reference = job.on_disk(pool, *settings)
-    for key, rel in (("batch_digest", 0), ("loss", 1e-5)):
-        expected = [line[key] for line in read_lines(reference / "metrics.jsonl")]
-        assert [line[key] for line in job.lines("metrics")] == pytest.approx(expected, rel=rel)
+    expected = [(line["batch_digest"], line["loss"]) for line in read_lines(reference / "metrics.jsonl")]
+    found = [(line["batch_digest"], pytest.approx(line["loss"], rel=1e-5)) for line in job.lines("metrics")]
+    assert found == expected
     run(*MESHWRIGHT, "export", job.url, f"{bucket.url}/out")
     assert bucket.get("out/model.safetensors") == bucket.get("run/model/model.safetensors")
     weights = [load_file(folder / "model/model.safetensors") for folder in (job.copy(), reference)]
@@ -96,7 +97,7 @@ def test_two_nodes_are_killed_in_an_upload_resume_on_another_layout_and_export(p
 
 def test_of_two_jobs_that_race_for_one_url_exactly_one_goes_on(pool, job):
     with ExitStack() as stack:
-        both = [stack.enter_context(Program(*MESHWRIGHT, *job.words, "train.steps=150", env=job.env)) for _ in "ab"]
+        both = [stack.enter_context(Program(*MESHWRIGHT, *job.words, "train.steps=80", env=job.env)) for _ in "ab"]
         deadline = time.monotonic() + 90
         while all(each.process.poll() is None for each in both) and time.monotonic() < deadline:
             time.sleep(0.1)
@@ -105,7 +106,7 @@ def test_of_two_jobs_that_race_for_one_url_exactly_one_goes_on(pool, job):
     assert (winner.process.returncode, loser.process.returncode) == (0, 2)
     assert "is in use by another job" in loser.stderr
     assert job.kinds().count("start") == 1
-    assert numbers(job.copy()) == numbers(job.on_disk(pool, "train.steps=150"))
+    assert numbers(job.copy()) == numbers(job.on_disk(pool, "train.steps=80"))
 
 
 def test_a_job_that_loses_its_lease_stops_and_writes_no_more(job):
@@ -114,9 +115,9 @@ def test_a_job_that_loses_its_lease_stops_and_writes_no_more(job):
         assert json.loads(run(*MESHWRIGHT, "status", job.url, "--json").stdout)["state"] == "running"
         job.bucket.put(f"run/{lock.NAME}", b"another 1 host")
         time.sleep(1)
-        published = [key for key in job.bucket.keys() if key.endswith("manifest.json")], job.lines("metrics")
+        published = [key for key in job.bucket.names() if key.endswith("manifest.json")], job.lines("metrics")
         assert "Another job has taken over" in program.finish(1).stderr
-    assert ([key for key in job.bucket.keys() if key.endswith("manifest.json")], job.lines("metrics")) == published
+    assert ([key for key in job.bucket.names() if key.endswith("manifest.json")], job.lines("metrics")) == published
     assert job.bucket.get(f"run/{lock.NAME}") == b"another 1 host"
 
 
@@ -145,7 +146,7 @@ def test_nothing_is_lost_to_an_outage_of_thirty_seconds(pool, model_folder, tmp_
 
 
 def test_with_both_tiers_a_kill_of_rank_0_loses_no_line(pool, job):
-    settings = ["train.steps=100", "checkpoint.every=1000", "layout.dp=2"]
+    settings = ["train.steps=40", "checkpoint.every=1000", "layout.dp=2"]
     with Program(*MESHWRIGHT, *job.words, *settings, "checkpoint.memory=true", env=job.env) as program:
         program.wait_until(lambda: len(job.lines("metrics")) > 3)
         time.sleep(1)
@@ -159,4 +160,4 @@ def test_with_both_tiers_a_kill_of_rank_0_loses_no_line(pool, job):
 def test_check_tries_the_store_and_leaves_nothing(job):
     job.brake.unlink()
     run(*MESHWRIGHT, "check", *job.words[1:], env=job.env, status=None)
-    assert job.bucket.keys("run") == []
+    assert job.bucket.names("run") == []

@@ -66,7 +66,7 @@ def test_a_listing_has_over_a_thousand_keys_and_no_folder_marks(bucket):
         list(threads.map(lambda name: (folder / name).write_bytes(b"."), names))
     assert [path.name for path in folder.iterdir()] == list(map(str, files_under(folder))) == names
     remove_tree(folder)
-    assert bucket.keys() == []
+    assert bucket.names() == []
     for key in ("marked/", "marked/sub/", "marked/sub/empty"):
         bucket.put(key, b"")
     assert files_under(place(bucket.url) / "marked") == [Path("sub/empty")]
@@ -89,7 +89,7 @@ def test_an_upload_in_parts_appears_whole_or_not_at_all(bucket, monkeypatch):
     for path in (folder / "cut", folder.with_name("up-other") / "cut"):
         with pytest.raises(ZeroDivisionError):
             upload(path, lambda: 1 / 0)
-    assert bucket.keys() == ["up/whole"]
+    assert bucket.names() == ["up/whole"]
     assert len(bucket.unfinished_uploads()) == 2
     folder.abort_uploads()
     assert bucket.unfinished_uploads() == ["up-other/cut"]

@@ -45,7 +45,7 @@ class StoredRun(Run):
         return [line["message"] for line in lines if line["kind"] == kind]
 
     def saved_steps(self):
-        return [int(key.split("/")[-2][5:]) for key in self.bucket.keys(self.key) if key.endswith("/manifest.json")]
+        return [int(key.split("/")[-2][5:]) for key in self.bucket.names(self.key) if key.endswith("/manifest.json")]
 
 
 @pytest.fixture(scope="module")
@@ -76,12 +76,12 @@ def test_a_run_in_a_store_resumes_equals_one_on_a_disk_and_opens_as_one(new_run,
     copy = bucket.download(run.key, tmp_path / "copy")
     assert numbers(copy) == numbers(on_disk.path)
     assert run.saved_steps() == [4, 6, 8]
-    assert len(bucket.keys("runs/one/checkpoints")) == 3 * 3
+    assert len(bucket.names("runs/one/checkpoints")) == 3 * 3
     assert cli("inspect", copy).count(" ok ") == 3
-    assert not [key for key in bucket.keys() if KEY.encode() in bucket.get(key) or SECRET.encode() in bucket.get(key)]
-    before = {key: bucket.get(key) for key in bucket.keys()}
+    assert not [key for key in bucket.names() if KEY.encode() in bucket.get(key) or SECRET.encode() in bucket.get(key)]
+    before = {key: bucket.get(key) for key in bucket.names()}
     run.attempt()
-    assert {key: bucket.get(key) for key in bucket.keys()} == before
+    assert {key: bucket.get(key) for key in bucket.names()} == before
 
 
 def test_the_commands_take_urls(new_run, on_disk, bucket, tmp_path):
@@ -124,13 +124,13 @@ def test_a_branch_goes_either_way_with_its_frozen_weights(new_run, pool, bucket,
 
 def test_a_damaged_checkpoint_is_set_aside_and_an_unfinished_one_removed(new_run, on_disk, bucket, tmp_path):
     run = new_run().attempt(stop_at=4)
-    shard = bucket.keys("runs/one/checkpoints/step-00000004/rank-00001")[0]
+    shard = bucket.names("runs/one/checkpoints/step-00000004/rank-00001")[0]
     bucket.put(shard, bucket.get(shard)[:-1] + b"?")
     bucket.put(unfinished := "runs/one/checkpoints/step-00000005/rank-00000-old.safetensors", b"half")
     assert cli("inspect", run.path, status=3).count("step-") == 3
     assert numbers(bucket.download(run.attempt().key, tmp_path)) == numbers(on_disk.path)
     assert "does not match its checksum" in run.events("checkpoint_damaged")[0]
-    assert (shard in bucket.keys(), unfinished in bucket.keys()) == (True, False)
+    assert (shard in bucket.names(), unfinished in bucket.names()) == (True, False)
 
 
 def test_milestones_and_pins_outlast_pruning(new_run):
@@ -161,7 +161,7 @@ def test_a_wrapped_model_keeps_what_it_carries_and_feeds_tensorboard(pool, bucke
     from tests.support.mixtures import save_mixture
 
     settings = [*SIZES, f"data.train={inputs[1]}", "run.tensorboard=true", "run.profile_steps=2"]
-    source = save_mixture("deepseek-v3", tmp_path / "source")
+    source = save_mixture("deepseek_v3", tmp_path / "source")
     there = StoredRun(pool, bucket, "run", f"model.source={bucket.upload(source, 'model')}", *settings)
     there.attempt(stop_at=4)
     place(f"{bucket.url}/model").remove(place(f"{bucket.url}/model").files())
@@ -202,12 +202,12 @@ def test_a_log_spans_objects_is_cut_and_takes_two_writers(bucket, monkeypatch, t
     for step in range(1, 31):
         (log := logs[step % 3 == 0]).append({"step": step})
         log.sync()
-    assert len(bucket.keys()) == 4
+    assert len(bucket.names()) == 4
     assert [line["step"] for line in logs[0].records()] == list(range(1, 31))
     logs[0].cut(11)
     logs[0].append({"step": 12})
     assert [line["step"] for line, _ in logs[0].scan(12 * 8)] == [9, 10, 11, 12]
-    (tmp_path / "joined").write_bytes(b"".join(map(bucket.get, bucket.keys())))
+    (tmp_path / "joined").write_bytes(b"".join(map(bucket.get, bucket.names())))
     assert [line["step"] for line in read_lines(tmp_path / "joined")] == list(range(1, 13))
 
 
@@ -218,7 +218,7 @@ def _small_files(notes):
             file.write(str(os.getpid()))
         real(path, *rest)
 
-    with patch.multiple(export, FILE_BYTES=30_000, _BAND_ELEMENTS=700, write_tensors=write_tensors):
+    with patch.multiple(export, FILE_BYTES=6_000, _BAND_ELEMENTS=700, write_tensors=write_tensors):
         yield
 
 

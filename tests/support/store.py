@@ -91,7 +91,7 @@ class Bucket:
         self.url, self.env = f"s3://{self.name}", server.env
         self.client.create_bucket(Bucket=self.name)
 
-    def keys(self, prefix=""):
+    def names(self, prefix=""):
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
         return [each["Key"] for page in pages for each in page.get("Contents", ())]
 
@@ -111,7 +111,7 @@ class Bucket:
         return f"{self.url}/{key}"
 
     def download(self, key, folder):
-        for name in self.keys(f"{key}/"):
+        for name in self.names(f"{key}/"):
             (path := folder / Path(name).relative_to(key)).parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(self.get(name))
         return folder

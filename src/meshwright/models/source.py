@@ -27,7 +27,6 @@ from meshwright.spec.model import ModelSpec
 from meshwright.storage.files import place
 
 PROCESSOR_FILES = "*processor_config.json"
-_BESIDE_CONFIG = ("generation_config.json", "adapter_config.json", BIAS_FILE, PROCESSOR_FILES)
 
 
 @dataclass(frozen=True)
@@ -145,6 +144,6 @@ def _find_config(source: str, download: Sequence[str]) -> tuple[dict[str, Any], 
     if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
         raise InputError(f"model.source={source} is an adapter. Give its merged model, which a run leaves in model/.")
     if path.is_dir() or (is_hub_name(source) and path.suffix.lower() != ".json"):
-        folder = locate_folder(source, ["config.json", *_BESIDE_CONFIG, *download])
+        folder = locate_folder(source, ["config.json", "generation_config.json", BIAS_FILE, PROCESSOR_FILES, *download])
         return read_json_object(folder / "config.json"), f"{source}/config.json", folder
     raise InputError(f"model.source={source} is not a file, a folder, a hub name or a preset ({', '.join(PRESETS)}).")

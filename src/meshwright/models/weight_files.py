@@ -16,13 +16,14 @@ from torch import Tensor
 from meshwright.config.files import read_json_object
 from meshwright.errors import InputError
 from meshwright.spec.params import Box
-from meshwright.storage.files import P, files_under
+from meshwright.storage.files import P, Place, files_under
 from meshwright.storage.objects import ObjectPath
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 # In transformers' order of preference, each with what to download.
 FORMATS = {SINGLE_FILE: "model*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
+_MAIN_NAMES = [name for single in FORMATS for name in (single, f"{single}.index.json")]
 _FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _SIGN = re.compile(
     r"(?i).*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|npz|distcp|nemo|ot|tflite|keras|pdi?params|engine)(\..*)?"
@@ -87,11 +88,12 @@ def sign_of_weights(folder: P) -> P | None:
 
 
 def _main_file(folder: Path) -> Path | None:
-    names = (name for single in FORMATS for name in (single, f"{single}.index.json"))
-    return next((folder / name for name in names if os.path.lexists(folder / name)), None)
+    return next((folder / name for name in _MAIN_NAMES if os.path.lexists(folder / name)), None)
 
 
-def has_readable_weights(folder: Path) -> bool:
+def has_readable_weights(folder: Place) -> bool:
+    if isinstance(folder, ObjectPath):
+        return any((folder / name).is_file() for name in _MAIN_NAMES)
     return _main_file(folder) is not None
 
 

@@ -19,6 +19,7 @@ from meshwright.models.weight_files import FORMATS, has_readable_weights, sign_o
 from meshwright.notices import Note
 from meshwright.spec.params import Arrangement
 from meshwright.storage.cache import local_folder
+from meshwright.storage.files import place
 from meshwright.storage.objects import ObjectPath, is_url
 from meshwright.trainer.compiling import Decide
 from meshwright.trainer.past import Saved
@@ -82,11 +83,13 @@ def open_job_weights(settings: ModelSettings, source: ModelSource, saved: Saved 
 
 
 def _unused_weights(settings: ModelSettings, source: ModelSource, init: str) -> Iterator[Note]:
-    path = Path(settings.source or "").expanduser()
+    path = place(settings.source or "").expanduser()
+    # Of a folder in an object store, only a part has been downloaded.
+    folder = path if isinstance(path, ObjectPath) and source.folder else source.folder
     if init == "pretrained":
-        if source.folder and (source.folder / "adapter_config.json").exists():
+        if folder and (folder / "adapter_config.json").exists():
             yield Note(f"The adapter in {settings.source} is not applied. To train on with it, merge it first.", True)
-    elif source.folder and has_readable_weights(source.folder):
+    elif folder and has_readable_weights(folder):
         yield Note(f"model.init=random, so the weights of {settings.source} are not used.")
     elif settings.init is None and path.name == "config.json" and has_readable_weights(path.parent):
         yield Note(
