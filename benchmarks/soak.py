@@ -27,7 +27,7 @@ SHARE_DURING_START = 0.15
 
 class Run:
     def __init__(self, folder, settings):
-        self.folder, self.began = folder, time.monotonic()
+        self.folder = folder
         data = f"data.train={sysconfig.get_path('stdlib')}/*.py"
         command = [sys.executable, "-m", "meshwright", "train", DEMO, data, *settings, f"run.dir={folder}"]
         with folder.with_suffix(".log").open("w") as log:
@@ -55,7 +55,6 @@ class Run:
     def finish(self):
         if self.process.wait():
             sys.exit(f"The run failed:\n{self.folder.with_suffix('.log').read_text()}")
-        self.seconds = time.monotonic() - self.began
         return self
 
     def numbers(self):
@@ -131,11 +130,15 @@ def main():
             if run.process.poll() is None:
                 for process in [*run.ranks(), run.process]:
                     process.kill()
+        # Without the first start, which both runs have and which would flatter the share.
+        times = {event["kind"]: event["time"] for event in reversed(run.lines("events"))}
+        useful_s = options.steps * statistics.mean(line["step_time_s"] for line in calm.lines("metrics")[1:])
         same = run.numbers() == calm.numbers()
         redone = [event["steps_lost"] for event in run.lines("events") if "steps_lost" in event]
         print(f"{options.blows} blows: {run.count('failure')} deaths and {run.count('hang')} hangs were recorded")
     print(f"losses, norms, batches and final weights equal the uninterrupted run's bit for bit: {same}")
-    print(f"goodput {calm.seconds / run.seconds:.0%} ({calm.seconds:.0f} s undisturbed, {run.seconds:.0f} s battered)")
+    wall_s = times["finish"] - times["kernels"]
+    print(f"goodput {useful_s / wall_s:.0%} ({useful_s:.0f} s of undisturbed steps, in {wall_s:.0f} s from step 1 on)")
     print(f"{sum(redone)} steps of {step_s:.2f} s were redone, and at most {max(redone)} after one blow")
     for blow, seconds in recoveries.items():
         if seconds:

@@ -64,7 +64,8 @@ def test_one_graph_serves_every_number_of_rows(name, graphs):
 def test_the_cpu_traces_it_once_for_each_kind_of_arguments(name, monkeypatch):
     traced, (function, arguments) = [], CALLS[name]
     expected = outcome(function, arguments)
-    monkeypatch.setattr("torch._inductor.compile", lambda graph, _: traced.append(graph) or graph)
+    monkeypatch.setattr("torch._inductor.standalone_compile", lambda graph, *_, **__: traced.append(graph) or graph)
+    monkeypatch.setattr("meshwright.ops.traced._cache_path", lambda *_: None)
     monkeypatch.setattr(fusion, "compiled_form", functools.cache(fusion.compiled_form.__wrapped__))
     CHOICE.compile = True
     outcome(function, tree_map_only(torch.Tensor, torch.ones_like, arguments))

@@ -83,6 +83,9 @@ class PoolLauncher:
     def agree_on(self, what, value):
         pass
 
+    def expect_compiling(self):
+        pass
+
     def run(self, work):
         for error in self._pool.run(self.count, _attempt_on_rank, work, Path.cwd(), *self._blows):
             if error:

@@ -114,6 +114,9 @@ class ExternalLauncher:
         self._record = witness.record
         attempt()
 
+    def expect_compiling(self) -> None:
+        """Each attempt's ranks are new processes of the launcher's."""
+
     def run(self, work: Callable[[RankContext], str | None]) -> str:
         task = Task(work, self.cluster.device.type, hang_timeout_s(self._config), keeper_of_this_rank(self._config))
         store = dist.PrefixStore(f"task/{next(self._rounds)}", self._store)

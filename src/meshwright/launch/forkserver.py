@@ -23,18 +23,35 @@ def rank_server(*preload: str) -> Iterator[ForkServerContext]:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(list(preload))
     is_ours = _server._forkserver_pid is None
+    _start_helpers()
+    try:
+        yield context
+    finally:
+        if is_ours:
+            _stop_server()
+
+
+def preload_too(module: str) -> None:
+    """A server imports only as it starts, so this replaces it."""
+    if module not in _server._preload_modules and _stop_server():
+        forkserver.set_forkserver_preload([*_server._preload_modules, module])
+        _start_helpers()
+
+
+def _start_helpers() -> None:
     # Stop signals often go to a whole process group. The helpers must outlive them, and a rank must not see one before
     # it can handle it. Starting the first helper lifts the block, so each gets its own.
     for helper in (resource_tracker, forkserver):
         with without_main_module(), stop_signals_blocked():
             helper.ensure_running()
-    try:
-        yield context
-    finally:
-        # multiprocessing has no public way to stop its helpers. They end only when their other children have.
-        if is_ours and not multiprocessing.active_children():
-            os.kill(_server._forkserver_pid, signal.SIGKILL)
-            _server._stop()
+
+
+def _stop_server() -> bool:
+    """Unless it has children. multiprocessing has no public way to do it."""
+    if is_idle := not multiprocessing.active_children():
+        os.kill(_server._forkserver_pid, signal.SIGKILL)
+        _server._stop()
+    return is_idle
 
 
 def wake_server() -> None:

@@ -10,6 +10,7 @@ from meshwright.config.settings import RunConfig
 from meshwright.errors import InputError
 from meshwright.launch.agent import run_locally
 from meshwright.launch.failure import DEFAULT_MAX_RESTARTS, Failure, RestartPolicy
+from meshwright.launch.forkserver import preload_too
 from meshwright.launch.ranks import T, Witness
 from meshwright.launch.seat import Seat
 from meshwright.launch.survey import cluster_in_use, find_islands, locate, survey_hardware
@@ -48,6 +49,11 @@ class LocalLauncher:
 
     def agree_on(self, what: str, value: str) -> None:
         """The ranks get everything from this process."""
+
+    def expect_compiling(self) -> None:
+        # With a GPU, the compiler's imports may touch it, and then no rank could be forked.
+        if not gpu_count():
+            preload_too("meshwright.launch.warm_compiler")
 
     def run(self, work: Callable[[RankContext], str | None]) -> str:
         seats = [Seat(rank, self.count, local_rank, self.count) for rank, local_rank in enumerate(self.launcher_ranks)]

@@ -44,6 +44,9 @@ class Ranks(Protocol):
     def agree_on(self, what: str, value: str) -> None:
         """Refuse a job whose processes differ in `value`."""
 
+    def expect_compiling(self) -> None:
+        """Do once what ranks would repeat in every attempt, where the launcher can."""
+
     def run(self, work: "Callable[[RankContext], str | None]") -> str:
         """Run `work` on every rank, once. On the leader, it returns rank 0's result."""
 

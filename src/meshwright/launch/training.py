@@ -85,6 +85,8 @@ class _Owner:
             has_work, folder.token = ranks.decide(lambda: (self._admit(job, saved), folder.token))
         if has_work:
             self._log_storage_trouble()
+            if job.config.train.compile is True:
+                ranks.expect_compiling()
             ranks.run(partial(run_loop, job, folder.token))
 
     def _hold(self, only_if_used: bool = False) -> str | None:

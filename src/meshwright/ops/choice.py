@@ -12,8 +12,14 @@ import torch
 @functools.cache
 def has_feature(name: str) -> bool:
     """By its word in /proc/cpuinfo, which may also be a vendor's. Without that file, torch's own choices stand."""
+    return name in processor()
+
+
+def processor() -> set[str]:
+    """Its vendor and its features."""
     path = Path("/proc/cpuinfo")
-    return path.exists() and name in path.read_text().partition("\n\n")[0].split()
+    lines = path.read_text().partition("\n\n")[0].splitlines() if path.exists() else []
+    return {word for line in lines if line.startswith(("vendor_id", "flags", "Features")) for word in line.split()}
 
 
 COMPILER = "torch.compile"
