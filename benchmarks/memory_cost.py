@@ -15,6 +15,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -26,16 +27,27 @@ def is_saved(step):
 
 
 class InTurns:
-    """A callback only so that every rank makes it."""
+    """A callback, so that every rank makes it. It also logs the time that rank 0's threads give to a save."""
 
     def __init__(self):
+        from meshwright.checkpoint.memory.peers import _Serving
         from meshwright.trainer.memory_saves import MemorySaves
 
-        save = MemorySaves._save
+        self.seconds, save = [], self._timed(MemorySaves._save)
         MemorySaves._save = lambda saves, run: save(saves, run) if is_saved(run.step) else None
+        MemorySaves._complete, _Serving._answer = self._timed(MemorySaves._complete), self._timed(_Serving._answer)
+
+    def _timed(self, method):
+        def timed(*arguments):
+            began, result = time.thread_time(), method(*arguments)
+            self.seconds.append(time.thread_time() - began)
+            return result
+
+        return timed
 
     def after_step(self, run):
-        pass
+        run.log("save_cpu_s", sum(self.seconds))
+        self.seconds.clear()
 
 
 def main():
@@ -74,6 +86,8 @@ def main():
     print(*(event["message"] for event in events if event["kind"] in ("start", "memory_tier")), sep="\n")
     print(f"median step: {plain_s:.3f} s, and {saving_s:.3f} s after a save: {saving_s / plain_s - 1:+.1%}")
     print(f"by the means: {statistics.mean(times[True]) / statistics.mean(times[False]) - 1:+.1%}")
+    cpu_s = statistics.median(line["save_cpu_s"] for line in lines[WARM_UP:] if is_saved(line["step"] - 1))
+    print(f"rank 0's processor time for a save: {cpu_s * 1e3:.0f} ms, {cpu_s / plain_s:.1%} of a step")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ T = TypeVar("T")
 _PASSING = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ESHUTDOWN)
 PAUSES_S = (0.05, 0.2, 0.75, 2.0, 3.0)
 """Together they stay below the usual run.hang_timeout."""
+_NOTICEABLE_S = 1.0
+_waiting_since: dict[object, float] = {}
 _listeners: list[Callable[[str], None]] = [lambda message: tell(f"warning: {message}")]
 
 
@@ -31,6 +33,21 @@ def storage_trouble_goes_to(listener: Callable[[str], None]) -> Iterator[None]:
         yield
     finally:
         _listeners.pop()
+
+
+@contextmanager
+def excused_wait() -> Iterator[None]:
+    """For a wait on a store or a peer that has a time limit of its own. The watchdog does not take it for a hang."""
+    _waiting_since[wait := object()] = time.monotonic()
+    try:
+        yield
+    finally:
+        del _waiting_since[wait]
+
+
+def is_waiting() -> bool:
+    """In any thread of this process."""
+    return any(time.monotonic() - began > _NOTICEABLE_S for began in _waiting_since.copy().values())
 
 
 def retried(action: Callable[P, T]) -> Callable[P, T]:

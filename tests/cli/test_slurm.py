@@ -383,3 +383,32 @@ def test_a_config_in_the_hub_s_cache_is_checked(hub_cache):
     (hub_cache / "models--lab--model/refs/main").write_text("abc")
     with pytest.raises(InputError, match="lab/model does not fit"):
         slurm(*ON_THE_HUB, "run.cluster=dgx-h100", "--nodes=1")
+
+
+# Runs one keeper, or else two ranks, all of which end with the first that fails.
+TWO_STEPS_SRUN = """#!/bin/bash
+if [[ $1 == --overlap ]]; then shift 3; exec "$@"; fi
+shift
+for n in 0 1; do SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=$n SLURM_LOCALID=$n MASTER_PORT=$FREE_PORT "$@" & done
+wait -n && wait -n || { kill -9 $(jobs -p); wait; exit 1; }
+"""
+KILLING = """import os
+class Kill:
+    def after_step(self, run):
+        if run.step % 3 == 0 and not os.path.exists(str(run.step)):
+            os.mkdir(str(run.step)), os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.slow
+def test_a_job_in_an_object_store_restarts_from_its_keepers_memory(tmp_path, bucket):
+    settings = [*BASE, f"run.dir={bucket.url}/run", "run.device=cpu", "layout.tp=2", "train.steps=10"]
+    assert "keep-memory" not in slurm(*settings, "--nodes=2").stdout
+    (tmp_path / "killing.py").write_text(KILLING)
+    settings += ["checkpoint.memory=true", "checkpoint.every=99", "run.callbacks=killing:Kill"]
+    script = slurm(*settings, "--nodes=2", "--max-restarts=2").stdout
+    with submit(tmp_path, script, TWO_STEPS_SRUN, FREE_PORT=str(free_port())) as job:
+        job.finish(timeout_s=280)
+    lines = map(json.loads, bucket.get("run/events.jsonl").splitlines())
+    assert [line["tier"] for line in lines if line["kind"] == "restart"] == ["memory"] * 3
+    assert (requeues(tmp_path), bucket.names("run/model/config.json")) == (0, ["run/model/config.json"])

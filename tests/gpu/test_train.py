@@ -118,3 +118,18 @@ def test_the_smollm2_example_at_tp_2_pp_2_is_killed_resumes_and_exports(on_cards
         before, after, exported = (summed_loss(load_model(m), tokens, labels).item() / 128 for m in models)
     assert read_lines(run_dir / "metrics.jsonl")[0]["loss"] == pytest.approx(before, rel=2e-2)
     assert exported == after < before - 0.1
+
+
+@pytest.mark.slow
+def test_copies_to_memory_overlap_the_passes_and_give_back_the_same_bits(on_cards, tmp_path):
+    words = ["model.source=tiny", f"data.train={textwrap.__file__}", "data.seq_len=64", "train.global_batch=2"]
+    words += ["train.steps=7", "train.deterministic=true", "layout.dp=2", "layout.zero=1", "checkpoint.every=100"]
+    once = str(tmp_path / "killed")
+    kill = f"if (step, rank) == (5, 1) and not os.path.exists({once!r}): os.mkdir({once!r}), os.kill(os.getpid(), 9)"
+    for name, env in (("true", on_cards(2, kill)), ("false", on_cards(2, kill))):
+        with Program(
+            *MESHWRIGHT, "train", *words, f"checkpoint.memory={name}", f"run.dir={tmp_path / name}", env=env
+        ) as program:
+            program.finish(timeout_s=400)
+    assert " in memory; " in events(tmp_path / "true", "restart")[0]
+    assert numbers(tmp_path / "true") == numbers(tmp_path / "false")

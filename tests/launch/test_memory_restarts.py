@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks.two_tier import ADDRESSES, two_nodes
 from tests.support.attempts import Run, numbers
-from tests.support.program import MESHWRIGHT, Program, free_port, planted, read_lines, save_tokens, torchrun
+from tests.support.program import MESHWRIGHT, Program, free_port, planted, read_lines, run, save_tokens, torchrun
 
 pytestmark = pytest.mark.slow
 BRAKE = "if os.path.exists(os.environ['BRAKE']): time.sleep(0.2)"
@@ -87,6 +87,24 @@ def test_under_torchrun_and_a_wrapper_the_memory_outlives_the_ranks(job, uninter
         job.brake.unlink()
         program.finish()
     job.check(1, uninterrupted)
+
+
+def test_a_stop_signal_to_every_process_still_saves(job):
+    with Program(
+        *torchrun(free_port(), 1, 0, 4, "--max-restarts=1"), "-m", "meshwright", *job.words, env=job.env
+    ) as program:
+        job.wait_for_attempt(program, 1)
+        for process in holders(program):
+            process.terminate()
+        program.finish()
+    assert [line["step"] for line in job.lines("checkpoint")] == [line["step"] for line in job.lines("stop")] != []
+
+
+def test_a_slow_copy_is_no_hang(job, tmp_path):
+    slow = "S._complete = lambda *args, real=S._complete: (time.sleep(7 * (args[2] == 3)), real(*args))[1]"
+    env = planted(tmp_path, setup=f"from meshwright.trainer.memory_saves import MemorySaves as S\n{slow}")
+    run(*MESHWRIGHT, *job.words, "train.steps=6", "run.hang_timeout=3s", env=env)
+    assert (len(job.lines("start")), job.lines("hang")) == (1, [])
 
 
 @pytest.mark.parametrize("under_torchrun", [False, True])

@@ -1,3 +1,4 @@
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -36,6 +37,12 @@ def test_of_jobs_that_race_exactly_one_gets_it(lease, bucket, monkeypatch, left)
         lease.check(token)
         assert lease.silent_for_s() is not None
     assert (bucket.get(lock.NAME), lease.silent_for_s()) == (b"", None)
+
+
+def test_only_a_dead_process_of_this_very_system_frees_it_at_once(lease, bucket):
+    for system, is_alive in ((socket.gethostname(), True), (lock._process_table(), False)):
+        bucket.put(lock.NAME, f"token 999999999 {system}".encode())
+        assert (lease.silent_for_s() is not None) == is_alive
 
 
 def test_a_job_that_has_lost_it_neither_renews_nor_releases_it(lease, bucket):

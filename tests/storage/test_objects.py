@@ -120,7 +120,7 @@ def test_a_conditional_put_whose_answer_is_lost_has_still_won(bucket, monkeypatc
 
 
 def test_passing_errors_are_retried_aloud_and_lasting_ones_end_in_a_fault(bucket, monkeypatch):
-    monkeypatch.setattr(client, "_SLOW_S", 0.05)
+    monkeypatch.setattr(client, "_QUIET_RETRIES_S", 0.05)
     told = []
     with relay_to(bucket.server, fault=lambda *_: None if told else 503) as relay, storage_trouble_goes_to(told.append):
         use(monkeypatch, relay.env)
@@ -130,7 +130,7 @@ def test_passing_errors_are_retried_aloud_and_lasting_ones_end_in_a_fault(bucket
         monkeypatch.setattr(client, "PATIENCE_S", 0.1)
         use(monkeypatch, environment_for(f"http://127.0.0.1:{free_port()}"))
         with pytest.raises(StorageFault, match=r"does not answer \(Connection refused\). It has been tried"):
-            (place(bucket.url) / "x").read_bytes()
+            (place(bucket.url) / "redirect").read_bytes()
 
 
 def test_errors_name_their_cause_and_no_credential(bucket, monkeypatch):

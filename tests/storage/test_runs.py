@@ -20,7 +20,7 @@ from meshwright.runlog.folder import RunFolder
 from meshwright.storage.files import place
 from tests.support.attempts import Run, numbers
 from tests.support.program import read_lines, save_tokens
-from tests.support.store import KEY, SECRET
+from tests.support.store import KEY, SECRET, relay_to
 
 SIZES = ("data.seq_len=8", "train.steps=8", "train.global_batch=4", "layout.micro_batch=2", "checkpoint.every=2")
 
@@ -89,6 +89,8 @@ def test_the_commands_take_urls(new_run, on_disk, bucket, tmp_path):
     status = json.loads(cli("status", url, "--json"))
     assert (status["state"], status["step"], status["last_save"]["step"]) == ("finished", 8, 8)
     assert [each["ok"] for each in json.loads(cli("inspect", url, "--json"))["checkpoints"]] == [True] * 3
+    cli("plan", f"{url}/run.toml", "layout.micro_batch=1", "--cluster=dgx-h100", f"--report={bucket.url}/plan.html")
+    assert b"All figures are predictions" in bucket.get("plan.html")
     assert cli("events", url).encode() == bucket.get("runs/one/events.jsonl")
     samples = [json.loads(cli("batch", each, 3, "--json"))["samples"] for each in (url, on_disk.path)]
     assert [sample["tokens"] for sample in samples[0]] == [sample["tokens"] for sample in samples[1]]
@@ -131,6 +133,25 @@ def test_a_damaged_checkpoint_is_set_aside_and_an_unfinished_one_removed(new_run
     assert numbers(bucket.download(run.attempt().key, tmp_path)) == numbers(on_disk.path)
     assert "does not match its checksum" in run.events("checkpoint_damaged")[0]
     assert (shard in bucket.names(), unfinished in bucket.names()) == (True, False)
+    bucket.put("runs/one/checkpoints/step-00000006/damaged-abc-manifest.json", b"")
+    RunFolder(place(run.path)).checkpoints.prune(keep=1)
+    assert bucket.names("runs/one/checkpoints/step-00000006") == []
+
+
+def test_a_refused_read_is_no_damage(new_run, bucket):
+    run = new_run("layout.dp=1").attempt(stop_at=4)
+    with relay_to(bucket.server, fault=lambda method, path: 403 if "4/rank" in path else None) as relay:
+        bucket.env = relay.env
+        with pytest.raises(RunError, match="cannot be read: The store answered 403"):
+            run.attempt()
+    assert run.saved_steps() == [2, 4]
+
+
+def test_an_object_is_no_folder(new_run, on_disk, bucket):
+    with pytest.raises(InputError, match="cannot be used: Not a directory"):
+        new_run(key="t.npy").attempt()
+    with pytest.raises(InputError, match="is not empty"):
+        meshwright.export(on_disk.path, f"{bucket.url}/t.npy")
 
 
 def test_milestones_and_pins_outlast_pruning(new_run):
@@ -190,10 +211,12 @@ def test_a_model_without_weights_is_random_and_one_with_unread_weights_is_refuse
 
 @pytest.mark.parametrize("key", ["run.dir", "run.branch_from", "data.train", "data.tokenizer", "model.source"])
 @pytest.mark.parametrize("url", [f"s3://{KEY}:{SECRET}/more@bucket/x", f"az://box/x?sv=1&sig={SECRET}"])
-def test_credentials_in_a_setting_are_refused_and_not_shown(key, url):
+def test_credentials_in_a_setting_are_refused_and_not_shown(key, url, capfd):
     with pytest.raises(InputError, match=f"^{key}: A URL must not hold credentials") as caught:
-        RunConfig.load(None, f"{key}={url}")
-    assert SECRET not in str(caught.value)
+        RunConfig.load(None, f"{key}=first", f"{key}={url}")
+    with pytest.raises(InputError, match=r"^A URL must not hold credentials") as as_a_file:
+        cli("plan", url, "another.toml")
+    assert SECRET not in f"{caught.value} {as_a_file.value} {capfd.readouterr()}"
 
 
 def test_a_log_spans_objects_is_cut_and_takes_two_writers(bucket, monkeypatch, tmp_path):
@@ -225,8 +248,8 @@ def _small_files(notes):
 @pytest.mark.parametrize(
     ("where", "settings"),
     [
-        ("store", "layout.tp=2 layout.dp=2 layout.zero=3"),
-        ("disk", "layout.pp=2 layout.dp=2 layout.zero=0 lora.rank=2 train.precision=bf16"),
+        ("store", "layout.tp=2 layout.dp=2 layout.zero=3 train.precision=bf16"),
+        ("disk", "layout.pp=2 layout.dp=2 layout.zero=0 lora.rank=2"),
     ],
 )
 def test_the_last_export_is_written_by_every_rank(new_run, bucket, tmp_path, where, settings):

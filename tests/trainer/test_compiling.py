@@ -10,7 +10,7 @@ import pytest
 from meshwright import InputError, RunConfig
 from meshwright.checkpoint.manifest import seal
 from tests.support.attempts import Run, events, local_job, numbers
-from tests.support.program import MESHWRIGHT, Program, read_lines, run, save_tokens
+from tests.support.program import MESHWRIGHT, Program, planted, read_lines, run, save_tokens
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="there is no C++ compiler")
 
@@ -87,8 +87,8 @@ def test_a_compiled_run_equals_the_plain_one_and_resumes_bit_for_bit(words, mode
     model = model_folder("qwen3", num_hidden_layers=2, head_dim=64)
     words += [f"model.source={model}", "model.dropout=0.1", "layout.cp=2", "optimizer.eps=1e-3"]
 
-    def train(name, *changes):
-        with Program(*MESHWRIGHT, "train", *words, f"run.dir={tmp_path / name}", *changes) as program:
+    def train(name, *changes, env=None):
+        with Program(*MESHWRIGHT, "train", *words, f"run.dir={tmp_path / name}", *changes, env=env) as program:
             program.finish(timeout_s=600)
         assert events(tmp_path / name, "kernel_rejected") == []
         return [line[key] for line in read_lines(tmp_path / name / "metrics.jsonl") for key in ("loss", "grad_norm")]
@@ -97,6 +97,7 @@ def test_a_compiled_run_equals_the_plain_one_and_resumes_bit_for_bit(words, mode
     assert "compiled: adamw_pass, add_block_gradients, add_branch" in events(tmp_path / "compiled", "kernels")[0]
     saved = Path("checkpoints/step-00000002")
     shutil.copytree(tmp_path / "compiled" / saved, tmp_path / "resumed" / saved)
-    train("resumed")
+    # A kernel that had to be compiled again would fail, and be rejected.
+    train("resumed", env=planted(tmp_path, setup="import torch._inductor\ntorch._inductor.standalone_compile = None"))
     lines, weights = numbers(tmp_path / "compiled")
     assert numbers(tmp_path / "resumed") == (lines[2:], weights)

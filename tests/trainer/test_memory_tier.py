@@ -11,13 +11,14 @@ from unittest.mock import patch
 import pytest
 import torch.distributed as dist
 
-from meshwright import InputError
+from meshwright import InputError, RunError
 from meshwright.checkpoint import shard_file
 from meshwright.checkpoint.memory import slots
 from meshwright.checkpoint.memory.keeper import Keeper, keeping_here
 from meshwright.checkpoint.memory.peers import Peer, PeerServer, choose_peers
 from meshwright.checkpoint.memory.slots import Slots
 from meshwright.runlog.log_file import LogFile
+from meshwright.trainer.step import Trainer
 from tests.support.attempts import Run, numbers
 from tests.support.program import read_lines, save_tokens
 from tests.support.tiers import first_tier
@@ -159,8 +160,50 @@ def test_memory_of_a_run_whose_folder_was_emptied_is_not_taken(new_run, new_node
     run, node = new_run("layout.dp=2"), new_node()
     run.attempt("optimizer.lr=1e-2", die_at=6, keepers=[node])
     shutil.rmtree(run.path)
+    run.attempt("checkpoint.memory=false", die_at=7)
     assert numbers(run.attempt(keepers=[node]).path) == calm
     assert "is not the one that metrics.jsonl leads up to" in run.events("memory_damaged")[0]
+
+
+def test_memory_with_other_adapters_is_not_taken(new_run, new_node):
+    run, node = new_run("lora.rank=2"), new_node()
+    run.attempt(die_at=3, keepers=[node]).attempt("lora.alpha=64", keepers=[node])
+    assert restarts(run) == [("storage", 0, 2)]
+    assert "trains them otherwise" in run.events("memory_damaged")[0]
+
+
+def _a_moment_of_rank_0_changes():
+    def step(trainer, batch, real=Trainer.step):
+        result = real(trainer, batch)
+        if (batch.step, dist.get_rank()) == (5, 0):
+            trainer.state()["exp_avg"][0][0] += 1
+        return result
+
+    return patch.object(Trainer, "step", step)
+
+
+def test_a_drifted_replica_is_not_saved_and_memory_is_not_trusted_after_it(new_run, new_node):
+    run, node = new_run("layout.dp=2", "layout.zero=0", "checkpoint.every=3"), new_node()
+    with pytest.raises(RunError, match="After step 5, replicas"):
+        run.attempt(keepers=[node], plant=_a_moment_of_rank_0_changes)
+    assert restarts(run.attempt(keepers=[node])) == [("storage", 3, 2)]
+
+
+def _a_firewall():
+    return patch.object(socket, "create_connection", side_effect=ConnectionRefusedError("refused"))
+
+
+def test_a_peer_that_cannot_be_reached_is_named_before_step_1(new_run, new_node):
+    with pytest.raises(InputError, match=r"cannot be met: \S+ cannot reach \S+ at 127.0.0.1, port \d+ \(refused\)"):
+        new_run("layout.dp=2").attempt(keepers=[new_node(), new_node()], plant=_a_firewall)
+
+
+def test_a_step_that_stops_the_run_is_not_kept_in_memory(new_run, new_node):
+    run, node = new_run(), new_node()
+    with pytest.raises(RunError, match="could not save a checkpoint"):
+        run.attempt(stop_at=4, keepers=[node], plant=_storage_is_slow_and_then_fails)
+    with slots_of(node) as held:
+        assert sorted(each.step for each in held.inventory().receipts) == [2, 3]
 
 
 def _metrics_fail_from_step_3():
@@ -246,8 +289,8 @@ def test_a_peer_without_the_secret_gets_nothing(new_node, monkeypatch):
     with slots_of(new_node()) as held, PeerServer(held, b"s" * 32) as server:
         held.pages("shard-0-a", 4)[:] = b"kept"
         assert server.socket.getsockname()[0] == socket.gethostbyname("localhost")
-        friend, stranger = Peer(server.address, b"s" * 32), Peer(server.address, b"x" * 32)
+        friend = Peer(server.address, b"s" * 32)
         assert friend.read("shard-0-a", range(4)) == b"kept"
         with pytest.raises(ConnectionError):
-            stranger.read("shard-0-a", range(4))
-        friend.close(), stranger.close(), server.shutdown()
+            Peer(server.address, b"x" * 32)
+        friend.close(), server.shutdown()

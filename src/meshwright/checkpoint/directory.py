@@ -225,6 +225,7 @@ class ObjectCheckpoints(_Checkpoints[ObjectPath]):
     def _remove(self, steps: Collection[int]) -> None:
         for step in steps:
             (self.folder(step) / manifest.NAME).unlink()
+            self.path.remove(self.folder(step).glob(f"{_DAMAGED}*"))
         self.clear_scratch()
 
     def set_aside(self, step: int) -> ObjectPath:

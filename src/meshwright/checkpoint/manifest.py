@@ -10,11 +10,12 @@ import xxhash
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError, field_validator, model_validator
 
 from meshwright.data.sample.state import DataState, Natural
-from meshwright.errors import InputError
+from meshwright.errors import InputError, MeshwrightError, RunError
 from meshwright.retries import retried
 from meshwright.spec.params import MOMENTS, Rule
 from meshwright.spec.tuning import Adapter
 from meshwright.storage.files import Place
+from meshwright.storage.objects import ObjectPath
 
 NAME = "manifest.json"
 VERSION = 4
@@ -41,6 +42,13 @@ class DamagedCheckpoint(InputError):
         super().__init__(message)
         self.file = file
         """The shard, where the fault is one shard's."""
+
+
+def unreadable(path: object, error: OSError) -> MeshwrightError:
+    """A store that refuses a request says nothing against the object, so no older checkpoint may take its place."""
+    message = f"{path} cannot be read: {error.strerror}."
+    is_refusal = isinstance(path, ObjectPath) and not isinstance(error, FileNotFoundError)
+    return RunError(message) if is_refusal else DamagedCheckpoint(message, path)
 
 
 class _Record(BaseModel):
@@ -216,7 +224,7 @@ def read_manifest(folder: Place) -> Manifest:
         raw = path.read_bytes()
         content = json.loads(raw)
     except OSError as error:
-        raise DamagedCheckpoint(f"{path} cannot be read: {error.strerror}.") from error
+        raise unreadable(path, error) from error
     except (ValueError, RecursionError) as error:
         raise DamagedCheckpoint(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(content, dict):

@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from meshwright.checkpoint.manifest import DamagedCheckpoint, FileRecord
+from meshwright.checkpoint.manifest import DamagedCheckpoint, FileRecord, unreadable
 from meshwright.retries import retried
 from meshwright.spec.params import Box
 from meshwright.storage.files import Place, Readable, durable_file, read_ranges
@@ -188,7 +188,7 @@ def _reading(path: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise DamagedCheckpoint(f"{path} cannot be read: {error.strerror}.", path) from error
+        raise unreadable(path, error) from error
 
 
 def tile_shape(box: Box) -> tuple[int, int]:

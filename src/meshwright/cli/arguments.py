@@ -7,6 +7,7 @@ import typer
 
 from meshwright.config.settings import RunConfig
 from meshwright.errors import InputError
+from meshwright.storage.objects import NO_CREDENTIALS, holds_secret, is_url
 
 Settings = Annotated[
     list[str] | None,
@@ -23,7 +24,9 @@ Nproc = Annotated[
 
 def load_settings(words: list[str] | None) -> RunConfig:
     words = words or []
-    files = [word for word in words if "=" not in word or os.path.isfile(word)]  # noqa: PTH113
+    files = [word for word in words if "=" not in word or is_url(word) or os.path.isfile(word)]  # noqa: PTH113
+    if any(map(holds_secret, files)):
+        raise InputError(NO_CREDENTIALS)
     if len(files) > 1:
         raise InputError(f"Expected one settings file and key=value words without spaces, and got {', '.join(files)}.")
     return RunConfig.load(files[0] if files else None, *(word for word in words if word not in files))

@@ -1,6 +1,5 @@
 import json
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,6 +8,7 @@ from meshwright import api
 from meshwright.cli.arguments import AsJson, Settings, load_settings
 from meshwright.config.units import parse_tokens
 from meshwright.errors import InputError
+from meshwright.storage.files import place
 
 
 def plan(
@@ -21,14 +21,14 @@ def plan(
     ] = None,
     tokens: Annotated[str | None, typer.Option(help="A budget such as 15T. By default the run's own.")] = None,
     as_json: AsJson = False,
-    report: Annotated[Path | None, typer.Option(help="Also draw the best layout, as an HTML page.")] = None,
+    report: Annotated[str | None, typer.Option(help="Also draw the best layout, as an HTML page.")] = None,
 ) -> None:
     """Rank the layouts for a model, a batch and a cluster. Any layout.* key that is set stays fixed."""
     result = api.plan(load_settings(settings), cluster, devices=devices, tokens=_count(tokens) if tokens else None)
     if report:
         from meshwright.runlog.report.page import plan_page, write_page
 
-        write_page(plan_page(result), report)
+        write_page(plan_page(result), place(report))
     if as_json:
         print(json.dumps(asdict(result), indent=2))
     else:

@@ -1,6 +1,7 @@
 """Between nested tables of settings and dotted keys, such as those of `key=value` words."""
 
 import json
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -8,6 +9,7 @@ from typing import Any
 
 from meshwright.errors import InputError
 from meshwright.notices import tell
+from meshwright.storage.objects import holds_secret
 
 _DEEPEST_KEY = 8
 # A shell takes off straight quotes once, and leaves the curly ones of a word processor.
@@ -52,7 +54,8 @@ def warn_of_replaced_data(overrides: Sequence[str]) -> None:
     """The last word wins, and a shell makes two words of `data.train={a,b}.txt`."""
     for key in ("data.train", "data.validation"):
         given = [value for name, _, value in (word.partition("=") for word in overrides) if name.strip() == key]
-        if len(set(given)) > 1:
+        # Such a value is refused next, unseen.
+        if len(set(given)) > 1 and not any(map(holds_secret, re.split(r"[,\s'\"\[]", given[-1]))):
             tell(f"warning: {key} is given {len(given)} times, and only {given[-1]} counts. For all, write {key}=A,B.")
 
 

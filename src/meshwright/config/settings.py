@@ -3,7 +3,6 @@
 import difflib
 import os
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
@@ -35,6 +34,7 @@ from meshwright.config.values import (
 )
 from meshwright.errors import InputError
 from meshwright.notices import tell
+from meshwright.storage.files import place
 from meshwright.storage.objects import NO_CREDENTIALS
 
 _NEAR_MISS = 0.75
@@ -290,7 +290,7 @@ class RunConfig(Section):
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None, *overrides: str) -> Self:
         """The settings in a TOML file, if one is given, changed by `key=value` overrides."""
-        file = None if path is None else TomlFile.read(Path(os.path.expanduser(path)))  # noqa: PTH111
+        file = None if path is None else TomlFile.read(place(os.path.expanduser(path)))  # noqa: PTH111
         if file and not file.tables:
             tell(f"warning: {file.name} holds no settings.")
         sections = file.tables if file else {}

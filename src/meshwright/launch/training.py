@@ -27,6 +27,7 @@ from meshwright.trainer.callback import RankContext
 from meshwright.trainer.compatibility import check_checkpoint
 from meshwright.trainer.job import Job, resolve_job, run_dir_of
 from meshwright.trainer.loop import Loop
+from meshwright.trainer.memory_tier import uses_memory_tier
 from meshwright.trainer.past import Saved, begin_branch, find_past
 from meshwright.trainer.user_callbacks import find_callbacks
 from meshwright.trainer.verification import Verification
@@ -179,6 +180,7 @@ def check_on(ranks: Ranks, config: RunConfig) -> list[dict[str, Any]]:
     while isinstance(home, Path) and not home.is_dir():
         home = home.parent
     folder = RunFolder(home / (TRIAL_FOLDER if home == job.run_dir else f"{TRIAL_FOLDER}-{job.run_dir.name}"))
+    memory = config.checkpoint.memory if uses_memory_tier(job.config, job.source.spec, job.prediction) else False
     trial = job.config.replace(
         run={
             "dir": folder.path,
@@ -191,7 +193,7 @@ def check_on(ranks: Ranks, config: RunConfig) -> list[dict[str, Any]]:
         },
         # The speed that matters, and the most memory, are those of the full batch.
         train={"steps": max(job.config.train.steps, STEPS_TO_VERDICT + 1), "batch_ramp": ()},
-        checkpoint={"every": STEPS_TO_VERDICT, "mtbf": None, "cost": None, "keep_every": None},
+        checkpoint={"every": STEPS_TO_VERDICT, "mtbf": None, "cost": None, "keep_every": None, "memory": memory},
     )
     with ExitStack() as stack:
         if ranks.is_leader:

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -23,7 +23,7 @@ def staged(folder: Place, stale: Collection[Path] = ()) -> Iterator[Place]:
     """
     if isinstance(folder, ObjectPath):
         with marked_unfinished(folder):
-            _remove_weights(folder, stale, _KEYSTONES)
+            _remove_weights(folder, stale)
             yield folder
         return
     staging = folder / STAGING
@@ -38,7 +38,7 @@ def staged(folder: Place, stale: Collection[Path] = ()) -> Iterator[Place]:
     except BaseException:
         shutil.rmtree(staging, ignore_errors=True)
         raise
-    _remove_weights(folder, stale, [name for name in _KEYSTONES if name != "config.json" or Path(name) in names])
+    _remove_weights(folder, [*(name for name in names if name == Path("config.json")), *stale])
     sync(folder)
     for name in sorted(names, key=lambda name: (name.name in _KEYSTONES, name.name == "config.json")):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -47,7 +47,7 @@ def staged(folder: Place, stale: Collection[Path] = ()) -> Iterator[Place]:
     sync(folder)
 
 
-def _remove_weights(folder: Place, stale: Collection[Path], keystones: Sequence[str]) -> None:
+def _remove_weights(folder: Place, stale: Collection[Path]) -> None:
     shards = [path.name for path in folder.iterdir() if _SHARD.fullmatch(path.name)]
-    for name in (*reversed(keystones), *map(str, stale), *shards):
+    for name in (INDEX_FILE, SINGLE_FILE, *map(str, stale), *shards):
         (folder / name).unlink(missing_ok=True)

@@ -60,6 +60,11 @@ def last_word(events: Sequence[Event]) -> Event | None:
     return next((event for event in reversed(events) if event.kind == "start" or event.ends_attempt), None)
 
 
+def is_a_restart(events: Sequence[Event]) -> bool:
+    """Whether an attempt that begins now follows one that was cut short."""
+    return (last := last_word(events)) is not None and last.awaits_restart
+
+
 def kept(events: Sequence[Event]) -> list[Event]:
     """Without those of steps that a later attempt has undone."""
     remaining, restarted_at = [], math.inf

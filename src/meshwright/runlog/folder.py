@@ -1,6 +1,8 @@
 """A run's folder: what lies where, and the right to write it."""
 
+import errno
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -93,6 +95,8 @@ class RunFolder:
     def check_usable(self) -> bool:
         """It must be new, empty, a run's folder, or hold a run's checkpoints alone. Returns whether it holds any."""
         try:
+            if self.path.is_file():
+                raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
             held = sorted({entry.name for entry in self.path.iterdir()} - {TRIAL_FOLDER}) if self.path.exists() else []
             is_a_run = self.lock.path.exists() or (self.settings.exists() and self.events.path.exists())
             is_a_branch = set(held) <= {"checkpoints", "tokenizers", "carried"} and self.checkpoints.steps()

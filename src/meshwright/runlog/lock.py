@@ -65,7 +65,7 @@ class RunLock(_Lock):
     @contextmanager
     def held(self) -> Iterator[str]:
         """Yields the token. The file is left empty, with the times that it had."""
-        token = _new_token()
+        token = _new_token(socket.gethostname())
         with os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
             if not self._wait_until_free(file.fileno()):
                 raise self._in_use()
@@ -94,7 +94,7 @@ class RunLock(_Lock):
         except OSError:
             return None
         # Some mounts have no flock, and on some it does not reach beyond one host.
-        return _silence_s(holder, renewed_at)
+        return _silence_s(holder, renewed_at, socket.gethostname())
 
     def _wait_until_free(self, descriptor: int) -> bool:
         deadline = time.monotonic() + _FLOCK_WAIT_S
@@ -107,7 +107,7 @@ class RunLock(_Lock):
     def _lease_runs_out(self) -> bool:
         """By watching, for the clocks of two hosts may differ."""
         deadline, first = time.monotonic() + LEASE_S, self._holder()
-        while _may_live((now := self._holder())[0]) and time.monotonic() < deadline:
+        while _may_live((now := self._holder())[0], socket.gethostname()) and time.monotonic() < deadline:
             if now != first:
                 return False
             time.sleep(_POLL_S)
@@ -127,7 +127,7 @@ class RunLease(_Lock):
     @contextmanager
     def held(self) -> Iterator[str]:
         """Yields the token. The object is left empty."""
-        token, renewals, turn = _new_token(), itertools.count(1), threading.Lock()
+        token, renewals, turn = _new_token(_process_table()), itertools.count(1), threading.Lock()
         try:
             self.path.swap(token.encode(), self._wait_until_free())
         except FileExistsError:
@@ -150,7 +150,7 @@ class RunLease(_Lock):
     def silent_for_s(self) -> float | None:
         """As of a lock."""
         with suppress(FileNotFoundError):
-            return _silence_s(*self._holder())
+            return _silence_s(*self._holder(), _process_table())
         return None
 
     def _wait_until_free(self) -> ObjectStat | None:
@@ -161,7 +161,7 @@ class RunLease(_Lock):
             return None
         for _ in range(round(LEASE_S / _LEASE_POLL_S)):
             held, seen = self.path.read_with_stat()
-            if not _may_live(_token_in(held)):
+            if not _may_live(_token_in(held), _process_table()):
                 break
             if held != first:
                 raise self._in_use()
@@ -173,21 +173,29 @@ class RunLease(_Lock):
         return _token_in(held), seen.st_mtime
 
 
-def _new_token() -> str:
-    return f"{uuid.uuid4().hex} {os.getpid()} {socket.gethostname()}"
+def _new_token(here: str) -> str:
+    return f"{uuid.uuid4().hex} {os.getpid()} {here}"
+
+
+def _process_table() -> str:
+    """Where this process's id means something. No flock protects a container or a clone with another's host name."""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()}/{boot}/{Path('/proc/self/ns/pid').stat().st_ino}"
+    return socket.gethostname()
 
 
 def _token_in(lease: bytes) -> str:
     return lease.decode(errors="replace").partition("\n")[0]
 
 
-def _silence_s(holder: str, renewed_at: float) -> float | None:
+def _silence_s(holder: str, renewed_at: float, here: str) -> float | None:
     silent_s = time.time() - renewed_at
-    return max(0.0, silent_s) if _may_live(holder) and silent_s < LEASE_S else None
+    return max(0.0, silent_s) if _may_live(holder, here) and silent_s < LEASE_S else None
 
 
-def _may_live(token: str) -> bool:
+def _may_live(token: str, here: str) -> bool:
     match token.split():
-        case [_, pid, host] if host == socket.gethostname():
+        case [_, pid, host] if host == here:
             return Path("/proc", pid).exists() or not Path("/proc/self").exists()
     return bool(token)

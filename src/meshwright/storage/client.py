@@ -7,7 +7,6 @@ import errno
 import functools
 import os
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from meshwright.errors import InputError, StorageFault
-from meshwright.retries import report_storage_trouble
+from meshwright.retries import excused_wait, report_storage_trouble
 
 T = TypeVar("T")
 
@@ -24,7 +23,7 @@ PATIENCE_S = 300.0
 """How long a request is repeated."""
 FIRST_PATIENCE_S = 45.0
 """The same for a store that has never answered this process, whose address may be wrong."""
-_SLOW_S, _PAUSE_S = 2.0, 0.5
+_QUIET_RETRIES_S, _PAUSE_S = 2.0, 0.5
 _ENDPOINTS = {
     "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
     "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
@@ -39,19 +38,12 @@ _PASSING = (408, 409, 429, 500, 502, 503, 504)
 
 _answered: set[str] = set()
 _troubled: set[str] = set()
-_waiting_since: dict[int, float] = {}
-
-
-def is_waiting() -> bool:
-    """Whether a store is keeping any thread of this process waiting."""
-    return any(time.monotonic() - began > _SLOW_S for began in _waiting_since.copy().values())
 
 
 def request(root: str, url: str, action: Callable[[Any], T]) -> T:
     """What `action` makes of the bucket at `root`. It is repeated after passing errors, and ends in StorageFault."""
-    store, began, thread = open_bucket(root), time.monotonic(), threading.get_ident()
-    _waiting_since[thread] = began
-    try:
+    store, began = open_bucket(root), time.monotonic()
+    with excused_wait():
         while True:
             try:
                 with plain_errors(url):
@@ -67,8 +59,6 @@ def request(root: str, url: str, action: Callable[[Any], T]) -> T:
                 _answered.add(root)
                 _troubled.discard(root)
                 return result
-    finally:
-        del _waiting_since[thread]
 
 
 @contextmanager
@@ -87,7 +77,7 @@ def _translated(error: Exception, url: str) -> Exception:
     if not (status := re.search(r"status(?: code)?: (\d{3})", text)):
         if "Debug source" not in text and isinstance(error, OSError) and error.errno:
             return error
-        if "redirect" in text.lower():
+        if "Received redirect without" in text:
             return OSError(errno.EINVAL, "The bucket is in another region; set AWS_REGION", url)
         if isinstance(error, FileNotFoundError):
             return OSError(errno.ENOENT, os.strerror(errno.ENOENT), url)
@@ -134,7 +124,7 @@ def _open_bucket(root: str, is_patient: bool, _settings: object) -> Any:
     choices["client_options"] = client
     choices["retry_config"] = {
         "max_retries": 10_000 if is_patient else 8,
-        "retry_timeout": timedelta(seconds=PATIENCE_S if is_patient else _SLOW_S),
+        "retry_timeout": timedelta(seconds=PATIENCE_S if is_patient else _QUIET_RETRIES_S),
         "backoff": {"init_backoff": timedelta(seconds=0.05), "max_backoff": timedelta(seconds=2), "base": 2},
     }
     if scheme == "s3" and not {"AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE"} & {*os.environ} and find_spec("botocore"):

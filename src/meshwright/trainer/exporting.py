@@ -81,7 +81,7 @@ def _new_or_empty(out: Place) -> Iterator[None]:
     try:
         existed = out.exists()
         out.mkdir(parents=True, exist_ok=True)
-        if any(out.iterdir()) and not (out / STAGING).exists():
+        if (out.is_file() or any(out.iterdir())) and not (out / STAGING).exists():
             raise InputError(f"{out} is not empty. Export to a new or empty folder.")
     except OSError as error:
         raise InputError(f"Cannot use {out}: {error.strerror}. Export to a new or empty folder.") from error

@@ -45,7 +45,8 @@ class FinalModel(LoopCallback):
             del tensors
         with ExitStack() as stack:
             if rank == 0:
-                staging = stack.enter_context(_replacing(folder, folder.model, stale=folder.tokenizer_files()))
+                stale = [*[Path("config.json")] * bool(job.exported_config), *folder.tokenizer_files()]
+                staging = stack.enter_context(_replacing(folder, folder.model, stale))
                 run.context.store.set(_STAGING_KEY, os.fsencode(str(staging)))  # type: ignore[arg-type]
             run.mesh.barrier()
             staging = place(os.fsdecode(run.context.store.get(_STAGING_KEY)))
@@ -56,6 +57,7 @@ class FinalModel(LoopCallback):
                 files.write(staging, writers.index(rank), len(writers))
             read.serve()
             if rank == 0:
+                folder.check_owner()
                 files.finish(staging)
                 tokenizer = folder.tokenizer(job.tokenizer.fingerprint) if job.tokenizer else None
                 export.write_description(staging, job.exported_config, job.generation_config, tokenizer, trainer.dtype)

@@ -67,7 +67,7 @@ class Loop:
             self._check_kernels()
         saves = config.checkpoint.every != "never"
         frozen, side = FrozenWeights(start.checkpoint), start.memory.free_side if start.memory else 0
-        hooks = watchers.replicas.check_everything, watchers.spared, lambda: frozen.record
+        check, record = watchers.replicas.check_everything, lambda: frozen.record
         callbacks = [
             watchers,
             # Before the save, so that no resumed run passes a validation by.
@@ -77,8 +77,10 @@ class Loop:
             GarbageCollection(),
             final_model,
             frozen if saves or self._tier else None,
-            MemorySaves(run, self._tier, side, lambda: frozen.record) if self._tier else None,
-            Checkpointer(job, mesh, trainer, folder, context.store, *hooks, bool(self._tier)) if saves else None,
+            MemorySaves(run, self._tier, side, check, record) if self._tier else None,
+            Checkpointer(job, mesh, trainer, folder, context.store, check, watchers.spared, record, bool(self._tier))
+            if saves
+            else None,
         ]
         self._callbacks: list[LoopCallback] = [callback for callback in callbacks if callback]
 

@@ -10,10 +10,11 @@ from meshwright.checkpoint.memory.search import Copy, MemoryShard, newest_whole
 from meshwright.checkpoint.memory.slots import Head, Receipt
 from meshwright.checkpoint.reader import Checkpoint
 from meshwright.comm.mesh import Mesh
+from meshwright.runlog.events import is_a_restart
 from meshwright.runlog.folder import RunFolder
 from meshwright.trainer.job import Job
 from meshwright.trainer.memory_tier import MemoryTier, gather_json
-from meshwright.trainer.snapshot import make_manifest
+from meshwright.trainer.snapshot import design_of, make_manifest
 
 
 class Recalled(NamedTuple):
@@ -33,6 +34,9 @@ def recall(
     load: Callable[[Checkpoint], None],
 ) -> Recalled:
     """All ranks call this. It takes no step that is older than storage's newest, `stored_step`."""
+    # After a failure that ends a job, such as a corruption, only a keeper that was started by hand can be left.
+    if not gather_json(mesh, mesh.rank == 0 and is_a_restart(folder.read_events()))[0]:
+        return Recalled(None, 0, [])
     own, broken = tier.slots.inventory()
     listed = [[each.model_dump(exclude={"head"}) for each in own], broken] if tier.is_first_on_node else [[], []]
     copies, damage = [], []
@@ -48,7 +52,9 @@ def recall(
         nearest = [min(each, key=lambda copy: not tier.is_here(copy.holder)) for each in found]
         shards = [MemoryShard(copy, tier.hosts[copy.holder], tier.read) for copy in nearest]
         checkpoint, fault = None, None
-        if gather_json(mesh, mesh.rank > 0 or _continues_the_metrics(head, folder, stored_step))[0]:
+        if head.design != design_of(job):
+            fault = [f"Step {first.step} in memory has other tensors, or trains them otherwise.", None]
+        elif gather_json(mesh, mesh.rank > 0 or _continues_the_metrics(head, folder, stored_step))[0]:
             try:
                 manifest = make_manifest(job, head.state, [copy.receipt.file for copy in nearest], head.frozen)
                 load(checkpoint := Checkpoint(folder.checkpoints.folder(first.step), manifest, shards))

@@ -17,15 +17,23 @@ from meshwright.checkpoint.saver import in_background
 from meshwright.checkpoint.shard_file import MOST_TILE_ELEMENTS, TileFile, tile_key
 from meshwright.comm.group import ExchangeError
 from meshwright.ops.staging import HostCopies
+from meshwright.retries import excused_wait
 from meshwright.storage.safetensors import TensorHeader
 from meshwright.trainer.cadence import Cadence, History
 from meshwright.trainer.callback import Attempt, LoopCallback
 from meshwright.trainer.memory_tier import MemoryTier
-from meshwright.trainer.snapshot import attempt_name, run_state, saved_parts
+from meshwright.trainer.snapshot import attempt_name, design_of, run_state, saved_parts
 
 
 class MemorySaves(LoopCallback):
-    def __init__(self, run: Attempt, tier: MemoryTier, side: int, frozen: Callable[[], FrozenRecord | None]) -> None:
+    def __init__(
+        self,
+        run: Attempt,
+        tier: MemoryTier,
+        side: int,
+        check_replicas: Callable[[int], None],
+        frozen: Callable[[], FrozenRecord | None],
+    ) -> None:
         """`side` is the one that does not hold the step that this attempt began with."""
         self._tier, self._side, self._frozen, self._attempt = tier, side, frozen, attempt_name(run.context.store)
         self._mesh, settings, parts = run.mesh, run.job.config.checkpoint, saved_parts(run.trainer)
@@ -40,6 +48,7 @@ class MemorySaves(LoopCallback):
         self._file = TileFile(tiles)
         self._edges = list(accumulate((tile.size for tile in tiles.values()), initial=self._file.header_bytes))
         self._copies: dict[int, HostCopies] = {}
+        self._check_replicas, self._design = check_replicas, design_of(run.job)
         self._is_every_step, self._cadence = settings.memory is True, None
         if run.mesh.rank == 0 and not self._is_every_step:
             own = settings.model_copy(update={"every": "auto", "cost": None})
@@ -50,7 +59,8 @@ class MemorySaves(LoopCallback):
 
     def before_reports(self, run: Attempt) -> None:
         if self._running and (self._is_every_step or self._running.done()):
-            flush_s, self._running = self._running.result(), None
+            with excused_wait():
+                flush_s, self._running = self._running.result(), None
             if self._cadence:
                 self._cadence.save_ended(flush_s, failed=False)
                 if news := self._cadence.news("Saving to memory"):
@@ -67,8 +77,9 @@ class MemorySaves(LoopCallback):
         # A restart from beyond a milestone that storage does not have yet would never save it.
         is_milestone = run.job.config.checkpoint.is_milestone(run.step)
         self._awaits_milestone = is_milestone or (self._awaits_milestone and bool(report.is_saving))
-        # Nor would one from the last step.
-        if report.wants_memory_save and not (report.is_saving_to_memory or self._awaits_milestone or run.is_finished):
+        # Nor would one from the last step, and one from a step that asked to stop would go on.
+        is_held = self._awaits_milestone or run.is_finished or run.is_stopping
+        if report.wants_memory_save and not (report.is_saving_to_memory or is_held):
             self._save(run)
 
     def after_run(self, run: Attempt) -> None:
@@ -77,9 +88,11 @@ class MemorySaves(LoopCallback):
 
     def _save(self, run: Attempt) -> None:
         began, side, rank, head = time.perf_counter(), self._side, self._mesh.rank, None
+        # A restart would hand one replica's fault to all, and nothing would show it again.
+        self._check_replicas(run.step)
         if rank == 0:
             state = run_state(run.job, run.trainer, run.stream, run.step, run.metrics["loss"])
-            head = Head(state=state, frozen=self._frozen(), lines=self._lines)
+            head = Head(state=state, design=self._design, frozen=self._frozen(), lines=self._lines)
         if is_first := side not in self._copies:
             # Taking and pinning pages is slow, and all ranks do it at the same step.
             with run.between_steps():

@@ -19,7 +19,7 @@ from meshwright.config.units import format_bytes
 from meshwright.errors import InputError
 from meshwright.planner.checkpoints import job_mtbf_s, plan_saving
 from meshwright.planner.search import Priced
-from meshwright.runlog.events import last_word, latest
+from meshwright.runlog.events import is_a_restart, latest
 from meshwright.runlog.folder import RunFolder
 from meshwright.spec.model import ModelSpec
 from meshwright.trainer.cadence import History
@@ -33,7 +33,7 @@ _USABLE_SHARE = 0.9
 _NEW_RUN = History()
 _NO_KEEPER = (
     "this launcher ends all of a job's processes with the first that fails, and their memory with them. "
-    "Use torchrun with --max-restarts, or the script of `meshwright slurm`"
+    "Use torchrun with --max-restarts, or have `meshwright slurm` write a script for checkpoint.memory=true"
 )
 
 
@@ -74,6 +74,16 @@ class MemoryTier:
             host, port = self._addresses[rank]
             self._connections[rank] = Peer((host, port), self._secret)
         return self._connections[rank]
+
+    def try_peer(self) -> str | None:
+        """Why this rank's copies could not reach it."""
+        try:
+            if (peer := self.peers[self._rank]) is not None:
+                self.peer(peer)
+        except OSError as error:
+            where = "{} at {}, port {}".format(self.hosts[peer or 0], *self._addresses[peer or 0])
+            return f"{self.hosts[self._rank]} cannot reach {where} ({error}). Let the nodes reach each other's ports"
+        return None
 
     def read(self, holder: int, slot: str, span: range) -> bytes:
         return (self.slots if self.is_here(holder) else self.peer(holder)).read(slot, span)
@@ -118,25 +128,28 @@ def open_memory_tier(
         for each in seats
         if needs[each.node] + staged[each.node] > each.room_bytes
     ]
-    if problems and own:
+    tier = MemoryTier(mesh, own, seats, secret) if own and not problems else None
+    if tier and (problems := [each for each in gather_json(mesh, tier.try_peer()) if each]):
+        tier.release()
+    elif problems and own:
         own.keep_only(set())
         own.keeper.close()
     if problems and settings.memory is True:
         raise InputError(f"checkpoint.memory=true cannot be met: {problems[0]}, or set checkpoint.memory=false.")
-    if problems or not own:
+    if problems or not tier:
         return None, Finding(
             "memory_tier_off", "warning", f"A tier in memory would pay, and is not used: {problems[0]}."
         )
     where = "of its node and of another" if len(needs) > 1 else "of this one node, and so does not outlast the node"
     message = f"The state is also kept in the memory {where}. That takes {format_bytes(max(needs.values()))} a node."
-    return MemoryTier(mesh, own, seats, secret), Finding("memory_tier", "info", message)
+    return tier, Finding("memory_tier", "info", message)
 
 
 def was_in_use(folder: RunFolder) -> bool:
     """By an attempt that was cut short, and that this one follows."""
     events = folder.read_events()
-    last, said = last_word(events), latest(events, "start", "memory_tier")
-    return bool(last and last.awaits_restart and said and said.kind == "memory_tier")
+    said = latest(events, "start", "memory_tier")
+    return is_a_restart(events) and said is not None and said.kind == "memory_tier"
 
 
 def uses_memory_tier(config: RunConfig, model: ModelSpec, prediction: Priced, history: History = _NEW_RUN) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch.distributed as dist
+import xxhash
 from torch import Tensor
 
 from meshwright.checkpoint.index import describe_groups
@@ -58,13 +59,23 @@ def run_state(job: Job, trainer: Trainer, stream: Stream, step: int, loss: float
 
 def make_manifest(job: Job, state: RunState, files: Sequence[FileRecord], frozen: FrozenRecord | None) -> Manifest:
     """For the files of the layout that `state` names, in the order of its ranks."""
+    layout = state.settings["layout"]
+    groups = describe_groups(job.source.spec, Layout(**layout | {"order": tuple(layout["order"])}), state.data.seq_len)
+    saved = {"state": state, "groups": groups, "files": files, "frozen": frozen}
+    return Manifest.model_validate({"version": VERSION, "kinds": KINDS, **saved, **_model_records(job)})
+
+
+def design_of(job: Job) -> str:
+    """A digest of what a manifest says of the model's tensors, and of how each is trained."""
+    # An export's spelling is left out: an attempt may take it from the source, or from the run's own checkpoint.
+    records = _model_records(job) | {"module": job.source.design, "frozen": sorted(job.source.spec.frozen)}
+    return xxhash.xxh3_64_hexdigest(ascii(records).encode())
+
+
+def _model_records(job: Job) -> dict[str, object]:
     model, module = job.source.spec, None
     if job.source.is_wrapped:
         stored = [group._asdict() for group in job.weights.arrangement.trained]
         module = {"stored": stored, "frozen": model.frozen, "carried": job.weights.carried, "design": job.source.design}
-    content = {"state": state, "kinds": KINDS, "shapes": model.shapes, "files": files, "module": module}
     muon, lora = [name for name, param in model.whole_params.items() if param.rule == "muon"], Lora.of(model)
-    content |= {"frozen": frozen, "muon": muon, "lora": lora and lora._asdict()}
-    layout = state.settings["layout"]
-    groups = describe_groups(model, Layout(**layout | {"order": tuple(layout["order"])}), state.data.seq_len)
-    return Manifest.model_validate({"version": VERSION, "groups": groups, **content})
+    return {"shapes": model.shapes, "module": module, "muon": muon, "lora": lora and lora._asdict()}

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from meshwright.comm.ledger import Ledger
-from meshwright.storage import client
+from meshwright.retries import is_waiting
 from meshwright.watch.heartbeat import (
     Hang,
     Heartbeat,
@@ -110,8 +110,8 @@ class Watchdog:
         patient = self._patient
         stalled_s = stall.observe((self._milestones, self.ledger.exchanges, patient, self._storage_waits))
         stall_limit_s = max(_PATIENT_LIMIT_S, self._limit_s) if patient else self._limit_s
-        # A rank that waits for an object store is not stuck: its request has a limit, and no restart would help.
-        if client.is_waiting():
+        # One rank's excused wait holds up all the others.
+        if is_waiting():
             self._store.add(_STORAGE_WAITS, 1)
         if stalled_s > stall_limit_s and (waits := self._store.add(_STORAGE_WAITS, 0)) != self._storage_waits:
             stalled_s, self._storage_waits = 0.0, waits

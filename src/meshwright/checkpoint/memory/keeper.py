@@ -9,6 +9,7 @@ import errno
 import json
 import os
 import selectors
+import signal
 import socket
 import struct
 import subprocess
@@ -67,13 +68,16 @@ def listen(name: str) -> socket.socket:
     return listener
 
 
-def serve(listener: socket.socket, is_over: Callable[[float, int], bool]) -> None:
-    """`is_over` is given the seconds since a rank was last connected, and the number of files."""
+def serve(listener: socket.socket, is_over: Callable[[float, int], bool], waits_for_ranks: bool = True) -> None:
+    """`is_over` is given the seconds since a rank was last connected, and the number of files.
+
+    A rank that is still connected may be saving its last step, and would fail without it.
+    """
     files: dict[str, int] = {}
     identity, used_at = uuid.uuid4().hex, time.monotonic()
     with selectors.DefaultSelector() as selector:
         selector.register(listener, selectors.EVENT_READ)
-        while not is_over(time.monotonic() - used_at, len(files)):
+        while (waits_for_ranks and len(selector.get_map()) > 1) or not is_over(time.monotonic() - used_at, len(files)):
             for key, _ in selector.select(_POLL_S):
                 ready = cast(socket.socket, key.fileobj)
                 if ready is listener:
@@ -110,7 +114,9 @@ def keeping_here() -> Iterator[KeeperAddress | None]:
         yield None
         return
     name, done = uuid.uuid4().hex, threading.Event()
-    thread = threading.Thread(target=serve, args=(listen(name), lambda *_: done.is_set()), name="keeper", daemon=True)
+    thread = threading.Thread(
+        target=serve, args=(listen(name), lambda *_: done.is_set(), False), name="keeper", daemon=True
+    )
     thread.start()
     try:
         yield KeeperAddress(name)
@@ -179,7 +185,8 @@ class Keeper:
         self._socket.close()
 
     def _ask(self, wanted: str | None = None, dropped: list[str] | None = None) -> tuple[Any, ...]:
-        with self._turn:
+        answer = b""
+        with self._turn, suppress(ConnectionError):
             self._socket.send(json.dumps([wanted, dropped or []]).encode())
             answer, descriptors, *_ = socket.recv_fds(self._socket, _MESSAGE_BYTES, 1)
         if not answer:
@@ -191,6 +198,9 @@ def _main(descriptor: str, launcher: str, idle_limit_s: str) -> None:
     # No child of the rank, so that nothing which ends that one's family ends it.
     if os.fork():
         return
+    # A scheduler sends these to every process of a job.
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     began = process_start(int(launcher))
 
     def is_over(idle_s: float, files: int) -> bool:

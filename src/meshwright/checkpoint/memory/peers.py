@@ -21,6 +21,7 @@ Address = tuple[str, int]
 SECRET_BYTES = 32
 # The watchdog notices a frozen peer long before.
 _TIMEOUT_S = 600.0
+_GREETING_S = 30.0
 
 
 def choose_peers(nodes: Sequence[str]) -> list[int | None]:
@@ -67,6 +68,7 @@ class _Serving(socketserver.StreamRequestHandler):
         # A peer that dies is its launcher's to report.
         with suppress(OSError):
             if hmac.compare_digest(self.rfile.read(SECRET_BYTES), self.server.secret):
+                self.wfile.write(b".")
                 while (line := self.rfile.readline()).endswith(b"\n"):
                     self._answer(json.loads(line), self.server.slots)
 
@@ -85,10 +87,16 @@ class Peer:
     """A connection to another node's slots. Its methods raise OSError."""
 
     def __init__(self, address: Address, secret: bytes) -> None:
-        self._socket = socket.create_connection(address, _TIMEOUT_S)
+        self._socket = socket.create_connection(address, _GREETING_S)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket.sendall(secret)
         self._answers = self._socket.makefile("rb")
+        try:
+            self._receive(1)
+        except OSError:
+            self.close()
+            raise
+        self._socket.settimeout(_TIMEOUT_S)
 
     def put(self, receipt: Receipt, pages: mmap.mmap) -> None:
         """It returns when the copy is complete."""

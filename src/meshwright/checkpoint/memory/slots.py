@@ -23,6 +23,8 @@ class Head(BaseModel, frozen=True):
     """What a manifest has beyond its files. It travels with shard 0."""
 
     state: RunState
+    design: str
+    """A digest of the rest, which is not worth sending with every step."""
     frozen: FrozenRecord | None
     lines: list[dict[str, Any]]
     """The last of the metrics: one that is stored, and any that were still on their way."""
