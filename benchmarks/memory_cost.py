@@ -9,6 +9,7 @@ cost falls into the next step. With two nodes, which are torchrun agents on loop
 import argparse
 import json
 import os
+import runpy
 import socket
 import statistics
 import subprocess
@@ -20,34 +21,38 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 WARM_UP = 10
+SAVE_SECONDS = []
 
 
 def is_saved(step):
     return step % 4 in (1, 2)
 
 
-class InTurns:
-    """A callback, so that every rank makes it. It also logs the time that rank 0's threads give to a save."""
+def timed(method):
+    def timed_method(*arguments):
+        began, result = time.thread_time(), method(*arguments)
+        SAVE_SECONDS.append(time.thread_time() - began)
+        return result
 
-    def __init__(self):
-        from meshwright.checkpoint.memory.peers import _Serving
-        from meshwright.trainer.memory_saves import MemorySaves
+    return timed_method
 
-        self.seconds, save = [], self._timed(MemorySaves._save)
-        MemorySaves._save = lambda saves, run: save(saves, run) if is_saved(run.step) else None
-        MemorySaves._complete, _Serving._answer = self._timed(MemorySaves._complete), self._timed(_Serving._answer)
 
-    def _timed(self, method):
-        def timed(*arguments):
-            began, result = time.thread_time(), method(*arguments)
-            self.seconds.append(time.thread_time() - began)
-            return result
-
-        return timed
+class SaveTime:
+    """A callback that logs the time that rank 0's threads give to a save."""
 
     def after_step(self, run):
-        run.log("save_cpu_s", sum(self.seconds))
-        self.seconds.clear()
+        run.log("save_cpu_s", sum(SAVE_SECONDS))
+        SAVE_SECONDS.clear()
+
+
+def be_a_rank():
+    from meshwright.checkpoint.memory.peers import _Serving
+    from meshwright.trainer.memory_saves import MemorySaves
+
+    save = timed(MemorySaves._save)
+    MemorySaves._save = lambda saves, run: save(saves, run) if is_saved(run.step) else None
+    MemorySaves._complete, _Serving._answer = timed(MemorySaves._complete), timed(_Serving._answer)
+    runpy.run_module("meshwright", run_name="__main__")
 
 
 def main():
@@ -61,16 +66,14 @@ def main():
         port = listener.getsockname()[1]
     with tempfile.TemporaryDirectory() as scratch:
         words = [HERE.parent / "examples/demo.toml", f"data.train={sysconfig.get_path('stdlib')}/*.py"]
-        words += ["checkpoint.memory=true", "checkpoint.every=never", "run.callbacks=memory_cost:InTurns"]
+        words += ["checkpoint.memory=true", "checkpoint.every=never", "run.callbacks=__main__:SaveTime"]
         words += [f"train.steps={options.steps}", f"run.dir={scratch}/run", *options.settings]
         launcher = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={options.nodes}"]
         launcher += [f"--nproc-per-node={options.ranks // options.nodes}", f"--master-port={port}"]
         launcher += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
         env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "RES_OPTIONS": "attempts:0"}
         with Path(scratch, "log").open("w+") as log:
-            commands = (
-                [*launcher, f"--node-rank={n}", "-m", "meshwright", "train", *words] for n in range(options.nodes)
-            )
+            commands = ([*launcher, f"--node-rank={n}", __file__, "train", *words] for n in range(options.nodes))
             nodes = [subprocess.Popen(command, cwd=HERE, env=env, stdout=log, stderr=log) for command in commands]
             if any([node.wait() for node in nodes]):  # noqa: C419
                 sys.exit(Path(log.name).read_text())
@@ -91,4 +94,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    be_a_rank() if "LOCAL_RANK" in os.environ else main()

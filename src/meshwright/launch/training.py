@@ -211,7 +211,7 @@ def _clear(folder: Place) -> bool:
     """Of what a check that was killed has left."""
     try:
         for entry in folder.glob("[!.]*"):
-            remove_tree(entry) if entry.is_dir() else entry.unlink()
+            remove_tree(entry, must=True) if entry.is_dir() else entry.unlink()
     except OSError as error:
         raise InputError(f"Cannot clear {folder}: {error.strerror}. Remove it.") from error
     return True

@@ -150,11 +150,11 @@ def marked_unfinished(folder: ObjectPath) -> Iterator[None]:
     mark.unlink()
 
 
-def remove_tree(folder: Place) -> None:
-    """As far as it can be."""
+def remove_tree(folder: Place, must: bool = False) -> None:
+    """As far as it can be, unless it `must` go."""
     if isinstance(folder, Path):
-        return shutil.rmtree(folder, ignore_errors=True)
-    with suppress(OSError, StorageFault):
+        return shutil.rmtree(folder, ignore_errors=not must)
+    with suppress() if must else suppress(OSError, StorageFault):
         folder.remove(folder.files())
 
 
