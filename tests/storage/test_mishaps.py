@@ -1,6 +1,7 @@
 """Real jobs on a MinIO of their own, with kills, races and outages."""
 
 import json
+import re
 import signal
 import threading
 import time
@@ -159,5 +160,7 @@ def test_with_both_tiers_a_kill_of_rank_0_loses_no_line(pool, job):
 
 def test_check_tries_the_store_and_leaves_nothing(job):
     job.brake.unlink()
-    run(*MESHWRIGHT, "check", *job.words[1:], env=job.env, status=None)
+    # Its status says whether the speed passed, which depends on the machine.
+    verdict = run(*MESHWRIGHT, "check", *job.words[1:], env=job.env, status=None).stdout
+    assert re.search(r"Saved step-\d+.*\n(.*\n)*(PASSED|FAILED): ", verdict), verdict
     assert job.bucket.names("run") == []

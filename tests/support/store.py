@@ -50,12 +50,11 @@ def environment_for(endpoint):
 
 
 class Minio:
-    def __init__(self, folder, host="127.0.0.1", prefix=()):
-        """`prefix` is the words before the command, such as those that enter a namespace."""
+    def __init__(self, folder):
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            self.address = host, listener.getsockname()[1]
+            self.address = listener.getsockname()
         self.endpoint, self.folder = "http://{}:{}".format(*self.address), folder
-        self.env, self._prefix = environment_for(self.endpoint), prefix
+        self.env = environment_for(self.endpoint)
         self._program, self.process = find_minio(), None
 
     def __enter__(self):
@@ -63,7 +62,7 @@ class Minio:
         settings |= {"MINIO_UPDATE": "off", "MINIO_CALLHOME_ENABLE": "off"}
         where = ["--address", "{}:{}".format(*self.address), "--certs-dir", self.folder / "certs"]
         self.folder.mkdir(exist_ok=True)
-        command = [*self._prefix, self._program, "server", self.folder / "data", *where]
+        command = [self._program, "server", self.folder / "data", *where]
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen(command, env=os.environ | settings, stdout=log, stderr=log)
         deadline = time.monotonic() + 60

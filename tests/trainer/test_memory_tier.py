@@ -186,7 +186,7 @@ def test_a_drifted_replica_is_not_saved_and_memory_is_not_trusted_after_it(new_r
     run, node = new_run("layout.dp=2", "layout.zero=0", "checkpoint.every=3"), new_node()
     with pytest.raises(RunError, match="After step 5, replicas"):
         run.attempt(keepers=[node], plant=_a_moment_of_rank_0_changes)
-    assert restarts(run.attempt(keepers=[node])) == [("storage", 3, 2)]
+    assert restarts(run.attempt(keepers=[node])) == [("storage", 3, 1)]
 
 
 def _a_firewall():

@@ -154,8 +154,11 @@ def remove_tree(folder: Place, must: bool = False) -> None:
     """As far as it can be, unless it `must` go."""
     if isinstance(folder, Path):
         return shutil.rmtree(folder, ignore_errors=not must)
-    with suppress() if must else suppress(OSError, StorageFault):
+    try:
         folder.remove(folder.files())
+    except (OSError, StorageFault):
+        if must:
+            raise
 
 
 @contextmanager

@@ -77,7 +77,7 @@ class Loop:
             GarbageCollection(),
             final_model,
             frozen if saves or self._tier else None,
-            MemorySaves(run, self._tier, side, check, record) if self._tier else None,
+            MemorySaves(run, self._tier, side, watchers.replicas, record) if self._tier else None,
             Checkpointer(job, mesh, trainer, folder, context.store, check, watchers.spared, record, bool(self._tier))
             if saves
             else None,

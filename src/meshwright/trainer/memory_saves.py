@@ -23,6 +23,7 @@ from meshwright.trainer.cadence import Cadence, History
 from meshwright.trainer.callback import Attempt, LoopCallback
 from meshwright.trainer.memory_tier import MemoryTier
 from meshwright.trainer.snapshot import attempt_name, design_of, run_state, saved_parts
+from meshwright.watch.replicas import ReplicaWatcher
 
 
 class MemorySaves(LoopCallback):
@@ -31,7 +32,7 @@ class MemorySaves(LoopCallback):
         run: Attempt,
         tier: MemoryTier,
         side: int,
-        check_replicas: Callable[[int], None],
+        replicas: ReplicaWatcher,
         frozen: Callable[[], FrozenRecord | None],
     ) -> None:
         """`side` is the one that does not hold the step that this attempt began with."""
@@ -48,7 +49,7 @@ class MemorySaves(LoopCallback):
         self._file = TileFile(tiles)
         self._edges = list(accumulate((tile.size for tile in tiles.values()), initial=self._file.header_bytes))
         self._copies: dict[int, HostCopies] = {}
-        self._check_replicas, self._design = check_replicas, design_of(run.job)
+        self._replicas, self._design = replicas, design_of(run.job)
         self._is_every_step, self._cadence = settings.memory is True, None
         if run.mesh.rank == 0 and not self._is_every_step:
             own = settings.model_copy(update={"every": "auto", "cost": None})
@@ -65,6 +66,9 @@ class MemorySaves(LoopCallback):
                 self._cadence.save_ended(flush_s, failed=False)
                 if news := self._cadence.news("Saving to memory"):
                     run.folder.log_event("memory_interval", "info", news, interval_s=self._cadence.interval_s())
+        if self._is_every_step:
+            # In place of the watchers' sample, which spares each save an exchange of its own.
+            run.checksums = self._replicas.checksums(None)
         is_due = self._cadence.is_due(run.step, time.monotonic()) if self._cadence else self._is_every_step
         run.own_report = run.own_report._replace(wants_memory_save=is_due, is_saving_to_memory=bool(self._running))
 
@@ -89,7 +93,8 @@ class MemorySaves(LoopCallback):
     def _save(self, run: Attempt) -> None:
         began, side, rank, head = time.perf_counter(), self._side, self._mesh.rank, None
         # A restart would hand one replica's fault to all, and nothing would show it again.
-        self._check_replicas(run.step)
+        if not self._is_every_step:
+            self._replicas.check_everything(run.step)
         if rank == 0:
             state = run_state(run.job, run.trainer, run.stream, run.step, run.metrics["loss"])
             head = Head(state=state, design=self._design, frozen=self._frozen(), lines=self._lines)
