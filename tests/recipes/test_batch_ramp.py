@@ -23,6 +23,7 @@ from meshwright.runlog.folder import RunFolder
 from meshwright.runlog.status import read_status
 from meshwright.trainer.cadence import Cadence, History
 from meshwright.trainer.step import Trainer
+from meshwright.watch.finding import Finding
 from meshwright.watch.pace import PaceWatcher, Window
 from meshwright.watch.timings import Timings
 from meshwright.watch.verdict import give_verdict
@@ -165,7 +166,14 @@ def time_by_the_batch():
         expected_s.append(time_s)
         step_done(watchdog, time_s)
 
-    with patch.object(Trainer, "step", slow_step), patch.object(Watchdog, "step_done", noted):
+    def crowded(watcher, window, real=PaceWatcher.judge):
+        return [*real(watcher, window), Finding("crowded", "info", "A busy machine fails no verdict.")]
+
+    with (
+        patch.object(Trainer, "step", slow_step),
+        patch.object(Watchdog, "step_done", noted),
+        patch.object(PaceWatcher, "judge", crowded),
+    ):
         yield
 
 

@@ -125,9 +125,8 @@ class Watchers(LoopCallback):
         if is_due and window.has_one_size:
             self._judged_batch, job = batch, self._job
             mfu = line["mfu"] * line["step_time_s"] / window.step_time_s
-            verdict = give_verdict(
-                job.request, job.prediction, job.cautions, [t.message for t in troubles], window, mfu
-            )
+            faults = [trouble.message for trouble in troubles if trouble.severity != "info"]
+            verdict = give_verdict(job.request, job.prediction, job.cautions, faults, window, mfu)
             if verdict.passed:
                 self._folder.log_event("verdict", "info", **asdict(verdict))
             else:
