@@ -17,6 +17,7 @@ from meshwright.checkpoint.directory import checkpoint_dir
 from meshwright.checkpoint.reader import Checkpoint
 from meshwright.checkpoint.shard_file import ShardWriter
 from tests.checkpoint.saved import TINY, contents, known_tensors, save
+from tests.support.tiers import first_tier
 
 
 @contextmanager
@@ -90,7 +91,7 @@ def stay_full(checkpoints, step, keep, point, _):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("keep", [0, 1, 2], ids=["first save", "keep=1", "keep=2"])
+@pytest.mark.parametrize("keep", first_tier([0, 1, 2], every=2), ids=["first save", "keep=1", "keep=2"])
 @pytest.mark.parametrize("fault", [kill, fail_once, stay_full])
 def test_a_fault_at_every_operation_leaves_a_loadable_run(tmp_path, fault, keep):
     earlier, step, keep = range(1, keep + 1), keep + 1, max(keep, 1)

@@ -96,6 +96,7 @@ def test_1024_weight_gradients_add_up_in_fp32(device, rows):
     assert_near(grad, expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_sum_of_squares_keeps_its_digits(device):
     flat = 1 + normal(2**26)[0]
     assert sum_of_squares(flat.to(device)).item() == pytest.approx(flat.double().square().sum().item(), rel=2e-6)

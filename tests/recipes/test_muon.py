@@ -199,6 +199,7 @@ def test_the_reference_tells_a_matrix_left_fused_from_its_parts(pool, mixture):
     assert wrong == {"gate_up_proj"}
 
 
+@pytest.mark.slow
 def test_it_resumes_bit_for_bit_and_onto_another_layout(new_run):
     words = f"{MUON} train.steps=7 optimizer.lr=0.01 layout.tp=2"
     whole = new_run(words).attempt()

@@ -60,6 +60,7 @@ def test_a_disk_and_a_store_answer_alike(folder):
         (copy / "absent").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_listing_has_over_a_thousand_keys_and_no_folder_marks(bucket):
     names, folder = [f"{number:04d}" for number in range(1100)], place(bucket.url) / "many"
     with ThreadPoolExecutor(8) as threads:

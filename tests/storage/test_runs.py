@@ -21,6 +21,7 @@ from meshwright.storage.files import place
 from tests.support.attempts import Run, numbers
 from tests.support.program import read_lines, save_tokens
 from tests.support.store import KEY, SECRET, relay_to
+from tests.support.tiers import first_tier
 
 SIZES = ("data.seq_len=8", "train.steps=8", "train.global_batch=4", "layout.micro_batch=2", "checkpoint.every=2")
 
@@ -110,7 +111,7 @@ def test_the_commands_take_urls(new_run, on_disk, bucket, tmp_path):
             cli(command, f"{bucket.url}/model")
 
 
-@pytest.mark.parametrize("way", ["store to store", "disk to store", "store to disk"])
+@pytest.mark.parametrize("way", first_tier(["store to store", "disk to store", "store to disk"], every=3))
 def test_a_branch_goes_either_way_with_its_frozen_weights(new_run, pool, bucket, tmp_path, way):
     def run_in(where, name):
         run = new_run("lora.rank=2", "data.tokenizer=bytes", key=name)

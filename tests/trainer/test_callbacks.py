@@ -60,6 +60,7 @@ def test_an_exception_names_the_callback_and_loses_no_step(new_run, callback, st
     assert run.saved_steps() == [step] == run.column("step")[-1:]
 
 
+@pytest.mark.slow
 def test_the_command_finds_a_callback_in_its_folder_and_fails_without_a_restart(tmp_path):
     shutil.copy(callbacks.__file__, tmp_path / "mine.py")
     words = (

@@ -84,7 +84,7 @@ def _no_shard_is_read_from_a_disk():
             "layout.dp=2 layout.cp=2 layout.zero=2 layout.zero_group=2",
             "layout.tp=3 layout.dp=2 layout.zero=1",
         ],
-        every=3,
+        every=5,
     ),
 )
 def test_the_loss_of_either_node_changes_no_bit_and_reads_no_storage(new_run, new_node, settings):
@@ -156,6 +156,7 @@ def test_two_attempts_shards_of_one_step_are_not_mixed(new_run, new_node, calm):
     assert restarts(run) == [("memory", 3, 1)]
 
 
+@pytest.mark.slow
 def test_memory_of_a_run_whose_folder_was_emptied_is_not_taken(new_run, new_node, calm):
     run, node = new_run("layout.dp=2"), new_node()
     run.attempt("optimizer.lr=1e-2", die_at=6, keepers=[node])
@@ -165,6 +166,7 @@ def test_memory_of_a_run_whose_folder_was_emptied_is_not_taken(new_run, new_node
     assert "is not the one that metrics.jsonl leads up to" in run.events("memory_damaged")[0]
 
 
+@pytest.mark.slow
 def test_memory_with_other_adapters_is_not_taken(new_run, new_node):
     run, node = new_run("lora.rank=2"), new_node()
     run.attempt(die_at=3, keepers=[node]).attempt("lora.alpha=64", keepers=[node])
@@ -215,6 +217,7 @@ def _metrics_fail_from_step_3():
     return patch.object(LogFile, "_drain", drain)
 
 
+@pytest.mark.slow
 def test_lines_that_had_not_reached_the_log_come_back_with_the_state(new_run, new_node, calm):
     run, node = new_run("layout.dp=2"), new_node()
     assert run.attempt(die_at=7, keepers=[node], plant=_metrics_fail_from_step_3).column("step") == [1, 2]
@@ -230,6 +233,7 @@ def _storage_is_slow_and_then_fails():
     return patch.object(shard_file.ShardWriter, "write", write)
 
 
+@pytest.mark.slow
 def test_memory_does_not_carry_a_run_past_a_save_that_storage_lacks(new_run, new_node):
     run, node = new_run("checkpoint.keep_every=3"), new_node()
     run.attempt(die_at=6, keepers=[node], plant=_storage_is_slow_and_then_fails).attempt(keepers=[node])
@@ -239,7 +243,8 @@ def test_memory_does_not_carry_a_run_past_a_save_that_storage_lacks(new_run, new
     assert (restarts(run), run.saved_steps()) == ([("memory", 6, 0)], [7, 8, 9])
 
 
-@pytest.mark.parametrize("settings", first_tier(["lora.rank=2 checkpoint.every=never", "moe.balance=bias"], every=2))
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", ["lora.rank=2 checkpoint.every=never", "moe.balance=bias"])
 def test_frozen_weights_and_a_routing_bias_come_back(new_run, new_node, mixture, settings):
     more = [f"model.source={mixture('mixtral')}", "layout.ep=2", "layout.dp=2", *settings.split()]
     run, nodes = new_run(*more), [new_node(), new_node()]
