@@ -3,6 +3,7 @@
 import os
 import random
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -175,6 +176,13 @@ def test_bad_urls_are_refused(url, message):
 
 def test_spellings_of_one_url_are_equal():
     assert {str(place(url)) for url in ("gs://b/a/", "GS://b//a", Path("gs://b/a"), "gs://b/./a")} == {"gs://b/a"}
+
+
+def test_threads_that_come_at_once_import_and_open_it_once(bucket, monkeypatch):
+    monkeypatch.setattr(client, "find_spec", lambda _: time.sleep(0.1) or True)
+    with ThreadPoolExecutor(4) as threads:
+        stores = list(threads.map(client.open_bucket, [bucket.url] * 4))
+    assert len({*map(id, stores)}) == 1
 
 
 def test_the_missing_extra_is_named(monkeypatch):

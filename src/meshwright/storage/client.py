@@ -7,6 +7,7 @@ import errno
 import functools
 import os
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -38,6 +39,7 @@ _PASSING = (408, 409, 429, 500, 502, 503, 504)
 
 _answered: set[str] = set()
 _troubled: set[str] = set()
+_opening = threading.Lock()
 
 
 def request(root: str, url: str, action: Callable[[Any], T]) -> T:
@@ -106,7 +108,9 @@ def endpoint_of(scheme: str) -> str | None:
 def open_bucket(root: str, is_patient: bool = False) -> Any:
     """An upload cannot be repeated from outside, so it takes a patient client, which repeats each part itself."""
     settings = sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "GOOGLE_", "AZURE_")))
-    return _open_bucket(root, is_patient, tuple(settings))
+    # A thread that imports part of obstore while another imports the rest can get it half made.
+    with _opening:
+        return _open_bucket(root, is_patient, tuple(settings))
 
 
 @functools.lru_cache(maxsize=32)
