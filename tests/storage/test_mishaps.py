@@ -141,7 +141,8 @@ def test_nothing_is_lost_to_an_outage_of_thirty_seconds(pool, model_folder, tmp_
             job.brake.unlink()
             console = program.finish().stderr
         assert (job.kinds().count("start"), job.kinds().count("checkpoint")) == (1, 12)
-        assert ("storage" in job.kinds()) == (outage != "frozen")
+        # A frozen server fails a request only if it drops the connection as it thaws.
+        assert "storage" in job.kinds() or outage == "frozen"
         assert KEY not in console and SECRET not in console  # noqa: PT018
         assert numbers(job.copy()) == numbers(job.on_disk(pool, *settings))
 
