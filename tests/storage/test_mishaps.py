@@ -82,7 +82,8 @@ def test_two_nodes_are_killed_in_an_upload_resume_on_another_layout_and_export(p
         is_over.set()
         assert bucket.unfinished_uploads()
         for node in list(nodes("second", "layout.tp=2")):
-            assert "Traceback" not in node.finish().stderr
+            # A torchrun logs a traceback of its own if the one that hosts the store leaves their exit barrier first.
+            assert "Traceback" not in re.sub(r".*/elastic/agent/server/api\.py:\d+\].*", "", node.finish().stderr)
     [restart] = [line for line in job.lines("events") if line["kind"] == "restart"]
     assert (restart["step"], bucket.unfinished_uploads()) == (2, [])
     assert len(bucket.names("run/checkpoints/step-00000004")) == 3
